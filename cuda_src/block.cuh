@@ -1,0 +1,77 @@
+// A block's shared memory, and the prefix sums that keep its work in column order.
+#pragma once
+
+#include "keys.cuh"
+
+constexpr u32 kBins = 256;
+
+// Where the top k end. Every key below `key` is selected, and so are the first few equal to it.
+struct alignas(16) Cut {
+  enum State : u32 { searching, found, missed };
+
+  u32 key;
+  u32 ties;        // how many elements equal to `key` this block may select
+  u32 first_slot;  // how many the row's earlier blocks select
+  State state;
+};
+
+// The start of shared memory. The plan places the buffers whose sizes vary behind it.
+struct Header {
+  u32 discarded[4];             // the last is bin -1, which is never read
+  alignas(16) u32 bins[kBins];  // all zero between uses
+  Vec edges[2];                 // keys of the window's first and last vector
+  Cut cut;
+  u32 per_warp[2][32];  // used in turn, so that one barrier is enough for each use
+  u64 mailboxes[3];
+  i64 offset, table;  // the row's output_idx_offset and row of the page table
+};
+static_assert(sizeof(Header) <= HEADER_BYTES);
+
+template <class T>
+DEVICE T* shared_at(u32 offset) {
+  return reinterpret_cast<T*>(ptx::shared_memory() + offset);
+}
+
+DEVICE Header& header() { return *shared_at<Header>(0); }
+DEVICE u32 lane() { return ptx::thread() % 32; }
+DEVICE u32 warp() { return ptx::thread() / 32; }
+DEVICE u32 lanes_below() { return (1u << lane()) - 1; }
+
+DEVICE u32 inclusive_warp_sum(u32 x) {
+#pragma unroll
+  for (u32 distance = 1; distance < 32; distance *= 2) x = ptx::add_lane_below(x, distance);
+  return x;
+}
+
+struct Sums {
+  u32 before, total;
+};
+
+// Collective operations of a whole block. Each is also a barrier.
+class Block {
+ public:
+  // Sums the `x` of each warp's last lane, over the earlier warps and over all.
+  DEVICE Sums sum_warps(u32 x) {
+    const u32 theirs = share(x, 0);
+    return {ptx::warp_sum(lane() < warp() ? theirs : 0), ptx::warp_sum(theirs)};
+  }
+
+  DEVICE Sums sum_threads(u32 x) {
+    const u32 through = inclusive_warp_sum(x);
+    const Sums warps = sum_warps(through);
+    return {warps.before + through - x, warps.total};
+  }
+
+  DEVICE u32 min_threads(u32 x) { return ptx::warp_min(share(ptx::warp_min(x), ~0u)); }
+
+ private:
+  // Lane w gets the `x` of warp w's last lane.
+  DEVICE u32 share(u32 x, u32 absent) {
+    u32* slots = header().per_warp[turn_ ^= 1];
+    if (lane() == 31) slots[warp()] = x;
+    ptx::sync_block();
+    return lane() < ptx::threads() / 32 ? slots[lane()] : absent;
+  }
+
+  u32 turn_ = 0;
+};

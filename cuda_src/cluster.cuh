@@ -1,0 +1,94 @@
+// How the blocks that share a row talk: each pushes into the others' shared memory and waits for
+// its own mail. No block leaves with mail outstanding, so none is written to after it has left.
+#pragma once
+
+#include "block.cuh"
+
+constexpr u32 kMaxCluster = 16;
+constexpr u32 kBinsPerLane = kBins / 32;
+
+class Cluster {
+ public:
+  DEVICE explicit Cluster(const Params& p) : p_(p) {}
+
+  static DEVICE u32 rank() {
+    if constexpr (kClustered) return ptx::cluster_rank();
+    return 0;
+  }
+
+  static DEVICE u32 row() {
+    if constexpr (kClustered) return ptx::cluster_index();
+    return ptx::block();
+  }
+
+  // No block may send before all have opened their mailboxes: call open, then await_open.
+  static DEVICE void open() {
+    if constexpr (kClustered) {
+      if (ptx::thread() < 3) ptx::open_mailbox(&header().mailboxes[ptx::thread()]);
+      ptx::cluster_arrive();
+    }
+  }
+
+  static DEVICE void await_open() {
+    if constexpr (kClustered) ptx::cluster_wait();
+  }
+
+  // One warp trades its block's cumulative histogram, eight bins to a lane, for the cluster's.
+  // Counts travel as 16 bits, so each block's are cut off at `ceiling`, which is under 2^13.
+  //
+  // Two inboxes used in turn are enough: a block can send round r + 2 only once it has everyone's
+  // round r + 1, which each sends after it has finished with round r.
+  DEVICE void sum_histograms(u32 (&counts)[kBinsPerLane], u32 ceiling) {
+    const u32 round = rounds_++;
+    u64* mailbox = &header().mailboxes[round % 2];
+    Vec* slots = inbox(round) + lane();
+    Vec mine;
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) {
+      mine.word[i] = lesser(counts[2 * i], ceiling) | lesser(counts[2 * i + 1], ceiling) << 16;
+    }
+    if (lane() == 0) ptx::expect_mail(mailbox, p_.cluster * 32 * sizeof(Vec));
+#pragma unroll 4
+    for (u32 to = 0; to < p_.cluster; ++to) ptx::send(to, slots + 32 * rank(), mine, mailbox);
+    ptx::await_mail(mailbox, round / 2);
+
+    Vec sums[2] = {};  // of eight blocks each, which cannot overflow a half
+#pragma unroll
+    for (u32 from = 0; from < kMaxCluster; ++from) {
+      const Vec theirs = from < p_.cluster ? slots[32 * from] : Vec{};
+#pragma unroll
+      for (u32 i = 0; i < 4; ++i) sums[from / 8].word[i] += theirs.word[i];
+    }
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) {
+      counts[2 * i] = (sums[0].word[i] & 0xffff) + (sums[1].word[i] & 0xffff);
+      counts[2 * i + 1] = (sums[0].word[i] >> 16) + (sums[1].word[i] >> 16);
+    }
+  }
+
+  // The earlier blocks' count in the first `bins` bins of the last sum_histograms.
+  DEVICE u32 earlier_count(u32 bins) const {
+    const u16* counts = reinterpret_cast<const u16*>(inbox(rounds_ - 1));
+    return ptx::warp_sum(lane() < rank() && bins > 0 ? counts[lane() * kBins + bins - 1] : 0);
+  }
+
+  // Collects `total` items in the first block, which alone may go on to read them. Once a launch.
+  template <class Fetch>
+  DEVICE void gather(u64* items, u32 first_slot, u32 count, u32 total, Fetch fetch) const {
+    u64* mailbox = &header().mailboxes[2];
+    for (u32 i = ptx::thread(); i < count; i += ptx::threads()) {
+      ptx::send(0, items + first_slot + i, fetch(i), mailbox);
+    }
+    if (rank() != 0) return;
+    if (ptx::thread() == 0) ptx::expect_mail(mailbox, total * sizeof(u64));
+    ptx::await_mail(mailbox, 0);
+  }
+
+ private:
+  DEVICE Vec* inbox(u32 round) const {
+    return shared_at<Vec>(p_.inbox_at) + round % 2 * p_.cluster * 32;
+  }
+
+  const Params& p_;
+  u32 rounds_ = 0;
+};

@@ -1,0 +1,69 @@
+// Floats as unsigned keys of the same width: the lower the key, the better the rank.
+//
+// Equal values, both zeros included, get equal keys, and so do all NaNs. No element gets kAbsent,
+// which stands for whatever lies outside a window. A 32-bit word holds one key or two.
+#pragma once
+
+#include "params.cuh"
+
+template <bool kWide>
+struct BitsOf {
+  using Type = u16;
+};
+template <>
+struct BitsOf<true> {
+  using Type = u32;
+};
+using Bits = BitsOf<kDtype == Dtype::float32>::Type;
+
+constexpr u32 kKeyBits = 8 * sizeof(Bits);
+constexpr u32 kPerWord = 32 / kKeyBits;
+constexpr u32 kPerVector = 4 * kPerWord;
+constexpr u32 kEach = kPerWord == 2 ? 0x10001 : 1;  // times a key: that key in all of a word
+constexpr u32 kAbsent = ~0u >> (32 - kKeyBits);
+constexpr u32 kSign = 1u << (kKeyBits - 1);
+constexpr u32 kNanBits = kSign - 1;
+constexpr u32 kNanFirstKey = 0;
+constexpr u32 kOne = kDtype == Dtype::bfloat16 ? 0x3f80 : kDtype == Dtype::float16 ? 0x3c00 : 0x3f800000;
+
+DEVICE u32 add_keys(u32 a, u32 b) { return kPerWord == 2 ? ptx::add_halves(a, b) : a + b; }
+DEVICE u32 min_keys(u32 a, u32 b) { return kPerWord == 2 ? ptx::min_halves(a, b) : lesser(a, b); }
+DEVICE u32 max_keys(u32 a, u32 b) { return kPerWord == 2 ? ptx::max_halves(a, b) : greater(a, b); }
+
+DEVICE u32 best_key(u32 word) { return kPerWord == 2 ? lesser(word & kAbsent, word >> 16) : word; }
+
+DEVICE u32 best_key(const Vec& v) {
+  return best_key(min_keys(min_keys(min_keys(v.word[0], v.word[1]), v.word[2]), v.word[3]));
+}
+
+DEVICE Vec absent_vector() { return {{~0u, ~0u, ~0u, ~0u}}; }
+
+class Codec {
+ public:
+  // Canonical NaN is above +inf. To rank it last, order the negated values and turn that around.
+  DEVICE explicit Codec(bool largest) : sign_(largest == kNanLast ? kSign : 0) {}
+
+  DEVICE u32 keys(u32 word) const {
+    const u32 keys = descending(ptx::canonical<kDtype>(word, (kOne | sign_) * kEach));
+    return kNanLast ? ~keys - kEach : keys;
+  }
+
+  DEVICE Vec keys(const Vec& v) const {
+    return {{keys(v.word[0]), keys(v.word[1]), keys(v.word[2]), keys(v.word[3])}};
+  }
+
+  // The bits of the element at `address`, whose key is known. Only a zero or a NaN is read again.
+  DEVICE u32 bits(u32 key, const Bits* address) const {
+    const u32 canonical = descending(kNanLast ? ~(key + 1) : key) & kAbsent;
+    return canonical == 0 || canonical == kNanBits ? ptx::load(address) : canonical ^ sign_;
+  }
+
+ private:
+  // Maps floats, largest first, to ascending integers. It is its own inverse.
+  static DEVICE u32 descending(u32 word) {
+    const u32 negative = kPerWord == 2 ? ptx::spread_half_signs(word) : u32(i32(word) >> 31);
+    return word ^ (~negative & kNanBits * kEach);
+  }
+
+  u32 sign_;
+};

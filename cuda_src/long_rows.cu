@@ -1,0 +1,71 @@
+// Rows of any length, read once: guess a threshold, keep the vectors that pass it, select there.
+#include "candidates.cuh"
+#include "output.cuh"
+#include "threshold.cuh"
+
+// A block reads its share in tiles, each warp taking 32 * kVectors consecutive vectors.
+DEVICE u32 place_in_tile() { return warp() * 32 * kVectors + lane(); }
+
+// Collects the vectors with a key below `bound`, from the tile at `from`, whose loads are in
+// `raw`. Returns the first tile that did not fit, or a place past the share's end.
+DEVICE u32 stream(const Params& p, const Row& row, u32 from, Vec (&raw)[kVectors], u32 bound, Candidates& candidates, Block& block) {
+  const Codec codec(p.largest);
+  const u32 tile = ptx::threads() * kVectors;
+#pragma unroll 1
+  for (; from < row.last; from += tile) {
+    const u32 place = from + place_in_tile();
+    Vec keys[kVectors];
+    row.to_keys(keys, raw, place, 32, codec);
+    row.load<true>(raw, place + tile, 32);
+#ifdef X_ROLL
+    if (ptx::thread() == 0) row.prefetch(from + p.lookahead, tile);
+#endif
+    bool hit[kVectors];
+#pragma unroll
+    for (u32 i = 0; i < kVectors; ++i) hit[i] = best_key(keys[i]) < bound;
+    if (!candidates.append(keys, hit, place, block)) break;
+  }
+  ptx::sync_block();
+  return from;
+}
+
+KERNEL(long_rows) {
+  const Row row = open_row(p);
+  const Codec codec(p.largest);
+  Sample sample(p, row);
+  Vec raw[kVectors] = {};
+  row.load<true>(raw, row.first + place_in_tile(), 32);
+  prepare_row(p, row, codec);
+  const Output output(p, row);
+  if (row.length == 0) return output.fill_from(0);
+
+  Block block;
+  Cluster cluster(p);
+  Candidates candidates(p, row);
+  u16* picked = shared_at<u16>(p.picked_at);
+  u32 guess = sample.bound(p, row, codec, cluster);  // the same in the whole cluster
+  u32 bound = guess;                                 // this block's own, never laxer
+  u32 from = row.first;
+  while (true) {
+    from = stream(p, row, from, raw, bound, candidates, block);
+    const bool done = from >= row.last;
+    const Cut cut = find_cut(candidates, {output.need(), guess, 0, output.finds_nan(), done}, cluster);
+    if (cut.state == Cut::missed) {
+      // Too strict: fewer than k elements passed. Start again with no threshold, which cannot miss.
+      guess = bound = kAbsent;
+      from = row.first;
+      candidates.clear();
+    } else {
+      if (done && output.found_nan(cut)) return output.report_nan();
+      const u32 count = pick(candidates, cut, picked, block);
+      if (done) return output.write(candidates, cut, count, block, cluster);
+      // Too lax: the buffer is full. Keep the best k so far, which a later column has to beat.
+      // They fill at most k vectors, and the plan leaves room for a whole tile beside those.
+      candidates.keep(picked, count, block);
+      bound = lesser(bound, cut.key);
+    }
+#pragma unroll
+    for (u32 i = 0; i < kVectors; ++i) raw[i] = Vec{};  // frees the registers during the search
+    row.load<true>(raw, from + place_in_tile(), 32);
+  }
+}

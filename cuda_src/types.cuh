@@ -1,0 +1,28 @@
+// The types that every source shares. No system header is included: each would slow compilation.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i32 = int;
+using i64 = long long;
+
+enum class Dtype { bfloat16, float16, float32 };
+
+// Sixteen bytes of a row: the unit of loading, filtering and storage.
+struct alignas(16) Vec {
+  u32 word[4];
+};
+
+template <class T>
+DEVICE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+DEVICE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+DEVICE constexpr u32 divide_up(u32 a, u32 b) { return (a + b - 1) / b; }

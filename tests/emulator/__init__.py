@@ -1,0 +1,83 @@
+"""Runs the unchanged kernels on the CPU, behind the real planner and the real params struct."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from deepselect_cupy import _kernels, _params
+
+HERE = Path(__file__).resolve().parent
+BUILD = HERE.parents[1] / "build" / "emulator"
+COMPILER = shutil.which("g++") if sys.platform == "linux" else None
+# Fortified longjmp and shadow stacks would both refuse a jump to another fiber's stack.
+FLAGS = ("-std=c++17", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-fno-strict-aliasing")
+KERNEL_FLAGS = ("-O1", "-fvisibility=hidden", "-fsanitize=bounds,shift,builtin", "-fsanitize-undefined-trap-on-error")
+
+
+class KernelError(Exception):
+    """The kernel aborted, hung, or touched memory that it may not."""
+
+
+class Launch(ctypes.Structure):
+    _fields_ = (
+        ("kernel", ctypes.c_void_p),
+        ("params", ctypes.c_char_p),
+        ("regions", ctypes.POINTER(ctypes.c_int64)),
+        *((name, ctypes.c_int64) for name in ("region_count", "blocks", "threads", "cluster", "shared_bytes", "seed", "bytes_read")),
+        ("error", ctypes.c_char * 256),
+    )
+
+
+@functools.cache
+def library(source, flags):
+    """Compiled once for each state of the sources, and shared between test processes."""
+    texts = [path.read_bytes() for folder in (HERE, source.parent) for path in sorted(folder.glob("*.[ch]*"))]
+    built = BUILD / f"{hashlib.sha256(repr((source.name, flags, texts)).encode()).hexdigest()[:20]}.so"
+    if not built.exists():
+        BUILD.mkdir(parents=True, exist_ok=True)
+        part = built.with_suffix(f".{os.getpid()}")
+        includes = (f"-I{HERE}", f"-I{source.parent}")
+        subprocess.run([COMPILER, *FLAGS, *flags, *includes, "-xc++", source, "-o", part], check=True)
+        part.rename(built)
+    return ctypes.CDLL(str(built), ctypes.RTLD_GLOBAL if source.parent == HERE else ctypes.RTLD_LOCAL)
+
+
+def regions(params, rows):
+    """The bytes that a launch may touch, as `Region`s of machine.cpp."""
+    fields = _params.LAYOUT.unpack(params)
+    operands = [fields[i : i + 3] for i in range(0, 24, 3)]
+    (tables, width, step), (columns, k) = fields[24:27], fields[32:34]
+    table, table_stride, _ = operands.pop()
+    widths = (columns, k, k, 1, 1, 1, 1)
+    found = [(at, rows, stride, n * size, i in (1, 2)) for i, ((at, stride, size), n) in enumerate(zip(operands, widths, strict=True))]
+    found += [(table + t * table_stride, width, step, 4, False) for t in range(tables)]
+    return [(at + min(0, (n - 1) * stride), n, abs(stride), size, writable) for at, n, stride, size, writable in found if at and n]
+
+
+class Device:
+    """Takes the place of a GPU with the given limits."""
+
+    def __init__(self, limits, sources=_kernels.SOURCES):
+        self.limits, self.sources = limits, sources
+        self.seed = 0  # of the thread order and the noise in shared memory; each launch takes the next
+        self.bytes_read = 0
+
+    def launch(self, plan, params, stream):
+        assert plan.shared_bytes <= self.limits.shared_bytes
+        assert plan.geometry.cluster <= self.limits.max_cluster
+        machine = library(HERE / "machine.cpp", ("-O2",))
+        kernel = library(self.sources / f"{plan.kernel.family}.cu", KERNEL_FLAGS + _kernels.defines(plan.kernel))
+        allowed = regions(params, plan.blocks // plan.geometry.cluster)
+        flat = (ctypes.c_int64 * (5 * len(allowed)))(*(field for region in allowed for field in region))
+        self.seed += 1
+        sizes = len(allowed), plan.blocks, plan.threads, plan.geometry.cluster, plan.shared_bytes
+        launch = Launch(ctypes.cast(kernel.kernel, ctypes.c_void_p), params, flat, *sizes, self.seed)
+        machine.emulate(ctypes.byref(launch))
+        self.bytes_read += launch.bytes_read
+        if launch.error:
+            raise KernelError(launch.error.decode())

@@ -1,0 +1,31 @@
+// What a kernel's thread may ask of the emulated GPU.
+#pragma once
+
+namespace machine {
+
+struct Position {
+  unsigned thread, threads, block, cluster, rank;
+  unsigned char* shared;
+};
+
+extern Position here;  // of the thread that is running
+
+void sync_block();
+// Waits for the warp's 32 lanes, and returns the value that each gave.
+const unsigned* exchange(unsigned value);
+
+void cluster_arrive();
+void cluster_wait();
+void open_mailbox(void* mailbox);
+void expect_mail(void* mailbox, unsigned bytes);
+void await_mail(void* mailbox, unsigned delivery);
+void send(unsigned rank, void* slot, const void* data, unsigned bytes, void* mailbox);
+
+// A prefetch or a peek may come before the previous kernel is awaited; no other access may.
+enum class Access { read, write, hint };
+void check(const void* address, unsigned long bytes, unsigned alignment, Access access);
+void await_previous_kernel();
+
+[[noreturn]] void fail(const char* format, ...);
+
+}  // namespace machine
