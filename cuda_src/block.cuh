@@ -7,7 +7,7 @@ constexpr u32 kBins = 256;
 
 // Where the top k end. Every key below `key` is selected, and so are the first few equal to it.
 struct alignas(16) Cut {
-  enum State : u32 { searching, found, missed };
+  enum State : u32 { searching, found, missed, misguessed };
 
   u32 key;
   u32 ties;        // how many elements equal to `key` this block may select
@@ -25,7 +25,6 @@ struct Header {
   u64 mailboxes[3];
   i64 offset, table;  // the row's output_idx_offset and row of the page table
 };
-static_assert(sizeof(Header) <= HEADER_BYTES);
 
 template <class T>
 DEVICE T* shared_at(u32 offset) {

@@ -8,8 +8,11 @@
 
 class Candidates {
  public:
+  static constexpr bool kBounded = true;
+
   DEVICE Candidates(const Params& p, const Row& row) : p_(p), row_(row) {}
 
+  DEVICE u32 count() const { return count_; }
   DEVICE void clear() { count_ = 0; }
 
   // Adds the vectors that are `hit`, or adds nothing and returns false if they do not all fit.
@@ -49,12 +52,11 @@ class Candidates {
   }
 
   template <class F>
-  DEVICE void each_word(F f) const {
+  DEVICE void each_vector(F f) const {
 #pragma unroll 1
     for (u32 slot = ptx::thread(); slot < count_; slot += ptx::threads()) {
       const Vec keys = vectors()[slot];
-#pragma unroll
-      for (u32 i = 0; i < 4; ++i) f(keys.word[i]);
+      f(keys.word);
     }
   }
 

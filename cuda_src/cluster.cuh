@@ -4,7 +4,6 @@
 
 #include "block.cuh"
 
-constexpr u32 kMaxCluster = 16;
 constexpr u32 kBinsPerLane = kBins / 32;
 
 class Cluster {
@@ -22,8 +21,12 @@ class Cluster {
   }
 
   // No block may send before all have opened their mailboxes: call open, then await_open.
-  static DEVICE void open() {
+  static DEVICE void open(const Params& p) {
     if constexpr (kClustered) {
+      // An inbox has whole groups of histograms. Those that no block sends stay zero.
+      for (u32 i = 32 * p.cluster + ptx::thread(); i < inbox_vectors(p); i += ptx::threads()) {
+        inbox(p, 0)[i] = inbox(p, 1)[i] = Vec{};
+      }
       if (ptx::thread() < 3) ptx::open_mailbox(&header().mailboxes[ptx::thread()]);
       ptx::cluster_arrive();
     }
@@ -41,7 +44,7 @@ class Cluster {
   DEVICE void sum_histograms(u32 (&counts)[kBinsPerLane], u32 ceiling) {
     const u32 round = rounds_++;
     u64* mailbox = &header().mailboxes[round % 2];
-    Vec* slots = inbox(round) + lane();
+    Vec* slots = inbox(p_, round) + lane();
     Vec mine;
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) {
@@ -52,24 +55,30 @@ class Cluster {
     for (u32 to = 0; to < p_.cluster; ++to) ptx::send(to, slots + 32 * rank(), mine, mailbox);
     ptx::await_mail(mailbox, round / 2);
 
-    Vec sums[2] = {};  // of eight blocks each, which cannot overflow a half
+    const auto sum_group = [&](u32 group) {
+      Vec sum = {};
 #pragma unroll
-    for (u32 from = 0; from < kMaxCluster; ++from) {
-      const Vec theirs = from < p_.cluster ? slots[32 * from] : Vec{};
+      for (u32 i = 0; i < kGroup; ++i) {
+        const Vec theirs = slots[32 * (kGroup * group + i)];
 #pragma unroll
-      for (u32 i = 0; i < 4; ++i) sums[from / 8].word[i] += theirs.word[i];
-    }
+        for (u32 j = 0; j < 4; ++j) sum.word[j] += theirs.word[j];
+      }
+      return sum;
+    };
+    const Vec low = sum_group(0), high = p_.cluster > kGroup ? sum_group(1) : Vec{};
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) {
-      counts[2 * i] = (sums[0].word[i] & 0xffff) + (sums[1].word[i] & 0xffff);
-      counts[2 * i + 1] = (sums[0].word[i] >> 16) + (sums[1].word[i] >> 16);
+      counts[2 * i] = (low.word[i] & 0xffff) + (high.word[i] & 0xffff);
+      counts[2 * i + 1] = (low.word[i] >> 16) + (high.word[i] >> 16);
     }
   }
 
-  // The earlier blocks' count in the first `bins` bins of the last sum_histograms.
-  DEVICE u32 earlier_count(u32 bins) const {
-    const u16* counts = reinterpret_cast<const u16*>(inbox(rounds_ - 1));
-    return ptx::warp_sum(lane() < rank() && bins > 0 ? counts[lane() * kBins + bins - 1] : 0);
+  // The earlier blocks' counts in the last sum_histograms: before a bin, and through it.
+  DEVICE Sums earlier_counts(u32 bin) const {
+    const u16* counts = reinterpret_cast<const u16*>(inbox(p_, rounds_ - 1)) + lesser(lane(), rank()) * kBins;
+    const u32 before = counts[greater(bin, 1u) - 1], through = counts[bin];
+    const bool earlier = lane() < rank();
+    return {ptx::warp_sum(earlier && bin > 0 ? before : 0), ptx::warp_sum(earlier ? through : 0)};
   }
 
   // Collects `total` items in the first block, which alone may go on to read them. Once a launch.
@@ -85,8 +94,12 @@ class Cluster {
   }
 
  private:
-  DEVICE Vec* inbox(u32 round) const {
-    return shared_at<Vec>(p_.inbox_at) + round % 2 * p_.cluster * 32;
+  static constexpr u32 kGroup = 8;  // this many counts cannot overflow 16 bits
+
+  static DEVICE u32 inbox_vectors(const Params& p) { return divide_up(p.cluster, kGroup) * kGroup * 32; }
+
+  static DEVICE Vec* inbox(const Params& p, u32 round) {
+    return shared_at<Vec>(p.inbox_at) + round % 2 * inbox_vectors(p);
   }
 
   const Params& p_;

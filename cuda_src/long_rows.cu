@@ -6,36 +6,44 @@
 // A block reads its share in tiles, each warp taking 32 * kVectors consecutive vectors.
 DEVICE u32 place_in_tile() { return warp() * 32 * kVectors + lane(); }
 
+DEVICE void load_tile(const Row row, u32 from, Vec (&raw)[kVectors]) {
+  row.each_whole(from + place_in_tile(), 32, [&](u32 i, const Vec* address) { raw[i] = ptx::load_vector_once(address); });
+}
+
 // Collects the vectors with a key below `bound`, from the tile at `from`, whose loads are in
 // `raw`. Returns the first tile that did not fit, or a place past the share's end.
-DEVICE u32 stream(const Params& p, const Row& row, u32 from, Vec (&raw)[kVectors], u32 bound, Candidates& candidates, Block& block) {
+DEVICE u32 stream(const Params& p, u32 from, Vec (&raw)[kVectors], u32 bound, u32 tied, Candidates& candidates, Block& block) {
   const Codec codec(p.largest);
   const u32 tile = ptx::threads() * kVectors;
 #pragma unroll 1
-  for (; from < row.last; from += tile) {
+  for (;; from += tile) {
+    const Row row = saved_row();
+    if (from >= row.last) break;
     const u32 place = from + place_in_tile();
     Vec keys[kVectors];
-    row.to_keys(keys, raw, place, 32, codec);
-    row.load<true>(raw, place + tile, 32);
-#ifdef X_ROLL
-    if (ptx::thread() == 0) row.prefetch(from + p.lookahead, tile);
-#endif
+#pragma unroll
+    for (u32 i = 0; i < kVectors; ++i) keys[i] = codec.keys(raw[i]);
+    load_tile(row, from + tile, raw);
+    row.complete(keys, place, 32);
     bool hit[kVectors];
 #pragma unroll
     for (u32 i = 0; i < kVectors; ++i) hit[i] = best_key(keys[i]) < bound;
     if (!candidates.append(keys, hit, place, block)) break;
+    // With k vectors at least as good as the threshold in hand, a later tie with it has lost.
+    if (candidates.count() >= p.k) bound = lesser(bound, tied);
   }
   ptx::sync_block();
   return from;
 }
 
 KERNEL(long_rows) {
-  const Row row = open_row(p);
+  const Row opened = open_row(p, [&](const Row& guess) { Sample::prefetch(p, guess); });
   const Codec codec(p.largest);
-  Sample sample(p, row);
+  Sample sample(p, opened);
   Vec raw[kVectors] = {};
-  row.load<true>(raw, row.first + place_in_tile(), 32);
-  prepare_row(p, row, codec);
+  load_tile(opened, opened.first, raw);
+  prepare_row(p, opened, codec);
+  const Row& row = saved_row();
   const Output output(p, row);
   if (row.length == 0) return output.fill_from(0);
 
@@ -47,7 +55,7 @@ KERNEL(long_rows) {
   u32 bound = guess;                                 // this block's own, never laxer
   u32 from = row.first;
   while (true) {
-    from = stream(p, row, from, raw, bound, candidates, block);
+    from = stream(p, from, raw, bound, guess - 1, candidates, block);
     const bool done = from >= row.last;
     const Cut cut = find_cut(candidates, {output.need(), guess, 0, output.finds_nan(), done}, cluster);
     if (cut.state == Cut::missed) {
@@ -66,6 +74,6 @@ KERNEL(long_rows) {
     }
 #pragma unroll
     for (u32 i = 0; i < kVectors; ++i) raw[i] = Vec{};  // frees the registers during the search
-    row.load<true>(raw, from + place_in_tile(), 32);
+    load_tile(row, from, raw);
   }
 }

@@ -26,9 +26,9 @@ class Output {
       if constexpr (kClustered) {
         cluster.gather(items, cut.first_slot, count, need(), fetch);
         if (Cluster::rank() != 0) return;
-        sort(p_, need(), cut.key, block, [&](u32 i) { return items[i]; });
+        Sorter(p_, need()).sort(cut.key, block, [&](u32 i) { return items[i]; });
       } else {
-        sort(p_, count, cut.key, block, fetch);
+        Sorter(p_, count).sort(cut.key, block, fetch);
       }
       write_run(0, need(), [&](u32 i) { return column_of(items[i]); }, [&](u32 i) { return key_of(items[i]); });
     } else {
@@ -55,31 +55,31 @@ class Output {
 
  private:
   template <class T>
-  static DEVICE T* slots(const Operand& operand) {
-    return reinterpret_cast<T*>(operand.at(Cluster::row()));
+  DEVICE T* slots(Array array) const {
+    return p_.row<T>(array, Cluster::row());
   }
 
   DEVICE void put_index(u32 slot, i64 index) const {
-    if (p_.indices.item_size == 8) {
-      ptx::store(slots<i64>(p_.indices) + slot, index);
+    if (p_.is_wide(kIndices)) {
+      ptx::store(slots<i64>(kIndices) + slot, index);
     } else {
-      ptx::store(slots<i32>(p_.indices) + slot, i32(index == i32(index) ? index : p_.index_fill));
+      ptx::store(slots<i32>(kIndices) + slot, i32(index == i32(index) ? index : p_.index_fill));
     }
   }
 
   DEVICE void put(u32 slot, i64 index, u32 bits) const {
     put_index(slot, index);
-    if (p_.values.data) ptx::store(slots<Bits>(p_.values) + slot, Bits(bits));
+    if (p_.has(kValues)) ptx::store(slots<Bits>(kValues) + slot, Bits(bits));
   }
 
   // A column after the row's offset and page table, or the fill if it has no such index.
   DEVICE i64 translate(u32 column) const {
     const i64 offset = header().offset, index = u64(offset) + column;
     if (index < offset) return p_.index_fill;
-    if (!p_.pages.data) return index;
+    if (!p_.has(kPages)) return index;
     const u64 table = header().table, page = u64(index) / u32(p_.page_size);
     if (index < 0 || table >= u64(p_.tables) || page >= u64(p_.table_width)) return p_.index_fill;
-    const i64 frame = ptx::load(reinterpret_cast<const i32*>(p_.pages.at(table) + i64(page) * p_.table_step));
+    const i64 frame = ptx::load(reinterpret_cast<const i32*>(p_.row<u8>(kPages, table) + i64(page) * p_.table_step));
     return index + (frame - i64(page)) * p_.page_size;
   }
 
@@ -92,14 +92,14 @@ class Output {
     };
     if (p_.translated) {
       each([&](u32 i, u32 slot) { put_index(slot, translate(column(i))); });
-    } else if (p_.indices.item_size == 8) {
-      each([&, to = slots<i64>(p_.indices)](u32 i, u32 slot) { ptx::store(to + slot, i64(column(i))); });
+    } else if (p_.is_wide(kIndices)) {
+      each([&, to = slots<i64>(kIndices)](u32 i, u32 slot) { ptx::store(to + slot, i64(column(i))); });
     } else {
-      each([&, to = slots<i32>(p_.indices)](u32 i, u32 slot) { ptx::store(to + slot, i32(column(i))); });
+      each([&, to = slots<i32>(kIndices)](u32 i, u32 slot) { ptx::store(to + slot, i32(column(i))); });
     }
-    if (!p_.values.data) return;
+    if (!p_.has(kValues)) return;
     const Codec codec(p_.largest);
-    each([&, to = slots<Bits>(p_.values)](u32 i, u32 slot) {
+    each([&, to = slots<Bits>(kValues)](u32 i, u32 slot) {
       ptx::store(to + slot, Bits(codec.bits(key(i), row_.data + column(i))));
     });
   }

@@ -11,25 +11,24 @@ constexpr bool kNanLast = NAN_LAST;     // NaN ranks behind every number, not ah
 
 enum class OnNan : u32 { abort, mark, rank };
 
-// An array with one entry, or one run of entries, for each row.
-struct Operand {
-  u8* data;       // null if absent
-  i64 stride;     // bytes from row to row
-  i64 item_size;  // bytes
-
-  DEVICE u8* at(i64 row) const { return data + row * stride; }
+// The call's arrays, and their shapes.
+enum Array {
+  kInput,     // [rows, columns]
+  kIndices,   // [rows, k], int32 or int64
+  kValues,    // [rows, k]
+  kBegin,     // [rows], int32 or int64, as are the next three
+  kEnd,       // [rows]
+  kOffset,    // [rows]
+  kPageRows,  // [rows]
+  kPages,     // [tables, table_width], int32
+  kArrays
 };
 
 // Packed by deepselect_cupy/_params.py, field for field.
 struct Params {
-  Operand input;      // [rows, columns]
-  Operand indices;    // [rows, k], int32 or int64
-  Operand values;     // [rows, k]
-  Operand begin;      // [rows], int32 or int64, as are the next three
-  Operand end;        // [rows]
-  Operand offset;     // [rows]
-  Operand page_rows;  // [rows]
-  Operand pages;      // [tables, table_width], int32
+  u8* data[kArrays];
+  i64 stride[kArrays];    // bytes from row to row
+  u8 item_size[kArrays];  // bytes; 0 if the array is absent
 
   i64 tables, table_width, table_step;  // the last in bytes, from page to page
   i64 page_size;
@@ -45,19 +44,27 @@ struct Params {
   // From the plan.
   u32 cluster;        // blocks to a row
   u32 capacity;       // vectors that the candidate buffer holds
-  u32 lookahead;      // vectors to prefetch ahead of the loads
+  u32 early_blocks;   // how many blocks may start before the previous kernel ends
+  u32 lookahead;      // vectors that each of those prefetches
   u32 sample_stride;  // vectors of a row for each one sampled
   // Byte offsets into shared memory.
   u32 inbox_at, picked_at, candidates_at, items_at, counters_at;
-  u32 x0, x1;
+  u32 x0;
+
+  DEVICE bool has(Array array) const { return item_size[array] != 0; }
+  DEVICE bool is_wide(Array array) const { return item_size[array] == 8; }
+
+  template <class T>
+  DEVICE T* row(Array array, i64 index) const {
+    return reinterpret_cast<T*>(data[array] + index * stride[array]);
+  }
+
+  // A row's entry of an int32 or int64 array. kPeek: see ptx::peek.
+  template <bool kPeek = false>
+  DEVICE i64 integer(Array array, i64 index, i64 absent) const {
+    if (!has(array)) return absent;
+    const auto read = [](const auto* address) { return kPeek ? ptx::peek(address) : ptx::load(address); };
+    return is_wide(array) ? read(row<i64>(array, index)) : read(row<i32>(array, index));
+  }
 };
 static_assert(sizeof(Params) == PARAMS_BYTES);
-
-// The row's entry of an int32 or int64 operand. kPeek: see ptx::peek.
-template <bool kPeek = false>
-DEVICE i64 integer_at(const Operand& operand, i64 row, i64 absent) {
-  if (!operand.data) return absent;
-  const auto read = [](auto* address) { return kPeek ? ptx::peek(address) : ptx::load(address); };
-  if (operand.item_size == 8) return read(reinterpret_cast<const i64*>(operand.at(row)));
-  return read(reinterpret_cast<const i32*>(operand.at(row)));
-}

@@ -17,15 +17,21 @@ DEVICE u32 threads() { return blockDim.x; }
 // A row's blocks lie along x, one cluster to a row.
 DEVICE u32 block() { return blockIdx.x; }
 
-DEVICE u8* shared_memory() {
-#if (defined(X_BASE) && !CLUSTERED) || defined(X_BASEC)
-  return static_cast<u8*>(__cvta_shared_to_generic(1024));
-#endif
-  extern __shared__ Vec dynamic_shared[];
-  return reinterpret_cast<u8*>(dynamic_shared);
-}
-
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// On sm_90 a shared address includes the block's place in its cluster, which the compiler fetches
+// again at every use. Outside a cluster the address is a constant; using it saves 2-3%.
+extern __shared__ Vec dynamic_shared[];
+#if __CUDA_ARCH__ == 900 && !CLUSTERED
+constexpr u32 kSharedStart = 1024;
+DEVICE u8* shared_memory() { return static_cast<u8*>(__cvta_shared_to_generic(kSharedStart)); }
+DEVICE void check_shared_memory() {
+  if (shared_address(dynamic_shared) != kSharedStart) __trap();
+}
+#else
+DEVICE u8* shared_memory() { return reinterpret_cast<u8*>(dynamic_shared); }
+DEVICE void check_shared_memory() {}
+#endif
 
 // ---- Block and warp. Every thread of the block or warp must take part. ----
 
@@ -86,7 +92,7 @@ DEVICE u32 canonical(u32 x, u32 unit) {
 
 // ---- Shared memory ----
 
-DEVICE void shared_add(u32* counter, u32 amount) { atomicAdd(counter, amount); }
+DEVICE u32 shared_add(u32* counter, u32 amount) { return atomicAdd(counter, amount); }
 
 // Adds 1 to the counter at a byte offset from `base`: the sum of the bytes of `word`, each times
 // the signed byte of `weights` in the same place. One instruction extracts, scales and adds.
@@ -109,7 +115,7 @@ DEVICE void store(T* address, T value) {
   __stwb(address, value);
 }
 
-// A value that may be stale or mid-update, fit only to steer a prefetch.
+// A value that may be stale or mid-update: fit only for a guess.
 template <class T>
 DEVICE T peek(const T* address) {
   return __ldcv(address);
@@ -123,34 +129,30 @@ DEVICE Vec load_vector(const Vec* address) {
   return v;
 }
 
-// For data read once: it passes L1 by and is the first to leave L2.
+// For data read once: it passes L1 by.
 DEVICE Vec load_vector_once(const Vec* address) {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   Vec v;
-#ifdef X_PLAIN
   asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-#else
-  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-#endif
                : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
-               : "l"(address), "l"(policy));
+               : "l"(address));
   return v;
 }
 
+DEVICE void prefetch_vector(const Vec* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Starts a copy that is done once the same thread has called await_copies.
 DEVICE void copy_vector_async(Vec* shared, const Vec* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
 }
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEVICE void abort_for_nan(i64 row) {
-#ifndef X_NOPRINT
   printf(
       "deepselect_cupy: NaN in row %lld of input. Pass abort_when_nan_found=False to mark such "
       "rows, or nan_rank to rank NaN.\n",
       row);
-#endif
   __trap();
+  __builtin_unreachable();
 }
 
 // ---- Overlapped launches and bulk prefetch: sm_90 and later, and harmless to omit before. ----

@@ -6,64 +6,67 @@
 
 #include "cluster.cuh"
 
-struct Row {
-  const Bits* data;  // column 0
-  u32 length;        // elements in the window
-  u32 lead;          // elements of vector 0 that lie before the window
-  u32 origin;        // the column at which vector 0 starts, modulo 2^32
-  u32 vectors;       // vectors that the window touches
-  u32 first, last;   // this block's share is [first, last)
-  u32 whole_first, whole_last;  // the whole vectors among those
-  const Vec* base;              // vector 0
+// The columns [from, to) of this block's row; empty unless from < to.
+struct Window {
+  u32 from, to;
 
   template <bool kPeek>
-  static DEVICE Row locate(const Params& p) {
-    const i64 index = Cluster::row(), columns = p.columns;
-    u32 from = 0, to = columns;
-    if (p.windowed) {
-      const i64 begin = integer_at<kPeek>(p.begin, index, 0);
-      const i64 end = integer_at<kPeek>(p.end, index, columns);
-      from = lesser(greater(begin, 0ll), columns);
-      to = lesser(greater(end, 0ll), columns);
-    }
-    Row row;
-    row.data = reinterpret_cast<const Bits*>(p.input.at(index));
-    row.length = to > from ? to - from : 0;
-    row.lead = row.length ? reinterpret_cast<u64>(row.data + from) % sizeof(Vec) / sizeof(Bits) : 0;
-    row.origin = from - row.lead;
-    row.base = reinterpret_cast<const Vec*>(row.data + from - row.lead);
-    row.vectors = divide_up(row.lead + row.length, kPerVector);
-    const u32 share = kClustered ? divide_up(row.vectors, 8 * p.cluster) * 8 : row.vectors;
-    row.first = lesser(Cluster::rank() * share, row.vectors);
-    row.last = lesser(row.first + share, row.vectors);
-    row.whole_first = greater(row.first, u32(row.lead != 0));
-    row.whole_last = greater(row.whole_first, lesser(row.last, (row.lead + row.length) / kPerVector));
-    return row;
+  static DEVICE Window read(const Params& p) {
+    const i64 row = Cluster::row(), columns = p.columns;
+    const auto clamped = [&](i64 column) { return u32(lesser(greater(column, 0ll), columns)); };
+    const i64 begin = p.integer<kPeek>(kBegin, row, 0), end = p.integer<kPeek>(kEnd, row, columns);
+    return {clamped(begin), clamped(end)};
+  }
+};
+
+struct alignas(16) Row {
+  const Vec* base;              // vector 0
+  u32 whole_first, whole_last;  // the whole vectors in this block's share
+  u32 first, last;              // that share is [first, last)
+  u32 vectors;                  // vectors that the window touches
+  u32 length;                   // elements in the window
+  u32 lead;                     // elements of vector 0 that lie before the window
+  u32 origin;                   // the column at which vector 0 starts, modulo 2^32
+  const Bits* data;             // column 0
+
+  DEVICE Row(const Params& p, Window window) {
+    data = p.row<Bits>(kInput, Cluster::row());
+    length = window.to > window.from ? window.to - window.from : 0;
+    lead = length ? reinterpret_cast<u64>(data + window.from) % sizeof(Vec) / sizeof(Bits) : 0;
+    origin = window.from - lead;
+    base = reinterpret_cast<const Vec*>(data + window.from - lead);
+    vectors = divide_up(lead + length, kPerVector);
+    const u32 share = kClustered ? divide_up(vectors, 8 * p.cluster) * 8 : vectors;
+    first = lesser(Cluster::rank() * share, vectors);
+    last = lesser(first + share, vectors);
+    whole_first = greater(first, u32(lead != 0));
+    whole_last = greater(whole_first, lesser(last, (lead + length) / kPerVector));
   }
 
   DEVICE bool is_whole(u32 vector) const { return vector - whole_first < whole_last - whole_first; }
 
-  // Asks L2 for the whole vectors in [from, from + count).
-  DEVICE void prefetch(u32 from, u32 count) const {
-    const u32 start = greater(from, whole_first), stop = lesser(from + count, whole_last);
-    if (start < stop) ptx::prefetch(base + start, stop - start);
-  }
-
-  // Loads the whole ones among the vectors from, from + step, and so on.
-  template <bool kOnce>
-  DEVICE void load(Vec (&raw)[kVectors], u32 from, u32 step) const {
-    const Vec* address = base + from;
-#pragma unroll
-    for (u32 i = 0; i < kVectors; ++i) {
-      if (!is_whole(from + i * step)) continue;
-      raw[i] = kOnce ? ptx::load_vector_once(address + i * step) : ptx::load_vector(address + i * step);
+  // One warp asks L2 for the start of the share.
+  DEVICE void prefetch(u32 count) const {
+    constexpr u32 kRun = 1024;
+    const u32 stop = lesser(whole_first + count, whole_last);
+#pragma unroll 1
+    for (u32 from = whole_first + lane() * kRun; from < stop; from += 32 * kRun) {
+      ptx::prefetch(base + from, lesser(kRun, stop - from));
     }
   }
 
-  // The keys of what `load` got, completed with the edges and with kAbsent.
-  DEVICE void to_keys(Vec (&keys)[kVectors], const Vec (&raw)[kVectors], u32 from, u32 step, Codec codec) const {
+  // Calls f(i, address) for the whole ones among the kVectors vectors from + i * step.
+  template <class F>
+  DEVICE void each_whole(u32 from, u32 step, F f) const {
+    const Vec* address = base + from;
 #pragma unroll
-    for (u32 i = 0; i < kVectors; ++i) keys[i] = codec.keys(raw[i]);
+    for (u32 i = 0; i < kVectors; ++i) {
+      if (is_whole(from + i * step)) f(i, address + i * step);
+    }
+  }
+
+  // Gives the others among those vectors their keys: an edge's, or kAbsent.
+  DEVICE void complete(Vec (&keys)[kVectors], u32 from, u32 step) const {
     if (from >= whole_first && from + (kVectors - 1) * step < whole_last) return;
 #pragma unroll
     for (u32 i = 0; i < kVectors; ++i) {
@@ -73,24 +76,38 @@ struct Row {
   }
 };
 
-// Everything that may overlap the kernel before: none of it depends on what that kernel writes.
-DEVICE Row open_row(const Params& p) {
-  constexpr u32 kPrefetchRun = 1024;
-  Cluster::open();
+// The row as `prepare_row` saved it. Reading it from there spares a kernel a dozen registers.
+DEVICE Row& saved_row() {
+  static_assert(sizeof(Header) + sizeof(Row) <= HEADER_BYTES);
+  return *shared_at<Row>(sizeof(Header));
+}
+
+// Starts a block, and returns its row once the kernel before is done.
+//
+// The first blocks of a launch may start while that kernel still runs. They use the time to guess
+// their window, and to fetch into L2, which stays coherent: first what `prefetch(row)` asks for.
+template <class Prefetch>
+DEVICE Row open_row(const Params& p, Prefetch prefetch) {
+  Cluster::open(p);
+  const bool early = ptx::block() < p.early_blocks;
+  Window guess = {0, p.columns};
+  if (early && p.windowed) guess = Window::read<true>(p);
+  Row row(p, guess);
+  if (early) prefetch(row);
   if (ptx::thread() < 32) {
+    ptx::check_shared_memory();
     Vec* bins = reinterpret_cast<Vec*>(header().bins);
     bins[lane()] = bins[32 + lane()] = Vec{};
-    if (p.lookahead) {
-      const Row row = Row::locate<true>(p);
-#pragma unroll 1
-      for (u32 from = lane() * kPrefetchRun; from < p.lookahead; from += 32 * kPrefetchRun) {
-        row.prefetch(row.first + from, lesser(kPrefetchRun, p.lookahead - from));
-      }
-    }
+    if (early) row.prefetch(p.lookahead);
   }
+  Cluster::await_open();
   ptx::await_previous_kernel();
   ptx::admit_next_kernel();
-  return Row::locate<false>(p);
+  if (p.windowed) {
+    const Window window = Window::read<false>(p);
+    if (window.from != guess.from || window.to != guess.to) row = Row(p, window);
+  }
+  return row;
 }
 
 // Fills in the header. Call it with the first loads in flight, so that the latencies overlap.
@@ -104,10 +121,10 @@ DEVICE void prepare_row(const Params& p, const Row& row, Codec codec) {
   }
   if (thread == ptx::threads() - 1 && p.translated) {
     const i64 index = Cluster::row();
-    const i64 offset = integer_at(p.offset, index, 0);
-    header().table = integer_at(p.page_rows, index, p.first_row + index * p.row_step);
+    const i64 offset = p.integer(kOffset, index, 0);
+    header().table = p.integer(kPageRows, index, p.first_row + index * p.row_step);
     header().offset = offset;
   }
-  Cluster::await_open();
+  if (thread == 0) saved_row() = row;
   ptx::sync_block();
 }

@@ -1,25 +1,26 @@
 // The one selection: a radix search for the k-th key, then a pick of the winners in column order.
 //
 // It works on any `Held`, a set of keys spread over a block's threads, which offers:
-//   each_word(f)    calls f(word) for this thread's words of keys
+//   each_vector(f)  calls f(words) for this thread's keys, an array of words at a time
 //   each_group(f)   calls f(vectors, handle) for this thread's keys, at most 16 at a time, where
 //                   `handle` numbers the first. Handles rise with the thread and with the column.
 //   column(handle), key(handle)
+//   kBounded        whether its searches may have a bound
 #pragma once
 
 #include "cluster.cuh"
 
 struct Search {
   u32 need;       // the rank to find, at least 1
-  u32 bound;      // give up if that key is not below this
+  u32 bound;      // give up if that key is not below this; unless it is kAbsent, the key is near it
   u32 slack;      // accept a cut with this many keys too many at or below it
   bool find_nan;  // a NaN anywhere makes the cut's key kNanFirstKey
   bool together;  // search the whole cluster's keys
 };
 
 // Warp 0's part of a round: finds the bin that holds the wanted key, and narrows `cut` to it.
-// While searching, cut.key is the digits so far and cut.ties the rank wanted among their keys.
-DEVICE Cut narrow(Cut cut, u32 shift, const Search& search, Cluster& cluster) {
+// While searching, cut.key is where bin 0 starts, and cut.ties the rank wanted among the counted.
+DEVICE Cut narrow(Cut cut, u32 shift, bool guessed, const Search& search, Cluster& cluster) {
   Vec* bins = reinterpret_cast<Vec*>(header().bins) + 2 * lane();
   const Vec own[2] = {bins[0], bins[1]};
   bins[0] = bins[1] = Vec{};
@@ -45,63 +46,87 @@ DEVICE Cut narrow(Cut cut, u32 shift, const Search& search, Cluster& cluster) {
   }
   const u32 bin = ptx::warp_sum(short_bins), excess = ptx::warp_min(least);
   const u32 shortfall = 0 - ptx::warp_max(greatest);
-  if (bin > 0) cut.ties = shortfall;
-  cut.key |= bin << shift;
-  const u32 top = cut.key | ((1u << shift) - 1);
-  if (bin == kBins || cut.key >= search.bound) {
-    cut.state = Cut::missed;
-    return cut;
-  }
-  if (shift == 0 || (excess <= search.slack && top < search.bound)) {
-    cut.key = top;
-    cut.state = Cut::found;
-  }
+  Sums earlier = {};
   if constexpr (kClustered) {
-    if (search.together) {
-      const u32 ahead = cluster.earlier_count(bin), through = cluster.earlier_count(bin + 1);
-      const u32 taken = cut.state == Cut::found ? lesser(through - ahead, cut.ties) : 0;
-      cut.first_slot += ahead + taken;
-      cut.ties -= taken;
-    }
+    if (search.together) earlier = cluster.earlier_counts(lesser(bin, kBins - 1));
   }
-  return cut;
+
+  if (bin > 0) cut.ties = shortfall;
+  cut.key += bin << shift;
+  const u32 top = cut.key + ((1u << shift) - 1);
+  const bool found = shift == 0 || (excess <= search.slack && top < search.bound);
+  const u32 taken = found ? lesser(earlier.total - earlier.before, cut.ties) : 0;
+  cut.state = found ? Cut::found : Cut::searching;
+  if (bin == kBins || cut.key >= search.bound) cut.state = Cut::missed;
+  if (guessed && bin == 0) cut.state = Cut::misguessed;
+  return {found ? top : cut.key, cut.ties - taken, cut.first_slot + earlier.before + taken, cut.state};
 }
 
 // One round for each byte of a key, fewer if a bin's end happens to be the cut.
+//
+// With a bound, the first byte's round is skipped on the guess that the key lies in the 256 bins
+// just below it. Bin 0 then also counts all that is lower, so ending there means starting over.
 template <class Held>
 DEVICE Cut find_cut(const Held& held, const Search& search, Cluster& cluster) {
-  constexpr u32 kBinWeight = sizeof(u32);
+  constexpr u32 kBinWeight = sizeof(u32), kTopShift = kKeyBits - 8;
+  // Keys behind the last bin are clamped to just there, which this weighs into bin -1. Skipping
+  // them would cost a branch each: the counting instruction cannot be predicated.
+  constexpr u32 kClampedWeights = kBinWeight | u8(-kBinWeight) << 8;
   u32* bins = header().bins;
   const auto count = [&](u32 word, u32 weights) {
 #pragma unroll
     for (u32 at = 0; at < 32; at += kKeyBits) ptx::count_at(bins, word, weights << at);
   };
 
-  u32 shift = kKeyBits - 8, best = ~0u;
-  held.each_word([&](u32 word) {
-    count(word, kBinWeight << shift);
-    best = min_keys(best, word);
-  });
-  const bool has_nan = search.find_nan && best_key(best) == kNanFirstKey;
+  const auto count_first = [&](auto f) {
+    u32 best = ~0u;
+    held.each_vector([&](const auto& words) {
+#pragma unroll
+      for (const u32 word : words) {
+        f(word);
+        best = min_keys(best, word);
+      }
+    });
+    return search.find_nan && best_key(best) == kNanFirstKey;
+  };
 
-  Cut cut = {0, search.need, 0, Cut::searching};
+  bool guessed = Held::kBounded && search.bound != kAbsent && search.bound > 1u << kTopShift;
   while (true) {
-    // Swamping the first bin steers every block to NaN's key, at no cost to rows without one.
-    if (has_nan) ptx::shared_add(bins, search.need + search.slack + 1);
-    ptx::sync_block();
-    if (ptx::thread() < 32) {
-      cut = narrow(cut, shift, search, cluster);
-      if (ptx::thread() == 0) header().cut = cut;
+    Cut cut = {guessed ? search.bound - (1u << kTopShift) : 0, search.need, 0, Cut::searching};
+    u32 shift = guessed ? kTopShift - 8 : kTopShift;
+    const auto clamped = [&](u32 word, u32 most) { return min_keys(add_keys(word, ((0 - cut.key) & kAbsent) * kEach), most); };
+    const bool has_nan = guessed ? count_first([&](u32 word) {
+      count(clamped(max_keys(word, cut.key * kEach), kEach << kTopShift), kClampedWeights << (kTopShift - 8));
+    }) : count_first([&](u32 word) { count(word, kBinWeight << kTopShift); });
+
+    while (true) {
+      // Swamping the first bin steers every block to NaN's key, at no cost to rows without one.
+      if (has_nan) ptx::shared_add(bins, search.need + search.slack + 1);
+      ptx::sync_block();
+      if (ptx::thread() < 32) {
+        cut = narrow(cut, shift, guessed, search, cluster);
+        if (ptx::thread() == 0) header().cut = cut;
+      }
+      ptx::sync_block();
+      cut = header().cut;
+      guessed = false;
+      if (cut.state != Cut::searching) break;
+
+      const u32 width = kEach << shift;
+      shift -= 8;
+      held.each_vector([&](const auto& words) {
+        // From the third byte on, few vectors have any key in the bin.
+        if (kKeyBits == 32 && shift < 16) {
+          u32 least = width;
+#pragma unroll
+          for (const u32 word : words) least = clamped(word, least);
+          if (least == width) return;
+        }
+#pragma unroll
+        for (const u32 word : words) count(clamped(word, width), kClampedWeights << shift);
+      });
     }
-    ptx::sync_block();
-    cut = header().cut;
-    if (cut.state != Cut::searching) return cut;
-    // Keys outside the chosen bin are clamped to its width, which weighs them into bin -1.
-    // Skipping them would cost a branch each: the counting instruction cannot be predicated.
-    const u32 rebase = ((0 - cut.key) & kAbsent) * kEach, width = kEach << shift;
-    shift -= 8;
-    const u32 weights = (kBinWeight | u8(-kBinWeight) << 8) << shift;
-    held.each_word([&](u32 word) { count(min_keys(add_keys(word, rebase), width), weights); });
+    if (!Held::kBounded || cut.state != Cut::misguessed) return cut;
   }
 }
 

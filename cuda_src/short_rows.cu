@@ -4,38 +4,38 @@
 // Each thread holds kVectors consecutive vectors. A handle is a place in the block's share.
 class Registers {
  public:
+  static constexpr bool kBounded = false;
+
   DEVICE Registers(const Params& p, const Row& row, Codec codec) : row_(row), codec_(codec) {
     const u32 from = row.first + ptx::thread() * kVectors;
     busy_ = from < row.last;
-    Vec raw[kVectors] = {};
-#ifdef X_TRANSPOSE
-    Vec* stage = shared_at<Vec>(p.candidates_at) + warp() * 32 * kVectors;
-    const u32 warp_from = row.first + warp() * 32 * kVectors;
+    if constexpr (kVectors <= 2) {
+      row.each_whole(from, 1, [&](u32 i, const Vec* address) { keys_[i] = ptx::load_vector(address); });
+      prepare_row(p, row, codec);
+    } else {
+      // Longer runs would not coalesce, so a warp transposes through shared memory. The swizzle
+      // keeps both directions free of bank conflicts.
+      Vec* stage = shared_at<Vec>(p.candidates_at) + warp() * 32 * kVectors;
+      const auto staged = [&](u32 place) { return stage + (place ^ place / 8 % kVectors); };
+      row.each_whole(row.first + warp() * 32 * kVectors + lane(), 32, [&](u32 i, const Vec* address) {
+        ptx::copy_vector_async(staged(32 * i + lane()), address);
+      });
+      prepare_row(p, row, codec);
+      ptx::await_copies();
+      ptx::sync_warp();
 #pragma unroll
-    for (u32 i = 0; i < kVectors; ++i) {
-      const u32 at = 32 * i + lane();
-      if (row.is_whole(warp_from + at)) ptx::copy_vector_async(stage + (at ^ (at / 8 % kVectors)), row.base + warp_from + lane() + 32 * i);
+      for (u32 i = 0; i < kVectors; ++i) keys_[i] = *staged(kVectors * lane() + i);
     }
-    prepare_row(p, row, codec);
-    ptx::await_copies();
-    ptx::sync_warp();
 #pragma unroll
-    for (u32 i = 0; i < kVectors; ++i) {
-      const u32 at = kVectors * lane() + i;
-      raw[i] = stage[at ^ (at / 8 % kVectors)];
-    }
-#else
-    row.load<false>(raw, from, 1);
-    prepare_row(p, row, codec);
-#endif
-    row.to_keys(keys_, raw, from, 1, codec);
+    for (Vec& vector : keys_) vector = codec.keys(vector);
+    row.complete(keys_, from, 1);
   }
 
   template <class F>
-  DEVICE void each_word(F f) const {
+  DEVICE void each_vector(F f) const {
     if (!busy_) return;
 #pragma unroll
-    for (u32 i = 0; i < 4 * kVectors; ++i) f(keys_[i / 4].word[i % 4]);
+    for (u32 i = 0; i < kVectors; ++i) f(keys_[i].word);
   }
 
   template <class F>
@@ -59,12 +59,12 @@ class Registers {
  private:
   const Row& row_;
   Codec codec_;
-  Vec keys_[kVectors];
+  Vec keys_[kVectors] = {};
   bool busy_;
 };
 
 KERNEL(short_rows) {
-  const Row row = open_row(p);
+  const Row row = open_row(p, [](const Row&) {});
   const Registers held(p, row, Codec(p.largest));
   const Output output(p, row);
   if (row.length == 0) return output.fill_from(0);

@@ -4,8 +4,8 @@
 
 #include "block.cuh"
 
-constexpr u32 kSortItems = 8;      // to a thread, at most
-constexpr u32 kDirectSort = 128;  // up to here, counting the better items beats radix passes
+constexpr u32 kSortItems = 8;       // to a thread, at most
+constexpr u32 kCrowdedBucket = 48;  // beyond this, comparing within a bucket loses to radix passes
 
 DEVICE u64 make_item(u32 key, u32 column) { return u64(key) << 32 | column; }
 DEVICE u32 key_of(u64 item) { return item >> 32; }
@@ -48,69 +48,122 @@ DEVICE void accumulate_counters(u16* counters, u32 warps) {
   column[32 * warps] = starts;
 }
 
-// Leaves fetch(0) to fetch(count - 1), whose keys are at most `worst`, sorted in sort_items. All
-// are fetched before anything is written, so the sort may reuse the memory that they come from.
-template <class Fetch>
-DEVICE void sort(const Params& p, u32 count, u32 worst, Block& block, Fetch fetch) {
-  u64* items = sort_items(p);
-  const u32 each = divide_up(count, ptx::threads()), first = warp() * 32 * each + lane();
-  const u32 warps = divide_up(count, 32 * each);
-  u64 mine[kSortItems] = {};
-  const auto each_item = [&](auto f) {
+class Sorter {
+ public:
+  DEVICE Sorter(const Params& p, u32 count)
+      : p_(p), count_(count), each_(divide_up(count, ptx::threads())), first_(warp() * 32 * each_ + lane()) {}
+
+  // Leaves fetch(0) to fetch(count - 1), whose keys are at most `worst`, sorted in sort_items. All
+  // are fetched before anything is written, so the sort may reuse the memory that they come from.
+  template <class Fetch>
+  DEVICE void sort(u32 worst, Block& block, Fetch fetch) {
+    each_item([&](u32 i, u32 place) { mine_[i] = fetch(place); });
+    each_item([&](u32 i, u32) { best_ = lesser(best_, key_of(mine_[i])); });
+    best_ = block.min_threads(best_);
+    if (!sort_by_buckets(worst - best_, block)) sort_by_digits(worst - best_);
+  }
+
+ private:
+  template <class F>
+  DEVICE void each_item(F f) const {
 #pragma unroll
     for (u32 i = 0; i < kSortItems; ++i) {
-      if (i >= each) break;
-      if (first + 32 * i < count) f(i, first + 32 * i);
+      if (i >= each_) break;
+      if (first_ + 32 * i < count_) f(i, first_ + 32 * i);
     }
-  };
+  }
 
-  u32 best = kAbsent;
-  each_item([&](u32 i, u32 place) { mine[i] = fetch(place); });
-  each_item([&](u32 i, u32) { best = lesser(best, key_of(mine[i])); });
-  best = block.min_threads(best);
+  // Spreads the items over about as many buckets of equal width, then ranks each within its own.
+  // Gives up, with the items still in hand, if ties or outliers crowd a bucket.
+  DEVICE bool sort_by_buckets(u32 span, Block& block) const {
+    u64* items = sort_items(p_);
+    u32* starts = shared_at<u32>(p_.counters_at);
+    const u32 run = each_ | 1, buckets = run * ptx::threads();  // odd, to spread over the banks
+    u32* own = starts + run * ptx::thread();
+    // The span is scaled to 32 bits, so that the best key's bucket is 0 and the worst's under `buckets`.
+    const u32 scale = 31 - ptx::highest_bit(span | 1);
+    const u32 factor = (buckets << 16) / ((span << scale >> 16 | 0x8000) + 1);
+    const auto bucket_of = [&](u32 i) { return ptx::multiply_high((key_of(mine_[i]) - best_) << scale, factor); };
 
-  if (count <= lesser(kDirectSort, ptx::threads())) {
-    if (first < count) items[first] = mine[0];
+#pragma unroll 1
+    for (u32 i = 0; i < run; ++i) own[i] = 0;
     ptx::sync_block();
-    u32 rank = 0;
-    if (first < count) {
-#pragma unroll 8
-      for (u32 other = 0; other < count; ++other) rank += items[other] < mine[0];
+    u32 places[kSortItems] = {};
+    each_item([&](u32 i, u32) { places[i] = ptx::shared_add(starts + bucket_of(i), 1); });
+    ptx::sync_block();
+
+    constexpr u32 kCrowded = 1 << 16;  // counted above the items, in the same sum
+    u32 sum = 0;
+#pragma unroll 1
+    for (u32 i = 0; i < run; ++i) sum += own[i] + (own[i] > kCrowdedBucket ? kCrowded : 0);
+    const Sums sums = block.sum_threads(sum);
+    if (sums.total >= kCrowded) return false;
+    // A bucket's start and size share a word.
+#pragma unroll 1
+    for (u32 i = 0, start = sums.before; i < run; ++i) {
+      const u32 size = own[i];
+      own[i] = start << 16 | size;
+      start += size;
     }
     ptx::sync_block();
-    if (first < count) items[rank] = mine[0];
+
+    each_item([&](u32 i, u32) {
+      const u32 bucket = starts[bucket_of(i)];
+      items[(bucket >> 16) + places[i]] = mine_[i];
+      places[i] = bucket;
+    });
     ptx::sync_block();
-    return;
+    each_item([&](u32 i, u32) {
+      const u64* others = items + (places[i] >> 16);
+      const u32 size = places[i] & 0xffff;
+      places[i] >>= 16;
+#pragma unroll 2
+      for (u32 other = 0; other < size; ++other) places[i] += others[other] < mine_[i];
+    });
+    ptx::sync_block();
+    each_item([&](u32 i, u32) { items[places[i]] = mine_[i]; });
+    ptx::sync_block();
+    return true;
   }
 
   // Least significant byte first, over just the bytes in which the keys can differ.
-  u16* counters = shared_at<u16>(p.counters_at);  // a row for each warp, and one for all
-  u16* own = counters + warp() * kBins;
-  for (u32 shift = 0;; shift += 8) {
-    const auto digit_of = [&](u32 i) { return (key_of(mine[i]) - best) >> shift & (kBins - 1); };
-    u32 ranks[kSortItems] = {};
-    if (warp() < warps) {
-      reinterpret_cast<Vec*>(own)[lane()] = Vec{};
+  DEVICE void sort_by_digits(u32 span) {
+    u64* items = sort_items(p_);
+    u16* counters = shared_at<u16>(p_.counters_at);  // a row for each warp, and one for all
+    u16* own = counters + warp() * kBins;
+    const u32 warps = divide_up(count_, 32 * each_);
+    for (u32 shift = 0;; shift += 8) {
+      const auto digit_of = [&](u32 i) { return (key_of(mine_[i]) - best_) >> shift & (kBins - 1); };
+      u32 ranks[kSortItems] = {};
+      if (warp() < warps) {
+        reinterpret_cast<Vec*>(own)[lane()] = Vec{};
 #pragma unroll
-      for (u32 i = 0; i < kSortItems; ++i) {
-        if (i >= each) break;
-        const bool present = first + 32 * i < count;
-        const u32 digit = digit_of(i), same = lanes_with(digit, ptx::ballot(present));
-        ptx::sync_warp();
-        ranks[i] = own[digit] + ptx::popcount(same & lanes_below());
-        ptx::sync_warp();
-        if (same >> lane() == 1) own[digit] = ranks[i] + 1;
+        for (u32 i = 0; i < kSortItems; ++i) {
+          if (i >= each_) break;
+          const u32 digit = digit_of(i), same = lanes_with(digit, ptx::ballot(first_ + 32 * i < count_));
+          ptx::sync_warp();
+          ranks[i] = own[digit] + ptx::popcount(same & lanes_below());
+          ptx::sync_warp();
+          if (same >> lane() == 1) own[digit] = ranks[i] + 1;
+        }
       }
+      ptx::sync_block();
+      if (warp() == 0) accumulate_counters(counters, warps);
+      ptx::sync_block();
+      each_item([&](u32 i, u32) {
+        const u32 digit = digit_of(i);
+        items[counters[warps * kBins + digit] + own[digit] + ranks[i]] = mine_[i];
+      });
+      ptx::sync_block();
+      if (span >> shift < kBins) return;
+      each_item([&](u32 i, u32 place) { mine_[i] = items[place]; });
     }
-    ptx::sync_block();
-    if (warp() == 0) accumulate_counters(counters, warps);
-    ptx::sync_block();
-    each_item([&](u32 i, u32) {
-      const u32 digit = digit_of(i);
-      items[counters[warps * kBins + digit] + own[digit] + ranks[i]] = mine[i];
-    });
-    ptx::sync_block();
-    if ((worst - best) >> shift < kBins) return;
-    each_item([&](u32 i, u32 place) { mine[i] = items[place]; });
   }
-}
+
+  const Params& p_;
+  const u32 count_;
+  const u32 each_;   // items to a thread; a warp's are consecutive
+  const u32 first_;  // this thread's first
+  u32 best_ = kAbsent;
+  u64 mine_[kSortItems] = {};
+};

@@ -62,7 +62,7 @@ class _Argument(threading.local):
     """Room for one launch's parameters. The driver copies them before the launch call returns."""
 
     def __init__(self) -> None:
-        self.params = ctypes.create_string_buffer(_params.LAYOUT.size)
+        self.params = ctypes.create_string_buffer(_params.SIZE)
         self.list = ctypes.c_void_p(ctypes.addressof(self.params))
         self.address = ctypes.addressof(self.list)
 

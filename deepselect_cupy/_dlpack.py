@@ -4,7 +4,7 @@ import ctypes
 import struct
 from typing import Any
 
-from ._view import HOST, View, contiguous_strides
+from ._layout import HOST, Layout, View, contiguous_strides
 
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 _TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
@@ -31,9 +31,10 @@ def _device(kind: int, ordinal: int) -> int:
     raise BufferError(f"it is on DLPack device type {int(kind)}, not the host or an NVIDIA GPU")
 
 
-def device_of(array: Any) -> int | None:
-    """Where `array` is, or None if it will not say before it is exported."""
-    return _device(*array.__dlpack_device__()) if hasattr(array, "__dlpack_device__") else None
+def device_of(array: Any) -> int:
+    if hasattr(array, "__dlpack_device__"):
+        return _device(*array.__dlpack_device__())
+    return view(array, None)[1].device
 
 
 def view(array: Any, stream: int | None) -> View:
@@ -60,4 +61,4 @@ def view(array: Any, stream: int | None) -> View:
     known = code in _TYPE_CODES and lanes == 1
     dtype = f"{_TYPE_CODES[code]}{bits}" if known else f"DLPack type {code} ({lanes} x {bits} bits)"
     device, writable = _device(kind, ordinal), not flags & _READ_ONLY
-    return View(data + offset, shape, strides, dtype, item_size, device, writable, capsule)
+    return data + offset, Layout(shape, strides, dtype, item_size, device, writable), capsule

@@ -1,9 +1,11 @@
 """`topk` on a GPU: plans each batch of rows, and launches it."""
 
+import functools
+import operator
 from typing import Protocol
 
 from . import _params, _plan
-from ._request import Options, Rows, batches
+from ._request import Request, batches
 
 
 class Device(Protocol):
@@ -12,12 +14,24 @@ class Device(Protocol):
     def launch(self, plan: _plan.Plan, params: bytes, stream: int) -> None: ...
 
 
-def select(rows: Rows, options: Options, device: Device, stream: int) -> None:
-    for batch in batches(rows):
-        source = batch.rows.input
-        count, columns = source.shape
-        aligned = (source.address | (source.strides[0] if count > 1 else 0)) % _plan.VECTOR_BYTES == 0
-        nan_last = options.on_nan == "last"
-        problem = _plan.Problem(source.dtype, count, columns, options.k, options.by_rank, nan_last, aligned)
-        plan = _plan.plan(problem, device.limits)
-        device.launch(plan, _params.pack(batch, options, plan), stream)
+@functools.lru_cache(maxsize=4096)
+def _launches(
+    request: Request, limits: _plan.Limits, misalignment: int
+) -> list[tuple[_plan.Plan, tuple[int, ...] | None, bytes]]:
+    launches = []
+    for batch in batches(request.operands):
+        source = batch.operands.input
+        rows, columns = source.shape
+        aligned = not ((misalignment + batch.offsets[0]) | source.strides[0]) % _plan.VECTOR_BYTES
+        nan_last = request.on_nan == "last"
+        problem = _plan.Problem(source.dtype, rows, columns, request.k, request.by_rank, nan_last, aligned)
+        plan = _plan.plan(problem, limits)
+        offsets = batch.offsets if any(batch.offsets) else None
+        launches.append((plan, offsets, _params.pack_rest(request, batch, plan)))
+    return launches
+
+
+def select(request: Request, addresses: list[int], device: Device, stream: int) -> None:
+    for plan, offsets, rest in _launches(request, device.limits, addresses[0] % _plan.VECTOR_BYTES):
+        moved = map(operator.add, addresses, offsets) if offsets else addresses
+        device.launch(plan, _params.ADDRESSES.pack(*moved) + rest, stream)

@@ -37,7 +37,7 @@ def defines(kernel: Kernel) -> tuple[str, ...]:
         f"-DCLUSTERED={kernel.clustered:d}",
         f"-DSORTED={kernel.by_rank:d}",
         f"-DNAN_LAST={kernel.nan_last:d}",
-        f"-DPARAMS_BYTES={_params.LAYOUT.size}",
+        f"-DPARAMS_BYTES={_params.SIZE}",
         f"-DHEADER_BYTES={HEADER_BYTES}",
         *(f"-D{flag}" for flag in kernel.flags),
     )

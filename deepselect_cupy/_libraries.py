@@ -1,69 +1,83 @@
 """What differs between NumPy, CuPy, torch, JAX and other DLPack producers.
 
 A library is looked up only once one of its arrays has been passed, so none is ever imported for
-the caller. A stream is a CUDA handle, and None on the host.
+the caller. A stream is a CUDA handle, and None on the host. An unusable array is a BufferError.
 """
 
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from . import _cuda, _dlpack
-from ._view import HOST, View, contiguous_strides
+from ._layout import HOST, Layout, Shape, View
 
-Shape = tuple[int, ...]
+Allocator = Callable[[], tuple[int, Any]]  # makes an array on the current stream: address, array
 
 
-@functools.cache
-def _dtype_name(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")
+@functools.lru_cache(maxsize=4096)
+def _layout(shape: Shape, strides: Shape, dtype: np.dtype, device: int, writable: bool) -> Layout:
+    return Layout(shape, strides, str(dtype), dtype.itemsize, device, writable)
 
 
 class Library:
     """Any DLPack producer. Its outputs are CuPy's arrays, or NumPy's on the host."""
 
-    # Whether the library knows to keep its memory until the work on the call's stream is done.
-    orders_frees = False
+    # Whether it has a current stream, and reuses freed memory only in that stream's order.
+    has_streams = False
 
     def device(self, array: Any) -> int:
-        device = _dlpack.device_of(array)
-        return _dlpack.view(array, None).device if device is None else device
+        return _dlpack.device_of(array)
 
     def current_stream(self, device: int) -> int:
         return int(_cuda.require_cupy().cuda.get_current_stream(device).ptr)
 
-    def view(self, array: Any, device: int, stream: int | None) -> View:
+    def view(self, array: Any, stream: int | None) -> View:
         return _dlpack.view(array, stream)
 
-    def default_index_type(self) -> str:
-        return "int64"
+    def export(self, array: Any, stream: int | None) -> View:
+        """A view for use on a stream other than the current one."""
+        return _dlpack.view(array, stream)
 
-    def empty(self, shape: Shape, dtype: str, device: int) -> View:
-        """A new contiguous array, for use on the current stream."""
+    def has_int64(self) -> bool:
+        return True
+
+    def allocator(self, layout: Layout) -> Allocator:
+        shape, dtype, device = layout.shape, np.dtype(layout.dtype), layout.device
+
+        def on_host() -> tuple[int, Any]:
+            array = np.empty(shape, dtype)
+            return array.ctypes.data, array
+
         if device == HOST:
-            return NUMPY.view(np.empty(shape, dtype), device, None)
+            return on_host
         cupy = _cuda.require_cupy()
-        if cupy.cuda.runtime.getDevice() == device:
-            return CUPY.view(cupy.ndarray(shape, _numpy_dtype(dtype)), device, None)
-        with cupy.cuda.Device(device):
-            return self.empty(shape, dtype, device)
+        current_device = cupy.cuda.runtime.getDevice
 
-    def contiguous(self, view: View) -> View:
+        def on_gpu() -> tuple[int, Any]:
+            if current_device() != device:
+                with cupy.cuda.Device(device):
+                    return on_gpu()
+            array = cupy.ndarray(shape, dtype)
+            return array.data.ptr, array
+
+        return on_gpu
+
+    def contiguous(self, view: View) -> tuple[int, Any]:
         """A contiguous copy of a GPU array, made on the current stream."""
-        cupy = _cuda.require_cupy()
-        with cupy.cuda.Device(view.device):
-            memory = cupy.cuda.UnownedMemory(view.address, 0, view.owner, view.device)
+        cupy, (address, layout, owner) = _cuda.require_cupy(), view
+        with cupy.cuda.Device(layout.device):
+            memory = cupy.cuda.UnownedMemory(address, 0, owner, layout.device)
             pointer = cupy.cuda.MemoryPointer(memory, 0)
-            bits = cupy.ndarray(view.shape, f"u{view.item_size}", pointer, view.strides).copy()
-        return CUPY.view(bits, view.device, None)._replace(dtype=view.dtype)
+            bits = cupy.ndarray(layout.shape, f"u{layout.item_size}", pointer, layout.strides).copy()
+        return bits.data.ptr, bits
 
-    def result(self, made: View, like: Any) -> Any:
-        """What the caller gets for an array from `empty`."""
-        return made.owner
+    def result(self, made: Any, like: Any) -> Any:
+        """What the caller gets for an array from `allocator`."""
+        return made
 
     @contextlib.contextmanager
     def on_stream(self, device: int, stream: int) -> Iterator[None]:
@@ -72,74 +86,71 @@ class Library:
             yield
 
 
-_numpy_dtype = functools.cache(np.dtype)
-
-
 class _NumPy(Library):
     def device(self, array: Any) -> int:
         return HOST
 
-    def view(self, array: Any, device: int, stream: int | None) -> View:
-        address, read_only = array.__array_interface__["data"]
-        layout = array.shape, array.strides, _dtype_name(array.dtype), array.itemsize
-        return View(address, *layout, HOST, not read_only, array)
+    def view(self, array: Any, stream: int | None) -> View:
+        layout = _layout(array.shape, array.strides, array.dtype, HOST, array.flags.writeable)
+        return array.ctypes.data, layout, array
 
 
 class _CuPy(Library):
-    orders_frees = True
+    has_streams = True
 
     def device(self, array: Any) -> int:
         return int(array.data.device_id)
 
-    def view(self, array: Any, device: int, stream: int | None) -> View:
-        layout = array.shape, array.strides, _dtype_name(array.dtype), array.itemsize
-        return View(array.data.ptr, *layout, device, True, array)
+    def view(self, array: Any, stream: int | None) -> View:
+        data = array.data
+        return data.ptr, _layout(array.shape, array.strides, array.dtype, data.device_id, True), array
 
 
-@functools.lru_cache(maxsize=1024)
-def _in_bytes(strides: Shape, item_size: int) -> Shape:
-    return tuple(s * item_size for s in strides)
+@functools.lru_cache(maxsize=4096)
+def _torch_layout(shape: Shape, strides: Shape, dtype: Any, device: int) -> Layout:
+    size, name = dtype.itemsize, str(dtype).removeprefix("torch.")
+    return Layout(tuple(shape), tuple(s * size for s in strides), name, size, device)
 
 
 class _Torch(Library):
     """Reads the fields that DLPack would export: that is faster, and allows `requires_grad`."""
 
-    orders_frees = True
+    has_streams = True
 
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
 
     def device(self, array: Any) -> int:
-        if array.is_cuda:
+        if array.is_cuda or array.is_cpu:
             return int(array.get_device())
-        if array.is_cpu:
-            return HOST
         raise BufferError(f"it is on {array.device}, not the host or an NVIDIA GPU")
 
     def current_stream(self, device: int) -> int:
-        # What torch.cuda.current_stream wraps, in a tenth of its time.
+        # What torch.cuda.current_stream wraps, without building a Stream.
         return int(self._torch._C._cuda_getCurrentRawStream(device))
 
-    def view(self, array: Any, device: int, stream: int | None) -> View:
+    def view(self, array: Any, stream: int | None) -> View:
         if array.is_neg():
-            raise BufferError("its negation is pending; pass resolve_neg() of it")
-        dtype = array.dtype
-        layout = tuple(array.shape), _in_bytes(array.stride(), dtype.itemsize), _dtype_name(dtype)
-        return View(array.data_ptr(), *layout, dtype.itemsize, device, True, array)
+            raise BufferError("its negation is pending; pass its resolve_neg()")
+        layout = _torch_layout(array.shape, array.stride(), array.dtype, array.get_device())
+        return array.data_ptr(), layout, array
 
-    def empty(self, shape: Shape, dtype: str, device: int) -> View:
-        torch_dtype, where, strides, item_size = self._describe(shape, dtype, device)
-        array = self._torch.empty(*shape, dtype=torch_dtype, device=where)
-        return View(array.data_ptr(), shape, strides, dtype, item_size, device, True, array)
+    def export(self, array: Any, stream: int | None) -> View:
+        return _dlpack.view(array.detach(), stream)
 
-    @functools.lru_cache(maxsize=1024)  # noqa: B019  (the one instance lives as long as torch)
-    def _describe(self, shape: Shape, dtype: str, device: int) -> tuple[Any, Any, Shape, int]:
-        kind = getattr(self._torch, dtype)
-        where = self._torch.device("cpu" if device == HOST else f"cuda:{device}")
-        return kind, where, contiguous_strides(shape, kind.itemsize), kind.itemsize
+    def allocator(self, layout: Layout) -> Allocator:
+        empty, shape, dtype = self._torch.empty, layout.shape, getattr(self._torch, layout.dtype)
+        device = self._torch.device("cpu" if layout.device == HOST else f"cuda:{layout.device}")
 
-    def contiguous(self, view: View) -> View:
-        return self.view(view.owner.detach().contiguous(), view.device, None)
+        def allocate() -> tuple[int, Any]:
+            array = empty(*shape, dtype=dtype, device=device)
+            return array.data_ptr(), array
+
+        return allocate
+
+    def contiguous(self, view: View) -> tuple[int, Any]:
+        copy = view[2].detach().contiguous()
+        return copy.data_ptr(), copy
 
     @contextlib.contextmanager
     def on_stream(self, device: int, stream: int) -> Iterator[None]:
@@ -156,45 +167,49 @@ class _Jax(Library):
 
     def device(self, array: Any) -> int:
         if isinstance(array, self._jax.core.Tracer):
-            raise BufferError("it is being traced by JAX; call topk outside jit, vmap and grad")
+            raise BufferError("JAX is tracing it; call topk outside jit, vmap and grad")
         return super().device(array)
 
-    def view(self, array: Any, device: int, stream: int | None) -> View:
-        return _dlpack.view(array, stream)._replace(writable=False)
+    def view(self, array: Any, stream: int | None) -> View:
+        address, layout, owner = _dlpack.view(array, stream)
+        return address, layout._replace(writable=False), owner
 
-    def default_index_type(self) -> str:
-        return "int64" if self._jax.config.jax_enable_x64 else "int32"
+    def has_int64(self) -> bool:
+        return bool(self._jax.config.jax_enable_x64)
 
-    def empty(self, shape: Shape, dtype: str, device: int) -> View:
-        if dtype == "int64" and not self._jax.config.jax_enable_x64:
-            raise ValueError("indices_type is int64, which JAX holds only with jax_enable_x64 set")
-        return super().empty(shape, dtype, device)
-
-    def result(self, made: View, like: Any) -> Any:
+    def result(self, made: Any, like: Any) -> Any:
         (device,) = like.devices()
-        if made.device == HOST or 0 in made.shape:
-            host = made.numpy()
-            return self._jax.device_put(host, device)
-        with _cuda.require_cupy().cuda.Device(made.device):
-            return self._jax.dlpack.from_dlpack(made.owner)
+        if isinstance(made, np.ndarray):
+            return self._jax.device_put(made, device)
+        if made.size == 0:
+            return self._jax.numpy.empty(made.shape, made.dtype, device=device)
+        with made.device:
+            return self._jax.dlpack.from_dlpack(made)
 
 
-ANY, NUMPY, CUPY = Library(), _NumPy(), _CuPy()
-_torch, _jax = functools.cache(_Torch), functools.cache(_Jax)
+_LIBRARIES: dict[str, Callable[[], Library]] = {
+    "numpy": functools.cache(_NumPy),
+    "cupy": functools.cache(_CuPy),
+    "torch": functools.cache(_Torch),
+    "jax": (_jax := functools.cache(_Jax)),
+    "jaxlib": _jax,
+}
+_ANY = Library()
 
 
-@functools.cache
-def library_of(kind: type) -> Library | None:
-    """The library whose arrays have this type, or None if they are no arrays."""
-    packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
+@functools.lru_cache(maxsize=256)
+def _library_of(kind: type) -> Library | None:
+    packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
     if not hasattr(kind, "__dlpack__"):
         return None
-    if issubclass(kind, np.ndarray):
-        return NUMPY
-    if "cupy" in packages:
-        return CUPY
-    if "torch" in packages:
-        return _torch()
-    if packages & {"jax", "jaxlib"}:
-        return _jax()
-    return ANY
+    return next((_LIBRARIES[name]() for name in packages if name in _LIBRARIES), _ANY)
+
+
+def library_of(name: str, array: Any) -> Library:
+    library = _library_of(type(array))  # type: ignore[arg-type]
+    if library is None:
+        raise TypeError(
+            f"{name} is a {type(array).__name__}; it must be a CuPy, torch, JAX or NumPy array, "
+            "or have __dlpack__"
+        )
+    return library

@@ -2,33 +2,32 @@
 
 import struct
 
-from ._plan import Plan
-from ._request import Batch, Options
+from ._plan import Geometry, Plan
+from ._request import Batch, Operands, Request
 
-LAYOUT = struct.Struct("=" + "Qqq" * 8 + "7q" + "7I" + "11I")
+ADDRESSES = struct.Struct(f"={len(Operands._fields)}Q")
+_REST = struct.Struct(f"={len(Operands._fields)}q{len(Operands._fields)}B7q7I{len(Geometry._fields)}I")
+SIZE = ADDRESSES.size + _REST.size
 _ON_NAN = {"abort": 0, "mark": 1, "first": 2, "last": 2}
-_ABSENT = (0, 0, 0)
 
 
-def pack(batch: Batch, options: Options, plan: Plan) -> bytes:
-    rows, table = batch.rows, options.page_table
-    operands: list[int] = []
-    for view in (*rows, table):
-        # An empty page table may have no address, and must still count as present.
-        operands += (view.address or 16, view.strides[0], view.item_size) if view else _ABSENT
-    return LAYOUT.pack(
-        *operands,
-        *((*table.shape, table.strides[1]) if table else _ABSENT),
-        options.page_size,
+def pack_rest(request: Request, batch: Batch, plan: Plan) -> bytes:
+    """All that follows the addresses."""
+    operands, table = batch.operands, batch.operands.page_table
+    return _REST.pack(
+        *(layout.strides[0] if layout else 0 for layout in operands),
+        *(layout.item_size if layout else 0 for layout in operands),
+        *((*table.shape, table.strides[1]) if table else (0, 0, 0)),
+        request.page_size,
         batch.first_row,
         batch.row_step,
-        options.index_fill,
-        options.value_fill,
-        rows.input.shape[1],
-        options.k,
-        options.largest,
-        bool(rows.begin or rows.end),
-        bool(rows.offset or table),
-        _ON_NAN[options.on_nan],
+        request.index_fill,
+        request.value_fill,
+        operands.input.shape[1],
+        request.k,
+        request.largest,
+        bool(operands.begin or operands.end),
+        bool(operands.output_idx_offset or table),
+        _ON_NAN[request.on_nan],
         *plan.geometry,
     )

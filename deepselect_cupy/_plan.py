@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 MAX_K = 4096
 VECTOR_BYTES = 16
-HEADER_BYTES = 1408  # Header in block.cuh
+HEADER_BYTES = 1536  # Header in block.cuh
 _HISTOGRAM_BYTES = 512  # 256 16-bit counts
 _SORT_ITEMS = 8  # to a thread: kSortItems in sort.cuh
 ITEM_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -50,8 +50,8 @@ class Tuning(NamedTuple):
     lookahead: int = 0  # vectors to prefetch
     capacity: int = 0  # vectors in the candidate buffer
     sample_stride: int = 0
+    early_blocks: int = 1 << 30
     x0: int = 0
-    x1: int = 0
     flags: tuple[str, ...] = ()
     overlap: bool = True
 
@@ -73,6 +73,7 @@ class Geometry(NamedTuple):
 
     cluster: int
     capacity: int
+    early_blocks: int
     lookahead: int
     sample_stride: int
     inbox_at: int
@@ -81,7 +82,6 @@ class Geometry(NamedTuple):
     items_at: int
     counters_at: int
     x0: int
-    x1: int
 
 
 class Plan(NamedTuple):
@@ -122,21 +122,22 @@ def build(problem: Problem, tuning: Tuning) -> Plan:
         raise AssertionError(f"{tuning} cannot serve {problem}")
 
     inbox_at = HEADER_BYTES
-    picked_at = inbox_at + clustered * 2 * tuning.cluster * _HISTOGRAM_BYTES
+    picked_at = inbox_at + clustered * 2 * _round_up(tuning.cluster, 8) * _HISTOGRAM_BYTES
     candidates_at = _round_up(picked_at + 2 * need, 128)
     end = candidates_at + _round_up(tuning.capacity * (VECTOR_BYTES + 4), VECTOR_BYTES)
-    if "X_TRANSPOSE" in tuning.flags:
+    if tuning.family == "short_rows" and tuning.vectors > 2:
         end += tile * 16
     # The sort reuses the candidates' memory, unless other blocks send items while it is in use.
     items_at = end if clustered else candidates_at
     counters_at = items_at + _round_up(8 * need, VECTOR_BYTES)
     if problem.by_rank:
-        end = max(end, counters_at + (tuning.threads // 32 + 1) * _HISTOGRAM_BYTES)
+        buckets = (_divide_up(need, tuning.threads) | 1) * tuning.threads
+        end = max(end, counters_at + max(4 * buckets, (tuning.threads // 32 + 1) * _HISTOGRAM_BYTES))
 
     kernel = Kernel(tuning.family, problem.dtype, tuning.vectors, clustered, problem.by_rank, problem.nan_last, tuning.flags)
     geometry = Geometry(
-        tuning.cluster, tuning.capacity, tuning.lookahead, tuning.sample_stride,
-        inbox_at, picked_at, candidates_at, items_at, counters_at, tuning.x0, tuning.x1,
+        tuning.cluster, tuning.capacity, tuning.early_blocks, tuning.lookahead, tuning.sample_stride,
+        inbox_at, picked_at, candidates_at, items_at, counters_at, tuning.x0,
     )  # fmt: skip
     return Plan(kernel, problem.rows * tuning.cluster, tuning.threads, end, geometry, tuning.overlap)
 

@@ -3,13 +3,13 @@
 import math
 from typing import Any, Literal, NamedTuple
 
-from . import _arguments, _cuda, _gpu, _host
-from ._arguments import FLOATS, INTEGERS, Arrays, integer
-from ._request import Options, Rows
-from ._view import HOST, View
+from . import _cuda, _gpu, _host
+from ._arguments import stream_handle
+from ._call import INT32_MAX, NAMES, checked
+from ._layout import HOST, Layout, View, device_name
+from ._libraries import Library, library_of
 
-_INT32_MAX = 2**31 - 1
-_INDEX_MAX = {"int32": _INT32_MAX, "int64": 2**63 - 1}
+_NO_VALUE = -math.inf
 
 
 class TopK(NamedTuple):
@@ -38,8 +38,8 @@ def topk(
     hint: None = None,
     output_idx: Any = None,
     output_idx_offset: Any = None,
-    idx_oob_fill_value: int = _INT32_MAX,
-    value_oob_fill_value: float = -math.inf,
+    idx_oob_fill_value: int = INT32_MAX,
+    value_oob_fill_value: float = _NO_VALUE,
     return_value: bool = True,
     abort_when_nan_found: bool = True,
     *,
@@ -78,102 +78,78 @@ def topk(
     Returns:
         `values` and `indices`, arrays of the input's library and device.
     """
-    library, device = _arguments.locate("input", input)
+    if hint is not None:
+        raise ValueError(f"hint is a {type(hint).__name__}; it must be None")
+    arrays = (input, output_idx, output_val, begin, end, output_idx_offset, page_rows, page_table)
+    library = library_of("input", input)
+    try:
+        device = library.device(input)
+    except (BufferError, RuntimeError) as error:
+        raise ValueError(f"input cannot be used: {error}") from error
+    options = (
+        topk, sorted, sorted_index, indices_type, idx_oob_fill_value, value_oob_fill_value,
+        return_value, abort_when_nan_found, largest, nan_rank, page_size,
+        repr(value_oob_fill_value) if value_oob_fill_value is not _NO_VALUE else None,
+    )  # fmt: skip
     if device == HOST:
         if stream is not None:
             raise ValueError("stream was given, but input is on the host; it must be None")
-        handle = None
-    else:
-        _cuda.require_cupy()
-        handle = library.current_stream(device)
-        if stream is not None and (wanted := _arguments.stream_handle(stream)) != handle:
-            # Outputs must be allocated on the stream that writes them, so make it the current one.
-            with library.on_stream(device, wanted):
-                return _topk(
-                    input, topk, sorted, begin, end, indices_type, sorted_index, hint, output_idx,
-                    output_idx_offset, idx_oob_fill_value, value_oob_fill_value, return_value,
-                    abort_when_nan_found, largest=largest, nan_rank=nan_rank, output_val=output_val,
-                    page_table=page_table, page_size=page_size, page_rows=page_rows,
-                )  # fmt: skip
+        return _run(library, device, None, arrays, options)
+    _cuda.require_cupy()
+    current = library.current_stream(device)
+    if stream is None or (handle := stream_handle(stream)) == current:
+        return _run(library, device, current, arrays, options)
+    # Outputs must be allocated on the stream that writes them.
+    with library.on_stream(device, handle):
+        return _run(library, device, handle, arrays, options)
 
-    arrays = Arrays(library, device, handle)
-    source = arrays.view_located("input", input, FLOATS, library)
-    if not source.shape or source.shape[-1] > _INT32_MAX:
-        raise ValueError(f"input has shape {source.shape}; it must be [..., n] with n < 2**31")
-    k = integer("topk", topk, 0, _INT32_MAX)
-    if sorted and sorted_index:
-        raise ValueError("sorted and sorted_index are both true; choose one order")
-    if hint is not None:
-        raise ValueError(f"hint is a {type(hint).__name__}; it must be None")
-    if nan_rank not in (None, "first", "last"):
-        raise ValueError(f'nan_rank is {nan_rank!r}; it must be "first", "last" or None')
-    if output_val is not None and not return_value:
-        raise ValueError("output_val was given, but return_value is false; drop one of them")
 
-    leading = source.shape[:-1]
-    shape = (*leading, k)
-    index_types = INTEGERS if indices_type is None else (_arguments.index_type(indices_type),)
-    indices = values = None
-    if output_idx is not None:
-        indices = arrays.output("output_idx", output_idx, index_types, shape)
-        index_type = indices.dtype
-    else:
-        index_type = library.default_index_type() if indices_type is None else index_types[0]
-    if output_val is not None:
-        values = arrays.output("output_val", output_val, (source.dtype,), shape)
-    per_row = (
-        arrays.per_row("begin", begin, leading),
-        arrays.per_row("end", end, leading),
-        arrays.per_row("output_idx_offset", output_idx_offset, leading),
-        arrays.per_row("page_rows", page_rows, leading),
-    )
-    table, page_size = _page_table(arrays, page_table, page_size, page_rows)
-    if indices or values:
-        names = ("input", "output_idx", "output_val", "page_table", "begin", "end", "output_idx_offset", "page_rows")
-        given = dict(zip(names, (source, indices, values, table, *per_row), strict=True))
-        for name, output in (("output_idx", indices), ("output_val", values)):
-            if output:
-                _arguments.check_apart(name, output, given)
-    most = _INDEX_MAX[index_type]
-    options = Options(
-        k,
-        bool(largest),
-        bool(sorted),
-        nan_rank or ("abort" if abort_when_nan_found else "mark"),
-        integer("idx_oob_fill_value", idx_oob_fill_value, -most - 1, most),
-        _arguments.float_bits("value_oob_fill_value", value_oob_fill_value, source.dtype),
-        table,
-        page_size,
-    )
+def _view(name: str, array: Any, library: Library, device: int, stream: int | None) -> tuple[View, bool]:
+    """A view on the call's device, and whether its memory could be reused under the kernel."""
+    own = library if name == "input" else library_of(name, array)
+    try:
+        if name != "input" and (found := own.device(array)) != device:
+            raise BufferError(f"it is on {device_name(found)}, and input on {device_name(device)}")
+        if stream is None:
+            return own.view(array, None), False
+        foreign = own is not library and own.has_streams and own.current_stream(device) != stream
+        view = own.export(array, stream) if foreign else own.view(array, stream)
+        if view[0] % (view[1].item_size or 1):
+            raise BufferError("its elements are not aligned")
+    except (BufferError, RuntimeError) as error:
+        raise ValueError(f"{name} cannot be used: {error}") from error
+    return view, foreign or not own.has_streams
 
-    indices = indices or library.empty(shape, index_type, device)
-    if return_value:
-        values = values or library.empty(shape, source.dtype, device)
-    if 0 in shape:
-        pass
-    elif handle is None:
-        _host.select(Rows(source, indices, values, *per_row), options)
+
+def _run(library: Library, device: int, stream: int | None, arrays: tuple[Any, ...], options: tuple[Any, ...]) -> TopK:
+    addresses = [0] * len(arrays)
+    layouts: list[Layout | None] = [None] * len(arrays)
+    views, borrows = [], False
+    for place, array in enumerate(arrays):
+        if array is not None:
+            view, borrowed = _view(NAMES[place], array, library, device, stream)
+            addresses[place], layouts[place], _ = view
+            views.append(view)
+            borrows |= borrowed
+    call = checked(library, library.has_int64(), tuple(layouts), *options)
+    if call.neighbours:
+        call.check_apart(layouts, addresses)
+
+    input, indices, values = arrays[:3]
+    if call.make_indices:
+        addresses[1], indices = call.make_indices()
+    if call.make_values:
+        addresses[2], values = call.make_values()
+    if stream is None:
+        _host.select(call.request, addresses)
     else:
-        if not source.has_contiguous_rows():
-            source = library.contiguous(source)
+        if call.copies_input:
+            addresses[0], _copy = library.contiguous(views[0])
         gpu = _cuda.gpu(device)
-        _gpu.select(Rows(source, indices, values, *per_row), options, gpu, handle)
-        if arrays.borrowed:
-            gpu.hold(arrays.borrowed, handle)
-    if values and output_val is None:
-        output_val = library.result(values, input)
-    return TopK(output_val, library.result(indices, input) if output_idx is None else output_idx)
-
-
-_topk = topk  # inside the function, its own name is an argument
-
-
-def _page_table(arrays: Arrays, table: Any, size: Any, rows: Any) -> tuple[View | None, int]:
-    if table is None:
-        if size is not None or rows is not None:
-            raise ValueError(f"{'page_rows' if size is None else 'page_size'} needs a page_table")
-        return None, 1
-    view = arrays.view("page_table", table, ("int32",))
-    if len(view.shape) != 2:
-        raise ValueError(f"page_table has shape {view.shape}; it must be [tables, pages]")
-    return view, integer("page_size", size, 1, _INT32_MAX)
+        _gpu.select(call.request, addresses, gpu, stream)
+        if borrows:
+            gpu.hold(views, stream)
+    return TopK(
+        library.result(values, input) if call.make_values else values,
+        library.result(indices, input) if call.make_indices else indices,
+    )

@@ -49,10 +49,9 @@ def library(source, flags):
 
 def regions(params, rows):
     """The bytes that a launch may touch, as `Region`s of machine.cpp."""
-    fields = _params.LAYOUT.unpack(params)
-    operands = [fields[i : i + 3] for i in range(0, 24, 3)]
+    fields = _params.ADDRESSES.unpack_from(params) + _params._REST.unpack_from(params, _params.ADDRESSES.size)
+    *operands, (table, table_stride, _) = zip(fields[0:8], fields[8:16], fields[16:24], strict=True)
     (tables, width, step), (columns, k) = fields[24:27], fields[32:34]
-    table, table_stride, _ = operands.pop()
     widths = (columns, k, k, 1, 1, 1, 1)
     found = [(at, rows, stride, n * size, i in (1, 2)) for i, ((at, stride, size), n) in enumerate(zip(operands, widths, strict=True))]
     found += [(table + t * table_stride, width, step, 4, False) for t in range(tables)]

@@ -43,7 +43,14 @@ constexpr int kSecondsAllowed = 60;
 
 enum Wait { kBlock, kWarp, kCluster, kMail, kDone, kWaits };
 
+struct Copy {
+  void* to;
+  const void* from;
+  unsigned bytes;
+};
+
 struct Fiber {
+  std::vector<Copy> copies;
   jmp_buf start, resume;
   bool created, running, awaited;
   Wait wait;
@@ -154,6 +161,7 @@ void run_cluster() {
   for (unsigned f = 0; f < count; ++f) {
     fibers[f].running = fibers[f].awaited = false;
     fibers[f].wait = kBlock;
+    fibers[f].copies.clear();
     warps[f / 32].ready = warps[f / 32].arrived = 0;
   }
   wake(0, count, kBlock);
@@ -222,6 +230,13 @@ const unsigned* exchange(unsigned value) {
   values[current % 32] = value;
   meet(warp.arrived, 32, kWarp);
   return values;
+}
+
+void copy_later(void* to, const void* from, unsigned bytes) { fibers[current].copies.push_back({to, from, bytes}); }
+
+void await_copies() {
+  for (const Copy& copy : fibers[current].copies) memcpy(copy.to, copy.from, copy.bytes);
+  fibers[current].copies.clear();
 }
 
 void cluster_arrive() {

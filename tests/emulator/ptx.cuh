@@ -16,6 +16,7 @@
 namespace ptx {
 
 using machine::Access;
+using machine::await_copies;
 using machine::await_mail;
 using machine::await_previous_kernel;
 using machine::cluster_arrive;
@@ -75,7 +76,7 @@ u32 canonical(u32 word, u32 units) {
   return kType == Dtype::float32 ? one(word, units) : by_halves(word, units, one);
 }
 
-inline void shared_add(u32* counter, u32 amount) { *counter += amount; }
+inline u32 shared_add(u32* counter, u32 amount) { return (*counter += amount) - amount; }
 
 inline void count_at(u32* base, u32 word, u32 weights) {
   i32 offset = 0;
@@ -95,22 +96,30 @@ void store(T* address, T value) {
   *address = value;
 }
 
-// As stale as it could be: nothing like the value that the kernel will read.
+// Stale in every other row.
 template <class T>
 T peek(const T* address) {
   machine::check(address, sizeof(T), sizeof(T), Access::hint);
-  return *address / 3 + 5;
+  return cluster_index() % 2 ? *address : *address / 3 + 5;
 }
 
 inline Vec load_vector(const Vec* address) { return load(address); }
 inline Vec load_vector_once(const Vec* address) { return load(address); }
 
+inline void copy_vector_async(Vec* shared, const Vec* global) {
+  machine::check(global, sizeof(Vec), sizeof(Vec), Access::read);
+  machine::copy_later(shared, global, sizeof(Vec));
+}
+
 inline void prefetch(const Vec* address, u32 vectors) {
   machine::check(address, vectors * sizeof(Vec), sizeof(Vec), Access::hint);
 }
 
+inline void prefetch_vector(const Vec* address) { prefetch(address, 1); }
+
 inline void abort_for_nan(i64 row) { machine::fail("abort: NaN in row %lld", row); }
 inline void admit_next_kernel() {}
+inline void check_shared_memory() {}
 
 template <class T>
 void send(u32 rank, T* slot, T value, u64* mailbox) {

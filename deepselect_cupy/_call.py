@@ -1,0 +1,123 @@
+"""Checks a `topk` call as a whole. A call like an earlier one costs a single cache lookup."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import _arguments as check
+from ._arguments import FLOATS, INTEGERS
+from ._layout import HOST, Layout
+from ._libraries import Allocator, Library
+from ._request import Operands, Request
+
+INT32_MAX = 2**31 - 1
+_INDEX_MAX = {"int32": INT32_MAX, "int64": 2**63 - 1}
+NAMES = Operands._fields
+
+
+class Call(NamedTuple):
+    request: Request
+    make_indices: Allocator | None
+    make_values: Allocator | None
+    copies_input: bool
+    # An output's place among the operands and another array's, and the distances from the first's
+    # address to the second's between which their spans meet.
+    neighbours: tuple[tuple[int, int, int, int], ...]
+
+    def check_apart(self, layouts: list[Any], addresses: list[int]) -> None:
+        """An output may interleave with the call's other arrays, but share no byte with them."""
+        for output, other, least, most in self.neighbours:
+            if least < addresses[other] - addresses[output] < most and np.shares_memory(
+                layouts[output].numpy(addresses[output]), layouts[other].numpy(addresses[other])
+            ):
+                raise ValueError(f"{NAMES[output]} overlaps {NAMES[other]}; it must have memory of its own")
+
+
+def _call(
+    library: Library,
+    has_int64: bool,
+    layouts: tuple[Any, ...],
+    topk: Any,
+    sorted: Any,
+    sorted_index: Any,
+    indices_type: Any,
+    idx_oob_fill_value: Any,
+    value_oob_fill_value: Any,
+    return_value: Any,
+    abort_when_nan_found: Any,
+    largest: Any,
+    nan_rank: Any,
+    page_size: Any,
+    _zero_fill: str | None,  # -0.0 equals 0.0, so its text has to tell their calls apart
+) -> Call:
+    source, indices, values, *per_row, table = layouts
+    check.array("input", source, FLOATS)
+    if not source.shape or source.shape[-1] > INT32_MAX:
+        raise ValueError(f"input has shape {source.shape}; it must be [..., n] with n < 2**31")
+    k = check.integer("topk", topk, 0, INT32_MAX)
+    if check.flag("sorted", sorted) & check.flag("sorted_index", sorted_index):
+        raise ValueError("sorted and sorted_index are both true; choose one order")
+    if not (nan_rank is None or (isinstance(nan_rank, str) and nan_rank in ("first", "last"))):
+        raise ValueError(f'nan_rank is {nan_rank!r}; it must be "first", "last" or None')
+    if not check.flag("return_value", return_value) and values:
+        raise ValueError("output_val was given, but return_value is false; drop one of them")
+    aborts = check.flag("abort_when_nan_found", abort_when_nan_found)
+
+    leading, device = source.shape[:-1], source.device
+    shape = (*leading, k)
+    index_types = INTEGERS if indices_type is None else (check.index_type(indices_type),)
+    make_indices = make_values = None
+    if indices:
+        check.output("output_idx", indices, index_types, shape)
+    elif has_int64 or "int32" in index_types:
+        indices = Layout.contiguous(shape, index_types[-1] if has_int64 else "int32", device)
+        make_indices = library.allocator(indices)
+    else:
+        raise ValueError("indices_type is int64; JAX needs jax_enable_x64 for that")
+    if values:
+        check.output("output_val", values, (source.dtype,), shape)
+    elif return_value:
+        values = Layout.contiguous(shape, source.dtype, device)
+        make_values = library.allocator(values)
+
+    per_row = [check.per_row(name, layout, leading) for name, layout in zip(NAMES[3:-1], per_row, strict=True)]
+    if table is None:
+        if page_size is not None or per_row[-1]:
+            raise ValueError(f"{'page_rows' if page_size is None else 'page_size'} needs a page_table")
+    elif len(check.array("page_table", table, ("int32",)).shape) != 2:
+        raise ValueError(f"page_table has shape {table.shape}; it must be [tables, pages]")
+
+    copies_input = device != HOST and not source.has_contiguous_rows()
+    if copies_input:
+        source = Layout.contiguous(source.shape, source.dtype, device)
+    most = _INDEX_MAX[indices.dtype]
+    request = Request(
+        Operands._make((source, indices, values, *per_row, table)),
+        k,
+        check.flag("largest", largest),
+        bool(sorted),
+        nan_rank or ("abort" if aborts else "mark"),
+        check.integer("idx_oob_fill_value", idx_oob_fill_value, -most - 1, most),
+        check.float_bits("value_oob_fill_value", value_oob_fill_value, source.dtype),
+        check.integer("page_size", page_size, 1, INT32_MAX) if table else 1,
+    )
+    reach = {place: layout.reach() for place, layout in enumerate(layouts) if layout}
+    neighbours = tuple(
+        (output, other, reach[output][0] - high, reach[output][1] - low)
+        for output in reach.keys() & {1, 2}
+        for other, (low, high) in reach.items()
+        if other != output
+    )
+    return Call(request, make_indices, make_values, copies_input, neighbours)
+
+
+_cached = functools.lru_cache(maxsize=4096, typed=True)(_call)
+
+
+def checked(*arguments: Any) -> Call:
+    try:
+        return _cached(*arguments)
+    except TypeError:
+        pass  # perhaps just an unhashable argument, which the checks can name
+    return _call(*arguments)
