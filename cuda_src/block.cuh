@@ -15,16 +15,25 @@ struct alignas(16) Cut {
   State state;
 };
 
+// Two for histograms, used in turn.
+enum Mailbox : u32 { kFinalistMail = 2, kWinnerMail, kMailboxes };
+
 // The start of shared memory. The plan places the buffers whose sizes vary behind it.
 struct Header {
   u32 discarded[4];             // the last is bin -1, which is never read
   alignas(16) u32 bins[kBins];  // all zero between uses
-  Vec edges[2];                 // keys of the window's first and last vector
+  Vec edges[2];                 // drafts of the window's first and last vector
   Cut cut;
+  Vec probe[32];        // the best key of each vector that a Probe read
   u32 per_warp[2][32];  // used in turn, so that one barrier is enough for each use
-  u64 mailboxes[3];
+  struct {
+    u32 total, earlier, own;
+  } finalists;  // keys in the bin that a round chose: the cluster's, earlier blocks', this one's
+  u64 mailboxes[kMailboxes];
   i64 offset, table;  // the row's output_idx_offset and row of the page table
 };
+
+static_assert(sizeof(Header) <= HEADER_BYTES);
 
 template <class T>
 DEVICE T* shared_at(u32 offset) {

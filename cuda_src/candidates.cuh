@@ -1,4 +1,4 @@
-// The vectors of a long row that may hold a winner, kept whole and in column order.
+// The vectors of a long row that may hold a winner, kept whole, as drafts, in column order.
 //
 // Neighbours often pass a threshold together, so the number of passing elements depends on the
 // data. The number of passing vectors hardly does.
@@ -8,7 +8,7 @@
 
 class Candidates {
  public:
-  static constexpr bool kBounded = true;
+  static constexpr bool kGuesses = true;
 
   DEVICE Candidates(const Params& p, const Row& row) : p_(p), row_(row) {}
 
@@ -18,7 +18,8 @@ class Candidates {
   // Adds the vectors that are `hit`, or adds nothing and returns false if they do not all fit.
   // Their order is by warp, then by i, then by lane, and vector i is the row's place + 32 * i.
   template <u32 kCount>
-  DEVICE bool append(const Vec (&keys)[kCount], const bool (&hit)[kCount], u32 place, Block& block) {
+  DEVICE bool append(const Vec (&drafts)[kCount], const bool (&hit)[kCount], u32 place,
+                     Block& block) {
     u32 slots[kCount], hits = 0;
 #pragma unroll
     for (u32 i = 0; i < kCount; ++i) {
@@ -32,7 +33,7 @@ class Candidates {
     for (u32 i = 0; i < kCount; ++i) {
       if (!hit[i]) continue;
       const u32 slot = count_ + sums.before + slots[i];
-      vectors()[slot] = keys[i];
+      vectors()[slot] = drafts[i];
       places()[slot] = place + 32 * i;
     }
     count_ += sums.total;
@@ -46,8 +47,8 @@ class Candidates {
     for (u32 first = 0; first < count; first += ptx::threads()) {
       const u32 i = first + ptx::thread(), slot = picked[lesser(i, count - 1)] / kPerVector;
       const bool hit[1] = {i < count && (i == 0 || picked[i - 1] / kPerVector != slot)};
-      const Vec keys[1] = {hit[0] ? vectors()[slot] : Vec{}};
-      append(keys, hit, hit[0] ? places()[slot] : 0, block);
+      const Vec drafts[1] = {hit[0] ? vectors()[slot] : Vec{}};
+      append(drafts, hit, hit[0] ? places()[slot] : 0, block);
     }
   }
 
@@ -55,7 +56,7 @@ class Candidates {
   DEVICE void each_vector(F f) const {
 #pragma unroll 1
     for (u32 slot = ptx::thread(); slot < count_; slot += ptx::threads()) {
-      const Vec keys = vectors()[slot];
+      const Vec keys = keys_at(slot);
       f(keys.word);
     }
   }
@@ -66,7 +67,7 @@ class Candidates {
     const u32 run = divide_up(count_, ptx::threads()) | 1, first = ptx::thread() * run;
 #pragma unroll 1
     for (u32 slot = first; slot < lesser(first + run, count_); ++slot) {
-      const Vec group[1] = {vectors()[slot]};
+      const Vec group[1] = {keys_at(slot)};
       f(group, slot * kPerVector);
     }
   }
@@ -75,10 +76,13 @@ class Candidates {
     return row_.origin + places()[handle / kPerVector] * kPerVector + handle % kPerVector;
   }
 
-  DEVICE u32 key(u32 handle) const { return reinterpret_cast<const Bits*>(vectors())[handle]; }
+  DEVICE u32 key(u32 handle) const {
+    return Codec::finish(reinterpret_cast<const Bits*>(vectors())[handle]) & kAbsent;
+  }
 
  private:
   DEVICE Vec* vectors() const { return shared_at<Vec>(p_.candidates_at); }
+  DEVICE Vec keys_at(u32 slot) const { return each_word(vectors()[slot], Codec::finish); }
   DEVICE u32* places() const { return reinterpret_cast<u32*>(vectors() + p_.capacity); }
 
   const Params& p_;

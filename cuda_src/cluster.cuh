@@ -6,6 +6,10 @@
 
 constexpr u32 kBinsPerLane = kBins / 32;
 
+constexpr u32 kMaxFinalists = 512;
+// Counts travel as 16 bits, cut off here: beyond any rank plus the finalists, yet eight add up.
+constexpr u32 kCountCeiling = 8191;
+
 class Cluster {
  public:
   DEVICE explicit Cluster(const Params& p) : p_(p) {}
@@ -27,7 +31,7 @@ class Cluster {
       for (u32 i = 32 * p.cluster + ptx::thread(); i < inbox_vectors(p); i += ptx::threads()) {
         inbox(p, 0)[i] = inbox(p, 1)[i] = Vec{};
       }
-      if (ptx::thread() < 3) ptx::open_mailbox(&header().mailboxes[ptx::thread()]);
+      if (ptx::thread() < kMailboxes) ptx::open_mailbox(&header().mailboxes[ptx::thread()]);
       ptx::cluster_arrive();
     }
   }
@@ -37,18 +41,18 @@ class Cluster {
   }
 
   // One warp trades its block's cumulative histogram, eight bins to a lane, for the cluster's.
-  // Counts travel as 16 bits, so each block's are cut off at `ceiling`, which is under 2^13.
   //
   // Two inboxes used in turn are enough: a block can send round r + 2 only once it has everyone's
   // round r + 1, which each sends after it has finished with round r.
-  DEVICE void sum_histograms(u32 (&counts)[kBinsPerLane], u32 ceiling) {
+  DEVICE void sum_histograms(u32 (&counts)[kBinsPerLane]) {
     const u32 round = rounds_++;
     u64* mailbox = &header().mailboxes[round % 2];
     Vec* slots = inbox(p_, round) + lane();
     Vec mine;
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) {
-      mine.word[i] = lesser(counts[2 * i], ceiling) | lesser(counts[2 * i + 1], ceiling) << 16;
+      mine.word[i] = lesser(counts[2 * i], kCountCeiling) | lesser(counts[2 * i + 1], kCountCeiling)
+                                                                << 16;
     }
     if (lane() == 0) ptx::expect_mail(mailbox, p_.cluster * 32 * sizeof(Vec));
 #pragma unroll 4
@@ -75,16 +79,36 @@ class Cluster {
 
   // The earlier blocks' counts in the last sum_histograms: before a bin, and through it.
   DEVICE Sums earlier_counts(u32 bin) const {
-    const u16* counts = reinterpret_cast<const u16*>(inbox(p_, rounds_ - 1)) + lesser(lane(), rank()) * kBins;
+    const u16* counts =
+        reinterpret_cast<const u16*>(inbox(p_, rounds_ - 1)) + lesser(lane(), rank()) * kBins;
     const u32 before = counts[greater(bin, 1u) - 1], through = counts[bin];
     const bool earlier = lane() < rank();
     return {ptx::warp_sum(earlier && bin > 0 ? before : 0), ptx::warp_sum(earlier ? through : 0)};
   }
 
+  DEVICE u32* own_finalists() const {
+    return reinterpret_cast<u32*>(inbox(p_, 0) + 2 * inbox_vectors(p_));
+  }
+
+  // Gives every block all blocks' finalists. There is a histogram round between any two calls.
+  DEVICE const u32* share_finalists(u32 own, u32 earlier, u32 total) {
+    u64* mailbox = &header().mailboxes[kFinalistMail];
+    u32* all = own_finalists() + kMaxFinalists;
+    if (ptx::thread() == 0) ptx::expect_mail(mailbox, total * sizeof(u32));
+#pragma unroll 1
+    for (u32 to = warp(); to < p_.cluster; to += ptx::threads() / 32) {
+#pragma unroll 1
+      for (u32 i = lane(); i < own; i += 32)
+        ptx::send(to, all + earlier + i, own_finalists()[i], mailbox);
+    }
+    ptx::await_mail(mailbox, finals_++);
+    return all;
+  }
+
   // Collects `total` items in the first block, which alone may go on to read them. Once a launch.
   template <class Fetch>
   DEVICE void gather(u64* items, u32 first_slot, u32 count, u32 total, Fetch fetch) const {
-    u64* mailbox = &header().mailboxes[2];
+    u64* mailbox = &header().mailboxes[kWinnerMail];
     for (u32 i = ptx::thread(); i < count; i += ptx::threads()) {
       ptx::send(0, items + first_slot + i, fetch(i), mailbox);
     }
@@ -96,12 +120,14 @@ class Cluster {
  private:
   static constexpr u32 kGroup = 8;  // this many counts cannot overflow 16 bits
 
-  static DEVICE u32 inbox_vectors(const Params& p) { return divide_up(p.cluster, kGroup) * kGroup * 32; }
+  static DEVICE u32 inbox_vectors(const Params& p) {
+    return divide_up(p.cluster, kGroup) * kGroup * 32;
+  }
 
   static DEVICE Vec* inbox(const Params& p, u32 round) {
     return shared_at<Vec>(p.inbox_at) + round % 2 * inbox_vectors(p);
   }
 
   const Params& p_;
-  u32 rounds_ = 0;
+  u32 rounds_ = 0, finals_ = 0;
 };

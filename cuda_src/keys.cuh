@@ -24,7 +24,9 @@ constexpr u32 kAbsent = ~0u >> (32 - kKeyBits);
 constexpr u32 kSign = 1u << (kKeyBits - 1);
 constexpr u32 kNanBits = kSign - 1;
 constexpr u32 kNanFirstKey = 0;
-constexpr u32 kOne = kDtype == Dtype::bfloat16 ? 0x3f80 : kDtype == Dtype::float16 ? 0x3c00 : 0x3f800000;
+constexpr u32 kOne = kDtype == Dtype::bfloat16  ? 0x3f80
+                     : kDtype == Dtype::float16 ? 0x3c00
+                                                : 0x3f800000;
 
 DEVICE u32 add_keys(u32 a, u32 b) { return kPerWord == 2 ? ptx::add_halves(a, b) : a + b; }
 DEVICE u32 min_keys(u32 a, u32 b) { return kPerWord == 2 ? ptx::min_halves(a, b) : lesser(a, b); }
@@ -38,19 +40,34 @@ DEVICE u32 best_key(const Vec& v) {
 
 DEVICE Vec absent_vector() { return {{~0u, ~0u, ~0u, ~0u}}; }
 
+template <class F>
+DEVICE Vec each_word(const Vec& v, F f) {
+  return {{f(v.word[0]), f(v.word[1]), f(v.word[2]), f(v.word[3])}};
+}
+
 class Codec {
  public:
   // Canonical NaN is above +inf. To rank it last, order the negated values and turn that around.
   DEVICE explicit Codec(bool largest) : sign_(largest == kNanLast ? kSign : 0) {}
 
-  DEVICE u32 keys(u32 word) const {
-    const u32 keys = descending(ptx::canonical<kDtype>(word, (kOne | sign_) * kEach));
-    return kNanLast ? ~keys - kEach : keys;
-  }
+  DEVICE u32 keys(u32 word) const { return finish(draft(word)); }
 
   DEVICE Vec keys(const Vec& v) const {
-    return {{keys(v.word[0]), keys(v.word[1]), keys(v.word[2]), keys(v.word[3])}};
+    return each_word(v, [&](u32 word) { return keys(word); });
   }
+
+  // A draft is as little of the way to a key as lets `Filter` test it. `finish` goes the rest of
+  // the way. kAbsent is its own draft.
+  DEVICE u32 draft(u32 word) const {
+    const u32 canonical = ptx::canonical<kDtype>(word, (kOne | sign_) * kEach);
+    return kNanLast ? ~descending(canonical) - kEach : canonical;
+  }
+
+  DEVICE Vec draft(const Vec& v) const {
+    return each_word(v, [&](u32 word) { return draft(word); });
+  }
+
+  static DEVICE u32 finish(u32 drafts) { return kNanLast ? drafts : descending(drafts); }
 
   // The bits of the element at `address`, whose key is known. Only a zero or a NaN is read again.
   DEVICE u32 bits(u32 key, const Bits* address) const {
@@ -66,4 +83,22 @@ class Codec {
   }
 
   u32 sign_;
+};
+
+// Tests drafts for a key below a bound. The drafts that pass are one range of integers: the floats
+// from a positive threshold up to NaN, or all positive floats and the negative ones down to it.
+class Filter {
+ public:
+  DEVICE explicit Filter(u32 bound)
+      : width_(bound * kEach), rebase_(!kNanLast && bound < kSign ? (bound + kSign) * kEach : 0) {}
+
+  DEVICE bool passes(const Vec& drafts) const {
+    u32 least = width_;
+#pragma unroll
+    for (const u32 word : drafts.word) least = min_keys(add_keys(word, rebase_), least);
+    return least != width_;
+  }
+
+ private:
+  u32 width_, rebase_;
 };

@@ -1,34 +1,57 @@
 // Rows of any length, read once: guess a threshold, keep the vectors that pass it, select there.
 #include "candidates.cuh"
 #include "output.cuh"
-#include "threshold.cuh"
+#include "pick.cuh"
+#include "sample.cuh"
+
+// Kept behind the header, which spares the streaming loop a dozen registers.
+struct Saved {
+  Row row;
+  Row next;  // for the block that will take this one's place
+};
+static_assert(sizeof(Header) + sizeof(Saved) <= HEADER_BYTES);
+
+DEVICE Saved& saved() { return *shared_at<Saved>(sizeof(Header)); }
+
+DEVICE bool has_next(const Params& p) { return Cluster::row() + p.wave < p.rows; }
+
+DEVICE void save(const Params& p, const Row& row) {
+  if (ptx::thread() == 0) saved().row = row;
+  if (ptx::thread() == ptx::threads() - 32 && has_next(p)) {
+    const u32 next = Cluster::row() + p.wave;
+    saved().next = Row(p, next, Window::read<false>(p, next));
+  }
+}
 
 // A block reads its share in tiles, each warp taking 32 * kVectors consecutive vectors.
 DEVICE u32 place_in_tile() { return warp() * 32 * kVectors + lane(); }
 
 DEVICE void load_tile(const Row row, u32 from, Vec (&raw)[kVectors]) {
-  row.each_whole(from + place_in_tile(), 32, [&](u32 i, const Vec* address) { raw[i] = ptx::load_vector_once(address); });
+  row.each_whole(from + place_in_tile(), 32,
+                 [&](u32 i, const Vec* address) { raw[i] = ptx::load_vector_once(address); });
 }
 
 // Collects the vectors with a key below `bound`, from the tile at `from`, whose loads are in
 // `raw`. Returns the first tile that did not fit, or a place past the share's end.
-DEVICE u32 stream(const Params& p, u32 from, Vec (&raw)[kVectors], u32 bound, u32 tied, Candidates& candidates, Block& block) {
+DEVICE u32 stream(const Params& p, u32 from, Vec (&raw)[kVectors], u32 bound, u32 tied,
+                  Candidates& candidates, Block& block) {
   const Codec codec(p.largest);
   const u32 tile = ptx::threads() * kVectors;
 #pragma unroll 1
   for (;; from += tile) {
-    const Row row = saved_row();
+    const Row row = saved().row;
     if (from >= row.last) break;
     const u32 place = from + place_in_tile();
-    Vec keys[kVectors];
+    Vec drafts[kVectors];
 #pragma unroll
-    for (u32 i = 0; i < kVectors; ++i) keys[i] = codec.keys(raw[i]);
+    for (u32 i = 0; i < kVectors; ++i) drafts[i] = codec.draft(raw[i]);
     load_tile(row, from + tile, raw);
-    row.complete(keys, place, 32);
+    row.complete(drafts, place, 32);
+    const Filter filter(bound);
     bool hit[kVectors];
 #pragma unroll
-    for (u32 i = 0; i < kVectors; ++i) hit[i] = best_key(keys[i]) < bound;
-    if (!candidates.append(keys, hit, place, block)) break;
+    for (u32 i = 0; i < kVectors; ++i) hit[i] = filter.passes(drafts[i]);
+    if (!candidates.append(drafts, hit, place, block)) break;
     // With k vectors at least as good as the threshold in hand, a later tie with it has lost.
     if (candidates.count() >= p.k) bound = lesser(bound, tied);
   }
@@ -42,8 +65,9 @@ KERNEL(long_rows) {
   Sample sample(p, opened);
   Vec raw[kVectors] = {};
   load_tile(opened, opened.first, raw);
+  save(p, opened);
   prepare_row(p, opened, codec);
-  const Row& row = saved_row();
+  const Row& row = saved().row;
   const Output output(p, row);
   if (row.length == 0) return output.fill_from(0);
 
@@ -51,16 +75,23 @@ KERNEL(long_rows) {
   Cluster cluster(p);
   Candidates candidates(p, row);
   u16* picked = shared_at<u16>(p.picked_at);
-  u32 guess = sample.bound(p, row, codec, cluster);  // the same in the whole cluster
-  u32 bound = guess;                                 // this block's own, never laxer
+  u32 sampled_bound = sample.bound(p, row, codec, cluster, block);  // the same in the whole cluster
+  u32 bound = sampled_bound;                                        // this block's own, never laxer
   u32 from = row.first;
   while (true) {
-    from = stream(p, from, raw, bound, guess - 1, candidates, block);
+    from = stream(p, from, raw, bound, sampled_bound - 1, candidates, block);
     const bool done = from >= row.last;
-    const Cut cut = find_cut(candidates, {output.need(), guess, 0, output.finds_nan(), done}, cluster);
+    // Blocks that start together also select together, which would leave the memory idle.
+    if (done && has_next(p) && warp() == ptx::threads() / 32 - 1)
+      saved().next.prefetch(p.lookahead);
+    const u32 guess =
+        sampled_bound == kAbsent ? 0 : greater(sampled_bound, kGuessSpan) - kGuessSpan;
+    const Cut cut =
+        find_cut(candidates, {output.need(), sampled_bound, guess, 0, output.finds_nan(), done},
+                 cluster, block);
     if (cut.state == Cut::missed) {
       // Too strict: fewer than k elements passed. Start again with no threshold, which cannot miss.
-      guess = bound = kAbsent;
+      sampled_bound = bound = kAbsent;
       from = row.first;
       candidates.clear();
     } else {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "row.cuh"
-#include "select.cuh"
 #include "sort.cuh"
 
 constexpr i64 kNanMark = 0x3f3f3f3f;
@@ -18,10 +17,13 @@ class Output {
 
   // Writes the `count` winners that `pick` listed, and the fill behind the row's last.
   template <class Held>
-  DEVICE void write(const Held& held, const Cut& cut, u32 count, Block& block, const Cluster& cluster) const {
+  DEVICE void write(const Held& held, const Cut& cut, u32 count, Block& block,
+                    const Cluster& cluster) const {
     const u16* picked = shared_at<u16>(p_.picked_at);
     if constexpr (kSorted) {
-      const auto fetch = [&](u32 i) { return make_item(held.key(picked[i]), held.column(picked[i])); };
+      const auto fetch = [&](u32 i) {
+        return make_item(held.key(picked[i]), held.column(picked[i]));
+      };
       u64* items = sort_items(p_);
       if constexpr (kClustered) {
         cluster.gather(items, cut.first_slot, count, need(), fetch);
@@ -30,9 +32,13 @@ class Output {
       } else {
         Sorter(p_, count).sort(cut.key, block, fetch);
       }
-      write_run(0, need(), [&](u32 i) { return column_of(items[i]); }, [&](u32 i) { return key_of(items[i]); });
+      write_run(
+          0, need(), [&](u32 i) { return column_of(items[i]); },
+          [&](u32 i) { return key_of(items[i]); });
     } else {
-      write_run(cut.first_slot, count, [&](u32 i) { return held.column(picked[i]); }, [&](u32 i) { return held.key(picked[i]); });
+      write_run(
+          cut.first_slot, count, [&](u32 i) { return held.column(picked[i]); },
+          [&](u32 i) { return held.key(picked[i]); });
     }
     fill_from(need());
   }
@@ -47,7 +53,8 @@ class Output {
 
   DEVICE void report_nan() const {
     if (Cluster::rank() == 0 && ptx::thread() == 0) {
-      if (p_.on_nan == OnNan::abort) ptx::abort_for_nan(p_.first_row + Cluster::row() * p_.row_step);
+      if (p_.on_nan == OnNan::abort)
+        ptx::abort_for_nan(p_.first_row + Cluster::row() * p_.row_step);
       put(0, kNanMark, kNanBits);
     }
     fill_from(1);
@@ -79,7 +86,8 @@ class Output {
     if (!p_.has(kPages)) return index;
     const u64 table = header().table, page = u64(index) / u32(p_.page_size);
     if (index < 0 || table >= u64(p_.tables) || page >= u64(p_.table_width)) return p_.index_fill;
-    const i64 frame = ptx::load(reinterpret_cast<const i32*>(p_.row<u8>(kPages, table) + i64(page) * p_.table_step));
+    const i64 frame = ptx::load(
+        reinterpret_cast<const i32*>(p_.row<u8>(kPages, table) + i64(page) * p_.table_step));
     return index + (frame - i64(page)) * p_.page_size;
   }
 
@@ -93,9 +101,13 @@ class Output {
     if (p_.translated) {
       each([&](u32 i, u32 slot) { put_index(slot, translate(column(i))); });
     } else if (p_.is_wide(kIndices)) {
-      each([&, to = slots<i64>(kIndices)](u32 i, u32 slot) { ptx::store(to + slot, i64(column(i))); });
+      each([&, to = slots<i64>(kIndices)](u32 i, u32 slot) {
+        ptx::store(to + slot, i64(column(i)));
+      });
     } else {
-      each([&, to = slots<i32>(kIndices)](u32 i, u32 slot) { ptx::store(to + slot, i32(column(i))); });
+      each([&, to = slots<i32>(kIndices)](u32 i, u32 slot) {
+        ptx::store(to + slot, i32(column(i)));
+      });
     }
     if (!p_.has(kValues)) return;
     const Codec codec(p_.largest);

@@ -35,7 +35,7 @@ struct Params {
   i64 first_row, row_step;  // this launch's row r is the caller's first_row + r * row_step
   i64 index_fill;
   u32 value_fill;  // the dtype's bits
-  u32 columns, k;
+  u32 rows, columns, k;
   u32 largest;
   u32 windowed;    // there is a begin or an end
   u32 translated;  // there is an offset or a page table
@@ -44,12 +44,11 @@ struct Params {
   // From the plan.
   u32 cluster;        // blocks to a row
   u32 capacity;       // vectors that the candidate buffer holds
-  u32 early_blocks;   // how many blocks may start before the previous kernel ends
-  u32 lookahead;      // vectors that each of those prefetches
+  u32 wave;           // rows that the GPU works on at once
+  u32 lookahead;      // vectors to prefetch for a block before it can load them
   u32 sample_stride;  // vectors of a row for each one sampled
   // Byte offsets into shared memory.
   u32 inbox_at, picked_at, candidates_at, items_at, counters_at;
-  u32 x0;
 
   DEVICE bool has(Array array) const { return item_size[array] != 0; }
   DEVICE bool is_wide(Array array) const { return item_size[array] == 8; }
@@ -63,7 +62,9 @@ struct Params {
   template <bool kPeek = false>
   DEVICE i64 integer(Array array, i64 index, i64 absent) const {
     if (!has(array)) return absent;
-    const auto read = [](const auto* address) { return kPeek ? ptx::peek(address) : ptx::load(address); };
+    const auto read = [](const auto* address) {
+      return kPeek ? ptx::peek(address) : ptx::load(address);
+    };
     return is_wide(array) ? read(row<i64>(array, index)) : read(row<i32>(array, index));
   }
 };

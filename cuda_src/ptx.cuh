@@ -65,6 +65,8 @@ DEVICE u32 highest_bit(u32 x) {
   return x;
 }
 
+DEVICE float divide(float a, float b) { return __fdividef(a, b); }
+
 DEVICE float square_root(float x) {
   asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -98,7 +100,9 @@ DEVICE u32 shared_add(u32* counter, u32 amount) { return atomicAdd(counter, amou
 // the signed byte of `weights` in the same place. One instruction extracts, scales and adds.
 DEVICE void count_at(u32* base, u32 word, u32 weights) {
   u32 address;
-  asm("dp4a.u32.s32 %0, %1, %2, %3;" : "=r"(address) : "r"(word), "r"(weights), "r"(shared_address(base)));
+  asm("dp4a.u32.s32 %0, %1, %2, %3;"
+      : "=r"(address)
+      : "r"(word), "r"(weights), "r"(shared_address(base)));
   asm volatile("red.shared.add.u32 [%0], 1;" ::"r"(address) : "memory");
 }
 
@@ -138,11 +142,15 @@ DEVICE Vec load_vector_once(const Vec* address) {
   return v;
 }
 
-DEVICE void prefetch_vector(const Vec* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+DEVICE void prefetch_vector(const Vec* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 // Starts a copy that is done once the same thread has called await_copies.
 DEVICE void copy_vector_async(Vec* shared, const Vec* global) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+               "l"(global)
+               : "memory");
 }
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
@@ -225,10 +233,18 @@ DEVICE u32 address_in(u32 rank, const void* pointer) {
 
 // Stores to `slot` in block `rank` of the cluster, and counts the bytes in that block's mailbox.
 DEVICE void send(u32 rank, Vec* slot, Vec v, u64* mailbox) {
-  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.u32 [%0], {%2, %3, %4, %5}, [%1];"
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.u32 [%0], {%2, %3, %4, %5}, [%1];"
+      :
+      : "r"(address_in(rank, slot)), "r"(address_in(rank, mailbox)), "r"(v.word[0]), "r"(v.word[1]),
+        "r"(v.word[2]), "r"(v.word[3])
+      : "memory");
+}
+
+DEVICE void send(u32 rank, u32* slot, u32 value, u64* mailbox) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %2, [%1];"
                :
-               : "r"(address_in(rank, slot)), "r"(address_in(rank, mailbox)), "r"(v.word[0]),
-                 "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3])
+               : "r"(address_in(rank, slot)), "r"(address_in(rank, mailbox)), "r"(value)
                : "memory");
 }
 

@@ -6,13 +6,13 @@
 
 #include "cluster.cuh"
 
-// The columns [from, to) of this block's row; empty unless from < to.
+// The columns [from, to) of a row; empty unless from < to.
 struct Window {
   u32 from, to;
 
   template <bool kPeek>
-  static DEVICE Window read(const Params& p) {
-    const i64 row = Cluster::row(), columns = p.columns;
+  static DEVICE Window read(const Params& p, u32 row) {
+    const i64 columns = p.columns;
     const auto clamped = [&](i64 column) { return u32(lesser(greater(column, 0ll), columns)); };
     const i64 begin = p.integer<kPeek>(kBegin, row, 0), end = p.integer<kPeek>(kEnd, row, columns);
     return {clamped(begin), clamped(end)};
@@ -29,8 +29,8 @@ struct alignas(16) Row {
   u32 origin;                   // the column at which vector 0 starts, modulo 2^32
   const Bits* data;             // column 0
 
-  DEVICE Row(const Params& p, Window window) {
-    data = p.row<Bits>(kInput, Cluster::row());
+  DEVICE Row(const Params& p, u32 index, Window window) {
+    data = p.row<Bits>(kInput, index);
     length = window.to > window.from ? window.to - window.from : 0;
     lead = length ? reinterpret_cast<u64>(data + window.from) % sizeof(Vec) / sizeof(Bits) : 0;
     origin = window.from - lead;
@@ -65,34 +65,29 @@ struct alignas(16) Row {
     }
   }
 
-  // Gives the others among those vectors their keys: an edge's, or kAbsent.
-  DEVICE void complete(Vec (&keys)[kVectors], u32 from, u32 step) const {
+  // Gives the others among those vectors their drafts: an edge's, or kAbsent.
+  DEVICE void complete(Vec (&drafts)[kVectors], u32 from, u32 step) const {
     if (from >= whole_first && from + (kVectors - 1) * step < whole_last) return;
 #pragma unroll
     for (u32 i = 0; i < kVectors; ++i) {
       const u32 vector = from + i * step;
-      if (!is_whole(vector)) keys[i] = vector < last ? header().edges[vector != 0] : absent_vector();
+      if (!is_whole(vector))
+        drafts[i] = vector < last ? header().edges[vector != 0] : absent_vector();
     }
   }
 };
 
-// The row as `prepare_row` saved it. Reading it from there spares a kernel a dozen registers.
-DEVICE Row& saved_row() {
-  static_assert(sizeof(Header) + sizeof(Row) <= HEADER_BYTES);
-  return *shared_at<Row>(sizeof(Header));
-}
-
 // Starts a block, and returns its row once the kernel before is done.
 //
-// The first blocks of a launch may start while that kernel still runs. They use the time to guess
-// their window, and to fetch into L2, which stays coherent: first what `prefetch(row)` asks for.
+// The first wave of blocks may start while that kernel still runs. Each uses the time to guess
+// its window, and to fetch into L2, which stays coherent: first what `prefetch(row)` asks for.
 template <class Prefetch>
 DEVICE Row open_row(const Params& p, Prefetch prefetch) {
   Cluster::open(p);
-  const bool early = ptx::block() < p.early_blocks;
+  const bool early = Cluster::row() < p.wave;
   Window guess = {0, p.columns};
-  if (early && p.windowed) guess = Window::read<true>(p);
-  Row row(p, guess);
+  if (early && p.windowed) guess = Window::read<true>(p, Cluster::row());
+  Row row(p, Cluster::row(), guess);
   if (early) prefetch(row);
   if (ptx::thread() < 32) {
     ptx::check_shared_memory();
@@ -104,8 +99,8 @@ DEVICE Row open_row(const Params& p, Prefetch prefetch) {
   ptx::await_previous_kernel();
   ptx::admit_next_kernel();
   if (p.windowed) {
-    const Window window = Window::read<false>(p);
-    if (window.from != guess.from || window.to != guess.to) row = Row(p, window);
+    const Window window = Window::read<false>(p, Cluster::row());
+    if (window.from != guess.from || window.to != guess.to) row = Row(p, Cluster::row(), window);
   }
   return row;
 }
@@ -114,10 +109,11 @@ DEVICE Row open_row(const Params& p, Prefetch prefetch) {
 DEVICE void prepare_row(const Params& p, const Row& row, Codec codec) {
   const u32 thread = ptx::thread();
   if (thread < 2 * kPerVector && (row.lead | row.length % kPerVector)) {
-    const u32 place = (thread < kPerVector ? 0 : row.vectors - 1) * kPerVector + thread % kPerVector;
+    const u32 place =
+        (thread < kPerVector ? 0 : row.vectors - 1) * kPerVector + thread % kPerVector;
     const bool inside = place - row.lead < row.length;
     reinterpret_cast<Bits*>(header().edges)[thread] =
-        inside ? codec.keys(ptx::load(row.data + (row.origin + place))) : kAbsent;
+        inside ? codec.draft(ptx::load(row.data + (row.origin + place))) : kAbsent;
   }
   if (thread == ptx::threads() - 1 && p.translated) {
     const i64 index = Cluster::row();
@@ -125,6 +121,5 @@ DEVICE void prepare_row(const Params& p, const Row& row, Codec codec) {
     header().table = p.integer(kPageRows, index, p.first_row + index * p.row_step);
     header().offset = offset;
   }
-  if (thread == 0) saved_row() = row;
   ptx::sync_block();
 }

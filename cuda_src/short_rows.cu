@@ -1,34 +1,44 @@
 // Rows that fit in the registers of a block, or of a cluster: load once, select, write.
 #include "output.cuh"
+#include "pick.cuh"
+#include "sample.cuh"
 
 // Each thread holds kVectors consecutive vectors. A handle is a place in the block's share.
 class Registers {
  public:
-  static constexpr bool kBounded = false;
+  static constexpr bool kGuesses = Probe::kUseful;
 
   DEVICE Registers(const Params& p, const Row& row, Codec codec) : row_(row), codec_(codec) {
     const u32 from = row.first + ptx::thread() * kVectors;
+    const Probe probe(p, row);
     busy_ = from < row.last;
     if constexpr (kVectors <= 2) {
-      row.each_whole(from, 1, [&](u32 i, const Vec* address) { keys_[i] = ptx::load_vector(address); });
+      row.each_whole(from, 1,
+                     [&](u32 i, const Vec* address) { keys_[i] = ptx::load_vector(address); });
+      probe.share(codec);
       prepare_row(p, row, codec);
     } else {
       // Longer runs would not coalesce, so a warp transposes through shared memory. The swizzle
       // keeps both directions free of bank conflicts.
       Vec* stage = shared_at<Vec>(p.candidates_at) + warp() * 32 * kVectors;
       const auto staged = [&](u32 place) { return stage + (place ^ place / 8 % kVectors); };
-      row.each_whole(row.first + warp() * 32 * kVectors + lane(), 32, [&](u32 i, const Vec* address) {
-        ptx::copy_vector_async(staged(32 * i + lane()), address);
-      });
+      row.each_whole(row.first + warp() * 32 * kVectors + lane(), 32,
+                     [&](u32 i, const Vec* address) {
+                       ptx::copy_vector_async(staged(32 * i + lane()), address);
+                     });
+      probe.share(codec);
       prepare_row(p, row, codec);
       ptx::await_copies();
       ptx::sync_warp();
 #pragma unroll
       for (u32 i = 0; i < kVectors; ++i) keys_[i] = *staged(kVectors * lane() + i);
     }
+    guess_ = probe.guess(p, row);
 #pragma unroll
-    for (Vec& vector : keys_) vector = codec.keys(vector);
+    for (Vec& vector : keys_) vector = codec.draft(vector);
     row.complete(keys_, from, 1);
+#pragma unroll
+    for (Vec& vector : keys_) vector = each_word(vector, Codec::finish);
   }
 
   template <class F>
@@ -51,16 +61,21 @@ class Registers {
     }
   }
 
+  DEVICE u32 guess() const { return guess_; }
+
   DEVICE u32 column(u32 handle) const { return row_.origin + row_.first * kPerVector + handle; }
 
   // Registers cannot be indexed, and the row is still in cache.
-  DEVICE u32 key(u32 handle) const { return codec_.keys(ptx::load(row_.data + column(handle))) & kAbsent; }
+  DEVICE u32 key(u32 handle) const {
+    return codec_.keys(ptx::load(row_.data + column(handle))) & kAbsent;
+  }
 
  private:
   const Row& row_;
   Codec codec_;
   Vec keys_[kVectors] = {};
   bool busy_;
+  u32 guess_;
 };
 
 KERNEL(short_rows) {
@@ -71,7 +86,8 @@ KERNEL(short_rows) {
 
   Block block;
   Cluster cluster(p);
-  const Cut cut = find_cut(held, {output.need(), kAbsent, 0, output.finds_nan(), true}, cluster);
+  const Cut cut = find_cut(
+      held, {output.need(), kAbsent, held.guess(), 0, output.finds_nan(), true}, cluster, block);
   if (output.found_nan(cut)) return output.report_nan();
   const u32 count = pick(held, cut, shared_at<u16>(p.picked_at), block);
   output.write(held, cut, count, block, cluster);

@@ -4,7 +4,7 @@
 
 #include "block.cuh"
 
-constexpr u32 kSortItems = 8;       // to a thread, at most
+constexpr u32 kSortItems = SORT_ITEMS;  // to a thread, at most
 constexpr u32 kCrowdedBucket = 48;  // beyond this, comparing within a bucket loses to radix passes
 
 DEVICE u64 make_item(u32 key, u32 column) { return u64(key) << 32 | column; }
@@ -51,7 +51,10 @@ DEVICE void accumulate_counters(u16* counters, u32 warps) {
 class Sorter {
  public:
   DEVICE Sorter(const Params& p, u32 count)
-      : p_(p), count_(count), each_(divide_up(count, ptx::threads())), first_(warp() * 32 * each_ + lane()) {}
+      : p_(p),
+        count_(count),
+        each_(divide_up(count, ptx::threads())),
+        first_(warp() * 32 * each_ + lane()) {}
 
   // Leaves fetch(0) to fetch(count - 1), whose keys are at most `worst`, sorted in sort_items. All
   // are fetched before anything is written, so the sort may reuse the memory that they come from.
@@ -80,10 +83,13 @@ class Sorter {
     u32* starts = shared_at<u32>(p_.counters_at);
     const u32 run = each_ | 1, buckets = run * ptx::threads();  // odd, to spread over the banks
     u32* own = starts + run * ptx::thread();
-    // The span is scaled to 32 bits, so that the best key's bucket is 0 and the worst's under `buckets`.
+    // The span is scaled to 32 bits, so that the best key's bucket is 0 and the worst's under
+    // `buckets`.
     const u32 scale = 31 - ptx::highest_bit(span | 1);
     const u32 factor = (buckets << 16) / ((span << scale >> 16 | 0x8000) + 1);
-    const auto bucket_of = [&](u32 i) { return ptx::multiply_high((key_of(mine_[i]) - best_) << scale, factor); };
+    const auto bucket_of = [&](u32 i) {
+      return ptx::multiply_high((key_of(mine_[i]) - best_) << scale, factor);
+    };
 
 #pragma unroll 1
     for (u32 i = 0; i < run; ++i) own[i] = 0;
@@ -133,14 +139,17 @@ class Sorter {
     u16* own = counters + warp() * kBins;
     const u32 warps = divide_up(count_, 32 * each_);
     for (u32 shift = 0;; shift += 8) {
-      const auto digit_of = [&](u32 i) { return (key_of(mine_[i]) - best_) >> shift & (kBins - 1); };
+      const auto digit_of = [&](u32 i) {
+        return (key_of(mine_[i]) - best_) >> shift & (kBins - 1);
+      };
       u32 ranks[kSortItems] = {};
       if (warp() < warps) {
         reinterpret_cast<Vec*>(own)[lane()] = Vec{};
 #pragma unroll
         for (u32 i = 0; i < kSortItems; ++i) {
           if (i >= each_) break;
-          const u32 digit = digit_of(i), same = lanes_with(digit, ptx::ballot(first_ + 32 * i < count_));
+          const u32 digit = digit_of(i),
+                    same = lanes_with(digit, ptx::ballot(first_ + 32 * i < count_));
           ptx::sync_warp();
           ranks[i] = own[digit] + ptx::popcount(same & lanes_below());
           ptx::sync_warp();

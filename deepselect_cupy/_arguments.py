@@ -71,7 +71,9 @@ def per_row(name: str, layout: Layout | None, leading: Shape) -> Layout | None:
     if layout is None or array(name, layout, INTEGERS).shape == leading:
         return layout
     if layout.shape == (math.prod(leading),):
-        return layout._replace(shape=leading, strides=contiguous_strides(leading, layout.strides[0]))
+        return layout._replace(
+            shape=leading, strides=contiguous_strides(leading, layout.strides[0])
+        )
     raise ValueError(f"{name} has shape {layout.shape}; it must have one entry a row, {leading}")
 
 
@@ -81,7 +83,9 @@ def output(name: str, layout: Layout, dtypes: tuple[str, ...], shape: Shape) -> 
     if layout.shape != shape:
         raise ValueError(f"{name} has shape {layout.shape}; it must be {shape}")
     if not layout.has_contiguous_rows():
-        raise ValueError(f"{name} has byte strides {layout.strides}; its last axis must be contiguous")
+        raise ValueError(
+            f"{name} has byte strides {layout.strides}; its last axis must be contiguous"
+        )
     if layout.overlaps_itself():
         raise ValueError(f"{name} has byte strides {layout.strides}; its rows must not overlap")
     return layout

@@ -31,7 +31,9 @@ class Call(NamedTuple):
             if least < addresses[other] - addresses[output] < most and np.shares_memory(
                 layouts[output].numpy(addresses[output]), layouts[other].numpy(addresses[other])
             ):
-                raise ValueError(f"{NAMES[output]} overlaps {NAMES[other]}; it must have memory of its own")
+                raise ValueError(
+                    f"{NAMES[output]} overlaps {NAMES[other]}; it must have memory of its own"
+                )
 
 
 def _call(
@@ -81,10 +83,15 @@ def _call(
         values = Layout.contiguous(shape, source.dtype, device)
         make_values = library.allocator(values)
 
-    per_row = [check.per_row(name, layout, leading) for name, layout in zip(NAMES[3:-1], per_row, strict=True)]
+    per_row = [
+        check.per_row(name, layout, leading)
+        for name, layout in zip(NAMES[3:-1], per_row, strict=True)
+    ]
     if table is None:
         if page_size is not None or per_row[-1]:
-            raise ValueError(f"{'page_rows' if page_size is None else 'page_size'} needs a page_table")
+            raise ValueError(
+                f"{'page_rows' if page_size is None else 'page_size'} needs a page_table"
+            )
     elif len(check.array("page_table", table, ("int32",)).shape) != 2:
         raise ValueError(f"page_table has shape {table.shape}; it must be [tables, pages]")
 
@@ -115,9 +122,10 @@ def _call(
 _cached = functools.lru_cache(maxsize=4096, typed=True)(_call)
 
 
-def checked(*arguments: Any) -> Call:
+def checked(library: Library, layouts: tuple[Layout | None, ...], options: tuple[Any, ...]) -> Call:
+    """`options` are the arguments of `_call` from `topk` on."""
     try:
-        return _cached(*arguments)
+        return _cached(library, library.has_int64(), layouts, *options)
     except TypeError:
         pass  # perhaps just an unhashable argument, which the checks can name
-    return _call(*arguments)
+    return _call(library, library.has_int64(), layouts, *options)

@@ -62,9 +62,9 @@ class _Argument(threading.local):
     """Room for one launch's parameters. The driver copies them before the launch call returns."""
 
     def __init__(self) -> None:
-        self.params = ctypes.create_string_buffer(_params.SIZE)
-        self.list = ctypes.c_void_p(ctypes.addressof(self.params))
-        self.address = ctypes.addressof(self.list)
+        buffer = ctypes.create_string_buffer(_params.SIZE)
+        self._list = ctypes.c_void_p(ctypes.addressof(buffer))
+        self.room = buffer, ctypes.addressof(self._list)
 
 
 _argument = _Argument()
@@ -72,19 +72,18 @@ _argument = _Argument()
 
 class Gpu:
     def __init__(self, ordinal: int) -> None:
-        self.ordinal = ordinal
         properties = cupy.cuda.runtime.getDeviceProperties(ordinal)
         self.name = properties["name"].decode()
-        self.cache_bytes = properties["l2CacheSize"]
         major, multiprocessors = properties["major"], properties["multiProcessorCount"]
         if major < 8:
             raise ValueError(f"input is on GPU {ordinal}, a {self.name}; it must be sm_80 or later")
         # Clusters of 16 need 16 multiprocessors in one group, which only the full-size parts have.
         max_cluster = 1 if major < 9 else 16 if major in (9, 10) and multiprocessors >= 128 else 8
         capability = 10 * major + properties["minor"]
-        self.limits = Limits(capability, multiprocessors, properties["sharedMemPerBlockOptin"], max_cluster)
+        self.limits = Limits(
+            capability, multiprocessors, properties["sharedMemPerBlockOptin"], max_cluster
+        )
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(ordinal))
-        self._context_address = int(self._context)
         self._functions: dict[Kernel, tuple[Any, Any]] = {}
         self._prepared = functools.lru_cache(maxsize=4096)(self._prepare)
         self._holder = ThreadPoolExecutor(1, "deepselect_cupy", self._start_holder)
@@ -101,16 +100,15 @@ class Gpu:
         """Compiles on first use. Racing threads may each compile; all then share one result."""
         if kernel not in self._functions:
             with self._current():
-                module = _MODULES.get(kernel) or cupy.RawModule(code=_kernels.CODE[kernel.family], options=_kernels.options(kernel))
-                compiled = module.get_function(kernel.family)
+                compiled = _MODULES[kernel].get_function(kernel.family)
                 # CuPy's own launch cannot set clusters or overlap, hence its private handle.
                 function = driver.CUfunction(compiled.kernel.ptr)
                 attribute = driver.CUfunction_attribute
-                settings = {attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: self.limits.shared_bytes}
+                most_shared = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                _checked(driver.cuFuncSetAttribute(function, most_shared, self.limits.shared_bytes))
                 if kernel.clustered:
-                    settings[attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED] = 1
-                for name, value in settings.items():
-                    _checked(driver.cuFuncSetAttribute(function, name, value))
+                    above_8 = attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+                    _checked(driver.cuFuncSetAttribute(function, above_8, 1))
             self._functions.setdefault(kernel, (function, compiled))
         return self._functions[kernel][0]
 
@@ -122,7 +120,7 @@ class Gpu:
             size = cluster.value.clusterDim
             size.x, size.y, size.z = plan.geometry.cluster, 1, 1
             attributes.append(cluster)
-        if self.limits.capability >= 90 and plan.overlap:
+        if self.limits.capability >= 90:
             overlap = driver.CUlaunchAttribute()
             overlap.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             overlap.value.programmaticStreamSerializationAllowed = 1
@@ -135,12 +133,14 @@ class Gpu:
         return config, self.function(plan.kernel)
 
     def launch(self, plan: Plan, params: bytes, stream: int) -> None:
-        if int(driver.cuCtxGetCurrent()[1] or 0) != self._context_address:
+        if driver.cuCtxGetCurrent()[1] != self._context:
             with self._current():
                 return self.launch(plan, params, stream)
         config, function = self._prepared(plan, stream)
-        _argument.params.raw = params
-        _checked(driver.cuLaunchKernelEx(config, function, _argument.address, 0))
+        buffer, address = _argument.room
+        buffer.raw = params
+        if (result := driver.cuLaunchKernelEx(config, function, address, 0))[0]:
+            _checked(result)
 
     def hold(self, memory: object, stream: int) -> None:
         """Keeps `memory` alive until the work now on `stream` is done, without waiting for it."""
@@ -148,14 +148,18 @@ class Gpu:
             if _checked(driver.cuStreamIsCapturing(stream)):
                 return  # a graph's arrays must outlive it in any case
             flags = driver.CUevent_flags
-            done = _checked(driver.cuEventCreate(flags.CU_EVENT_DISABLE_TIMING | flags.CU_EVENT_BLOCKING_SYNC))
+            done = _checked(
+                driver.cuEventCreate(flags.CU_EVENT_DISABLE_TIMING | flags.CU_EVENT_BLOCKING_SYNC)
+            )
             _checked(driver.cuEventRecord(done, stream))
         self._holder.submit(self._release, done, memory)
 
     def _start_holder(self) -> None:
         driver.cuCtxSetCurrent(self._context)
         # Otherwise this thread's waits would break a graph capture in any other.
-        driver.cuThreadExchangeStreamCaptureMode(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        driver.cuThreadExchangeStreamCaptureMode(
+            driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        )
 
     @staticmethod
     def _release(done: Any, memory: object) -> None:
@@ -164,3 +168,7 @@ class Gpu:
 
 
 gpu = functools.cache(Gpu)
+
+
+def current_gpu() -> Gpu:
+    return gpu(require_cupy().cuda.runtime.getDevice())

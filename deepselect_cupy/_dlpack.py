@@ -60,5 +60,7 @@ def view(array: Any, stream: int | None) -> View:
         strides = contiguous_strides(shape, item_size)
     known = code in _TYPE_CODES and lanes == 1
     dtype = f"{_TYPE_CODES[code]}{bits}" if known else f"DLPack type {code} ({lanes} x {bits} bits)"
+    if kind != _CPU and known and (data + offset) % max(item_size, 1):
+        raise BufferError("its elements are not aligned")
     device, writable = _device(kind, ordinal), not flags & _READ_ONLY
     return data + offset, Layout(shape, strides, dtype, item_size, device, writable), capsule

@@ -4,7 +4,7 @@ import functools
 import operator
 from typing import Protocol
 
-from . import _params, _plan
+from . import _params, _plan, _planner
 from ._request import Request, batches
 
 
@@ -24,8 +24,10 @@ def _launches(
         rows, columns = source.shape
         aligned = not ((misalignment + batch.offsets[0]) | source.strides[0]) % _plan.VECTOR_BYTES
         nan_last = request.on_nan == "last"
-        problem = _plan.Problem(source.dtype, rows, columns, request.k, request.by_rank, nan_last, aligned)
-        plan = _plan.plan(problem, limits)
+        problem = _plan.Problem(
+            source.dtype, rows, columns, request.k, request.by_rank, nan_last, aligned
+        )
+        plan = _planner.plan(problem, limits)
         offsets = batch.offsets if any(batch.offsets) else None
         launches.append((plan, offsets, _params.pack_rest(request, batch, plan)))
     return launches

@@ -30,9 +30,8 @@ class _Block:
 
     def __init__(self, batch: Batch, arrays: list[Any], part: slice) -> None:
         *by_row, self.page_table = arrays
-        self.input, self.indices, self.values, begin, end, self.offset, self.page_rows = (
-            array if array is None else array[part] for array in by_row
-        )
+        parts: list[Any] = [None if array is None else array[part] for array in by_row]
+        self.input, self.indices, self.values, begin, end, self.offset, self.page_rows = parts
         count, columns = self.input.shape
         self.numbers = batch.first_row + (part.start + np.arange(count)) * batch.row_step
         self.begin = np.zeros(count, np.int64) if begin is None else begin.clip(0, columns)
@@ -44,7 +43,9 @@ class _Block:
     def spans(self, width: int) -> list[slice]:
         """The columns that any window touches, in pieces."""
         stop = int(self.end.max())
-        return [slice(at, min(at + width, stop)) for at in range(int(self.begin.min()), stop, width)]
+        return [
+            slice(at, min(at + width, stop)) for at in range(int(self.begin.min()), stop, width)
+        ]
 
     def inside(self, span: slice) -> np.ndarray:
         columns = np.arange(span.start, span.stop)
@@ -57,7 +58,9 @@ class _Block:
 def _blocks(request: Request, addresses: list[int]) -> Iterator[_Block]:
     for batch in batches(request.operands):
         places = zip(batch.operands, addresses, batch.offsets, strict=True)
-        arrays = [layout.numpy(address + offset) if layout else None for layout, address, offset in places]
+        arrays = [
+            layout.numpy(address + offset) if layout else None for layout, address, offset in places
+        ]
         count, columns = batch.operands.input.shape
         step = max(1, _BLOCK // max(columns, request.k))
         for first in range(0, count, step):
@@ -94,7 +97,9 @@ def _select(block: _Block, request: Request) -> None:
         best = best[:, :k]
     marked = best.min(axis=1) >> 32 == 0 if request.on_nan == "mark" else np.zeros(len(best), bool)
     best[marked] = _ABSENT
-    columns = (np.sort(best) if request.by_rank else np.sort(best.astype(np.uint32))).astype(np.uint32)
+    columns = (np.sort(best) if request.by_rank else np.sort(best.astype(np.uint32))).astype(
+        np.uint32
+    )
     real = columns != np.uint32(2**32 - 1)
 
     indices, valid = _translate(block, columns.astype(np.int64), real, request)

@@ -10,13 +10,15 @@ from ._plan import HEADER_BYTES, ITEM_SIZES, Kernel
 
 # A wheel holds the sources inside the package, and a checkout beside it.
 _PACKAGE = Path(__file__).resolve().parent
-SOURCES = _PACKAGE / "cuda_src" if (_PACKAGE / "cuda_src").is_dir() else _PACKAGE.parent / "cuda_src"
+SOURCES = (_PACKAGE if (_PACKAGE / "cuda_src").is_dir() else _PACKAGE.parent) / "cuda_src"
 _VECTORS = {"short_rows": (1, 2, 4, 8), "long_rows": (1, 2, 4)}
 
 
 def digest(folder: Path) -> str:
     """CuPy's disk cache does not look at included headers, so their hash goes in as an option."""
-    return hashlib.sha256(b"".join(p.read_bytes() for p in sorted(folder.glob("*.cu*")))).hexdigest()[:16]
+    return hashlib.sha256(
+        b"".join(p.read_bytes() for p in sorted(folder.glob("*.cu*")))
+    ).hexdigest()[:16]
 
 
 _DIGEST = digest(SOURCES)
@@ -37,9 +39,9 @@ def defines(kernel: Kernel) -> tuple[str, ...]:
         f"-DCLUSTERED={kernel.clustered:d}",
         f"-DSORTED={kernel.by_rank:d}",
         f"-DNAN_LAST={kernel.nan_last:d}",
+        f"-DSORT_ITEMS={kernel.sort_items}",
         f"-DPARAMS_BYTES={_params.SIZE}",
         f"-DHEADER_BYTES={HEADER_BYTES}",
-        *(f"-D{flag}" for flag in kernel.flags),
     )
 
 

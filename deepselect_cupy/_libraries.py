@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from . import _cuda, _dlpack
-from ._layout import HOST, Layout, Shape, View
+from ._layout import HOST, Layout, Shape, View, contiguous_strides
 
 Allocator = Callable[[], tuple[int, Any]]  # makes an array on the current stream: address, array
 
@@ -72,7 +72,9 @@ class Library:
         with cupy.cuda.Device(layout.device):
             memory = cupy.cuda.UnownedMemory(address, 0, owner, layout.device)
             pointer = cupy.cuda.MemoryPointer(memory, 0)
-            bits = cupy.ndarray(layout.shape, f"u{layout.item_size}", pointer, layout.strides).copy()
+            bits = cupy.ndarray(
+                layout.shape, f"u{layout.item_size}", pointer, layout.strides
+            ).copy()
         return bits.data.ptr, bits
 
     def result(self, made: Any, like: Any) -> Any:
@@ -103,7 +105,13 @@ class _CuPy(Library):
 
     def view(self, array: Any, stream: int | None) -> View:
         data = array.data
-        return data.ptr, _layout(array.shape, array.strides, array.dtype, data.device_id, True), array
+        if data.ptr % array.itemsize:
+            raise BufferError("its elements are not aligned")
+        return (
+            data.ptr,
+            _layout(array.shape, array.strides, array.dtype, data.device_id, True),
+            array,
+        )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -139,11 +147,16 @@ class _Torch(Library):
         return _dlpack.view(array.detach(), stream)
 
     def allocator(self, layout: Layout) -> Allocator:
-        empty, shape, dtype = self._torch.empty, layout.shape, getattr(self._torch, layout.dtype)
+        empty, shape, dtype = (
+            self._torch.empty_strided,
+            layout.shape,
+            getattr(self._torch, layout.dtype),
+        )
+        strides = contiguous_strides(shape, 1)
         device = self._torch.device("cpu" if layout.device == HOST else f"cuda:{layout.device}")
 
         def allocate() -> tuple[int, Any]:
-            array = empty(*shape, dtype=dtype, device=device)
+            array = empty(shape, strides, dtype=dtype, device=device)
             return array.data_ptr(), array
 
         return allocate
@@ -155,7 +168,9 @@ class _Torch(Library):
     @contextlib.contextmanager
     def on_stream(self, device: int, stream: int) -> Iterator[None]:
         cuda = self._torch.cuda
-        with cuda.stream(cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device)):
+        with cuda.stream(
+            cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device)
+        ):
             yield
 
 

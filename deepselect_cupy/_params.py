@@ -6,7 +6,9 @@ from ._plan import Geometry, Plan
 from ._request import Batch, Operands, Request
 
 ADDRESSES = struct.Struct(f"={len(Operands._fields)}Q")
-_REST = struct.Struct(f"={len(Operands._fields)}q{len(Operands._fields)}B7q7I{len(Geometry._fields)}I")
+_REST = struct.Struct(
+    f"={len(Operands._fields)}q{len(Operands._fields)}B7q8I{len(Geometry._fields)}I"
+)
 SIZE = ADDRESSES.size + _REST.size
 _ON_NAN = {"abort": 0, "mark": 1, "first": 2, "last": 2}
 
@@ -23,7 +25,7 @@ def pack_rest(request: Request, batch: Batch, plan: Plan) -> bytes:
         batch.row_step,
         request.index_fill,
         request.value_fill,
-        operands.input.shape[1],
+        *operands.input.shape,
         request.k,
         request.largest,
         bool(operands.begin or operands.end),

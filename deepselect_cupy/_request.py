@@ -70,7 +70,12 @@ def batches(operands: Operands) -> Iterator[Batch]:
         *offsets, first_row = map(sum, zip(*moves, strict=True))
         count, rank = min(_MAX_ROWS, length - index[-1] * _MAX_ROWS), len(leading)
         flat = (
-            layout and layout._replace(shape=(count, *layout.shape[rank:]), strides=(step, *layout.strides[rank:]))
+            layout
+            and layout._replace(
+                shape=(count, *layout.shape[rank:]), strides=(step, *layout.strides[rank:])
+            )
             for layout, step in zip(by_row, along, strict=False)
         )
-        yield Batch(Operands._make((*flat, operands.page_table)), (*offsets, 0), first_row, along[-1])
+        yield Batch(
+            Operands._make((*flat, operands.page_table)), (*offsets, 0), first_row, along[-1]
+        )

@@ -80,62 +80,75 @@ def topk(
     """
     if hint is not None:
         raise ValueError(f"hint is a {type(hint).__name__}; it must be None")
-    arrays = (input, output_idx, output_val, begin, end, output_idx_offset, page_rows, page_table)
     library = library_of("input", input)
-    try:
-        device = library.device(input)
-    except (BufferError, RuntimeError) as error:
-        raise ValueError(f"input cannot be used: {error}") from error
+    arrays = (output_idx, output_val, begin, end, output_idx_offset, page_rows, page_table)
     options = (
         topk, sorted, sorted_index, indices_type, idx_oob_fill_value, value_oob_fill_value,
         return_value, abort_when_nan_found, largest, nan_rank, page_size,
-        repr(value_oob_fill_value) if value_oob_fill_value is not _NO_VALUE else None,
+        None if value_oob_fill_value is _NO_VALUE else repr(value_oob_fill_value),
     )  # fmt: skip
-    if device == HOST:
-        if stream is not None:
-            raise ValueError("stream was given, but input is on the host; it must be None")
-        return _run(library, device, None, arrays, options)
-    _cuda.require_cupy()
-    current = library.current_stream(device)
-    if stream is None or (handle := stream_handle(stream)) == current:
-        return _run(library, device, current, arrays, options)
-    # Outputs must be allocated on the stream that writes them.
-    with library.on_stream(device, handle):
-        return _run(library, device, handle, arrays, options)
-
-
-def _view(name: str, array: Any, library: Library, device: int, stream: int | None) -> tuple[View, bool]:
-    """A view on the call's device, and whether its memory could be reused under the kernel."""
-    own = library if name == "input" else library_of(name, array)
     try:
-        if name != "input" and (found := own.device(array)) != device:
+        device = library.device(input)
+        if device == HOST:
+            if stream is not None:
+                raise ValueError("stream was given, but input is on the host; it must be None")
+            current = handle = None
+        else:
+            _cuda.require_cupy()
+            current = library.current_stream(device)
+            handle = current if stream is None else stream_handle(stream)
+        source = library.view(input, handle)
+    except (BufferError, RuntimeError) as error:
+        raise ValueError(f"input cannot be used: {error}") from error
+    if handle is None or handle == current:
+        return _run(library, handle, input, source, arrays, options)
+    with library.on_stream(device, handle):  # outputs belong to the stream that writes them
+        return _run(library, handle, input, source, arrays, options)
+
+
+def _view(
+    name: str, array: Any, library: Library, device: int, stream: int | None
+) -> tuple[View, bool]:
+    """A view on the input's device, and whether its memory could be reused under the kernel."""
+    own = library_of(name, array)
+    try:
+        if (found := own.device(array)) != device:
             raise BufferError(f"it is on {device_name(found)}, and input on {device_name(device)}")
-        if stream is None:
-            return own.view(array, None), False
-        foreign = own is not library and own.has_streams and own.current_stream(device) != stream
-        view = own.export(array, stream) if foreign else own.view(array, stream)
-        if view[0] % (view[1].item_size or 1):
-            raise BufferError("its elements are not aligned")
+        if (
+            stream is None
+            or own is library
+            or not own.has_streams
+            or own.current_stream(device) == stream
+        ):
+            return own.view(array, stream), not own.has_streams
+        return own.export(array, stream), True
     except (BufferError, RuntimeError) as error:
         raise ValueError(f"{name} cannot be used: {error}") from error
-    return view, foreign or not own.has_streams
 
 
-def _run(library: Library, device: int, stream: int | None, arrays: tuple[Any, ...], options: tuple[Any, ...]) -> TopK:
-    addresses = [0] * len(arrays)
-    layouts: list[Layout | None] = [None] * len(arrays)
-    views, borrows = [], False
-    for place, array in enumerate(arrays):
+def _run(
+    library: Library,
+    stream: int | None,
+    input: Any,
+    source: View,
+    arrays: tuple[Any, ...],
+    options: tuple[Any, ...],
+) -> TopK:
+    address, layout, _ = source
+    addresses: list[int] = [address, 0, 0, 0, 0, 0, 0, 0]
+    layouts: list[Layout | None] = [layout, None, None, None, None, None, None, None]
+    views, borrows = [source], not library.has_streams
+    for place, array in enumerate(arrays, 1):
         if array is not None:
-            view, borrowed = _view(NAMES[place], array, library, device, stream)
+            view, borrowed = _view(NAMES[place], array, library, layout.device, stream)
             addresses[place], layouts[place], _ = view
             views.append(view)
             borrows |= borrowed
-    call = checked(library, library.has_int64(), tuple(layouts), *options)
+    call = checked(library, tuple(layouts), options)
     if call.neighbours:
         call.check_apart(layouts, addresses)
 
-    input, indices, values = arrays[:3]
+    indices, values = arrays[0], arrays[1]
     if call.make_indices:
         addresses[1], indices = call.make_indices()
     if call.make_values:
@@ -144,12 +157,12 @@ def _run(library: Library, device: int, stream: int | None, arrays: tuple[Any, .
         _host.select(call.request, addresses)
     else:
         if call.copies_input:
-            addresses[0], _copy = library.contiguous(views[0])
-        gpu = _cuda.gpu(device)
+            addresses[0], _copy = library.contiguous(source)
+        gpu = _cuda.gpu(layout.device)
         _gpu.select(call.request, addresses, gpu, stream)
         if borrows:
             gpu.hold(views, stream)
-    return TopK(
-        library.result(values, input) if call.make_values else values,
-        library.result(indices, input) if call.make_indices else indices,
-    )
+    if not library.has_streams:
+        values = library.result(values, input) if call.make_values else values
+        indices = library.result(indices, input) if call.make_indices else indices
+    return tuple.__new__(TopK, (values, indices))

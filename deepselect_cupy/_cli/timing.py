@@ -5,12 +5,13 @@ Every call reads its own copy of the input, and L2 is flushed before each replay
 """
 
 import functools
+import importlib
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._cuda import require_cupy
+from .._cuda import StreamHandle, require_cupy
 
 Call = Callable[[], object]
 
@@ -45,7 +46,7 @@ def read_all(array: Any) -> None:
 
 
 def rotation(array: Any) -> list[Any]:
-    """The inputs for one graph's calls. One far larger than L2 needs no copy."""
+    """The inputs for one graph's calls, from a CuPy array. One far larger than L2 needs no copy."""
     if array.nbytes >= _ROTATION_BYTES:
         return [array, array]
     count = max(2, min(_MOST_CALLS, _ROTATION_BYTES // array.nbytes))
@@ -65,10 +66,30 @@ def graph_microseconds(calls: Sequence[Call], replays: int = 7) -> float:
                 call()
         finally:
             graph = stream.end_capture()
-        return replay_microseconds(graph.launch, replays) / len(calls)
+        return _replay_microseconds(graph.launch, replays) / len(calls)
 
 
-def replay_microseconds(replay: Call, replays: int) -> float:
+def torch_graph_microseconds(calls: Sequence[Call], replays: int = 7) -> float:
+    """Times calls that run on torch's current stream."""
+    cuda = importlib.import_module("torch").cuda
+    _tools()
+    cuda.synchronize()
+    stream, graph = cuda.Stream(), cuda.CUDAGraph()
+    with (
+        cuda.stream(stream),
+        require_cupy().cuda.Stream.from_external(StreamHandle(stream.cuda_stream)),
+    ):
+        calls[0]()
+        stream.synchronize()
+        graph.capture_begin()
+        try:
+            _outputs = [call() for call in calls]
+        finally:
+            graph.capture_end()
+        return _replay_microseconds(graph.replay, replays) / len(calls)
+
+
+def _replay_microseconds(replay: Call, replays: int) -> float:
     """Times a graph's replay on CuPy's current stream."""
     cuda = require_cupy().cuda
     _, flush, _ = _tools()
@@ -83,7 +104,9 @@ def replay_microseconds(replay: Call, replays: int) -> float:
     return statistics.median(float(cuda.get_elapsed_time(*span)) for span in spans) * 1e3
 
 
-def clock_microseconds(calls: Sequence[Call], wait: Callable[[Any], object], repeats: int = 3) -> float:
+def clock_microseconds(
+    calls: Sequence[Call], wait: Callable[[Any], object] = id, repeats: int = 3
+) -> float:
     """Wall time, for what a graph cannot hold. `wait` blocks until a call's result is ready."""
     wait(calls[0]())
     spans = []

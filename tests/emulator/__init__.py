@@ -15,8 +15,20 @@ HERE = Path(__file__).resolve().parent
 BUILD = HERE.parents[1] / "build" / "emulator"
 COMPILER = shutil.which("g++") if sys.platform == "linux" else None
 # Fortified longjmp and shadow stacks would both refuse a jump to another fiber's stack.
-FLAGS = ("-std=c++17", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fcf-protection=none", "-fno-strict-aliasing")
-KERNEL_FLAGS = ("-O1", "-fvisibility=hidden", "-fsanitize=bounds,shift,builtin", "-fsanitize-undefined-trap-on-error")
+FLAGS = (
+    "-std=c++17",
+    "-shared",
+    "-fPIC",
+    "-U_FORTIFY_SOURCE",
+    "-fcf-protection=none",
+    "-fno-strict-aliasing",
+)
+KERNEL_FLAGS = (
+    "-O1",
+    "-fvisibility=hidden",
+    "-fsanitize=bounds,shift,builtin",
+    "-fsanitize-undefined-trap-on-error",
+)
 
 
 class KernelError(Exception):
@@ -28,7 +40,18 @@ class Launch(ctypes.Structure):
         ("kernel", ctypes.c_void_p),
         ("params", ctypes.c_char_p),
         ("regions", ctypes.POINTER(ctypes.c_int64)),
-        *((name, ctypes.c_int64) for name in ("region_count", "blocks", "threads", "cluster", "shared_bytes", "seed", "bytes_read")),
+        *(
+            (name, ctypes.c_int64)
+            for name in (
+                "region_count",
+                "blocks",
+                "threads",
+                "cluster",
+                "shared_bytes",
+                "seed",
+                "bytes_read",
+            )
+        ),
         ("error", ctypes.c_char * 256),
     )
 
@@ -36,26 +59,45 @@ class Launch(ctypes.Structure):
 @functools.cache
 def library(source, flags):
     """Compiled once for each state of the sources, and shared between test processes."""
-    texts = [path.read_bytes() for folder in (HERE, source.parent) for path in sorted(folder.glob("*.[ch]*"))]
-    built = BUILD / f"{hashlib.sha256(repr((source.name, flags, texts)).encode()).hexdigest()[:20]}.so"
+    texts = [
+        path.read_bytes()
+        for folder in (HERE, source.parent)
+        for path in sorted(folder.glob("*.[ch]*"))
+    ]
+    built = (
+        BUILD / f"{hashlib.sha256(repr((source.name, flags, texts)).encode()).hexdigest()[:20]}.so"
+    )
     if not built.exists():
         BUILD.mkdir(parents=True, exist_ok=True)
         part = built.with_suffix(f".{os.getpid()}")
         includes = (f"-I{HERE}", f"-I{source.parent}")
-        subprocess.run([COMPILER, *FLAGS, *flags, *includes, "-xc++", source, "-o", part], check=True)
+        subprocess.run(
+            [COMPILER, *FLAGS, *flags, *includes, "-xc++", source, "-o", part], check=True
+        )
         part.rename(built)
-    return ctypes.CDLL(str(built), ctypes.RTLD_GLOBAL if source.parent == HERE else ctypes.RTLD_LOCAL)
+    return ctypes.CDLL(
+        str(built), ctypes.RTLD_GLOBAL if source.parent == HERE else ctypes.RTLD_LOCAL
+    )
 
 
-def regions(params, rows):
+def regions(params):
     """The bytes that a launch may touch, as `Region`s of machine.cpp."""
-    fields = _params.ADDRESSES.unpack_from(params) + _params._REST.unpack_from(params, _params.ADDRESSES.size)
+    fields = _params.ADDRESSES.unpack_from(params) + _params._REST.unpack_from(
+        params, _params.ADDRESSES.size
+    )
     *operands, (table, table_stride, _) = zip(fields[0:8], fields[8:16], fields[16:24], strict=True)
-    (tables, width, step), (columns, k) = fields[24:27], fields[32:34]
+    (tables, width, step), (rows, columns, k) = fields[24:27], fields[32:35]
     widths = (columns, k, k, 1, 1, 1, 1)
-    found = [(at, rows, stride, n * size, i in (1, 2)) for i, ((at, stride, size), n) in enumerate(zip(operands, widths, strict=True))]
+    found = [
+        (at, rows, stride, n * size, i in (1, 2))
+        for i, ((at, stride, size), n) in enumerate(zip(operands, widths, strict=True))
+    ]
     found += [(table + t * table_stride, width, step, 4, False) for t in range(tables)]
-    return [(at + min(0, (n - 1) * stride), n, abs(stride), size, writable) for at, n, stride, size, writable in found if at and n]
+    return [
+        (at + min(0, (n - 1) * stride), n, abs(stride), size, writable)
+        for at, n, stride, size, writable in found
+        if at and n
+    ]
 
 
 class Device:
@@ -63,19 +105,27 @@ class Device:
 
     def __init__(self, limits, sources=_kernels.SOURCES):
         self.limits, self.sources = limits, sources
-        self.seed = 0  # of the thread order and the noise in shared memory; each launch takes the next
+        self.seed = (
+            0  # of the thread order and the noise in shared memory; each launch takes the next
+        )
         self.bytes_read = 0
 
     def launch(self, plan, params, stream):
         assert plan.shared_bytes <= self.limits.shared_bytes
         assert plan.geometry.cluster <= self.limits.max_cluster
         machine = library(HERE / "machine.cpp", ("-O2",))
-        kernel = library(self.sources / f"{plan.kernel.family}.cu", KERNEL_FLAGS + _kernels.defines(plan.kernel))
-        allowed = regions(params, plan.blocks // plan.geometry.cluster)
-        flat = (ctypes.c_int64 * (5 * len(allowed)))(*(field for region in allowed for field in region))
+        kernel = library(
+            self.sources / f"{plan.kernel.family}.cu", KERNEL_FLAGS + _kernels.defines(plan.kernel)
+        )
+        allowed = regions(params)
+        flat = (ctypes.c_int64 * (5 * len(allowed)))(
+            *(field for region in allowed for field in region)
+        )
         self.seed += 1
         sizes = len(allowed), plan.blocks, plan.threads, plan.geometry.cluster, plan.shared_bytes
-        launch = Launch(ctypes.cast(kernel.kernel, ctypes.c_void_p), params, flat, *sizes, self.seed)
+        launch = Launch(
+            ctypes.cast(kernel.kernel, ctypes.c_void_p), params, flat, *sizes, self.seed
+        )
         machine.emulate(ctypes.byref(launch))
         self.bytes_read += launch.bytes_read
         if launch.error:

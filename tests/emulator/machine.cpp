@@ -1,7 +1,8 @@
 // Runs a grid on one CPU thread, a cluster at a time, with a fiber for each GPU thread.
 //
 // A fiber runs until it has to wait. The scheduler picks a warp at random and lets it get as far
-// ahead as the barriers allow, which is the order most likely to expose a missing one.
+// ahead as the barriers allow, which is the order most likely to expose a missing one. In every
+// other cluster it does the same for a whole block.
 #include "machine.h"
 
 #include <setjmp.h>
@@ -82,7 +83,8 @@ std::mt19937 noise;
 jmp_buf scheduler, failure;
 
 unsigned char* map(size_t bytes, int protection) {
-  void* memory = mmap(nullptr, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* memory =
+      mmap(nullptr, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (memory == MAP_FAILED) fail("the emulator is out of memory");
   return static_cast<unsigned char*>(memory);
 }
@@ -127,7 +129,8 @@ void run(unsigned f) {
   here.shared = blocks[here.rank].shared;
   if (!fibers[f].created) {
     fibers[f].created = true;
-    static unsigned char* stacks = map(kStackBytes * kMaxBlocks * kMaxThreads, PROT_READ | PROT_WRITE);
+    static unsigned char* stacks =
+        map(kStackBytes * kMaxBlocks * kMaxThreads, PROT_READ | PROT_WRITE);
     ucontext_t context;
     getcontext(&context);
     context.uc_stack = {stacks + kStackBytes * f, 0, kStackBytes};
@@ -149,7 +152,8 @@ unsigned char* fresh_shared(unsigned rank) {
     ends[rank] = start + kSharedBytes;
   }
   unsigned char* shared = ends[rank] - launch->shared_bytes;
-  for (auto* word = reinterpret_cast<uint32_t*>(shared); word < (void*)ends[rank]; ++word) *word = noise();
+  for (auto* word = reinterpret_cast<uint32_t*>(shared); word < (void*)ends[rank]; ++word)
+    *word = noise();
   return shared;
 }
 
@@ -165,8 +169,12 @@ void run_cluster() {
     warps[f / 32].ready = warps[f / 32].arrived = 0;
   }
   wake(0, count, kBlock);
+  const bool one_block_races = noise() % 2;
   while (!ready_warps.empty()) {
     std::swap(ready_warps[noise() % ready_warps.size()], ready_warps.back());
+    for (unsigned& w : ready_warps) {
+      if (one_block_races && 32 * w / here.threads == here.rank) std::swap(w, ready_warps.back());
+    }
     const unsigned w = ready_warps.back();
     ready_warps.pop_back();
     while (warps[w].ready) {
@@ -182,14 +190,17 @@ void run_cluster() {
   unsigned waiting[kWaits + 1] = {};
   for (unsigned f = 0; f < count; ++f) ++waiting[fibers[f].wait];
   if (waiting[kDone] < count) {
-    fail("deadlock: %u threads wait for their block, %u for their warp, %u for their cluster, %u for mail",
-         waiting[kBlock], waiting[kWarp], waiting[kCluster], waiting[kMail]);
+    fail(
+        "deadlock: %u threads wait for their block, %u for their warp, %u for their cluster, %u "
+        "for mail",
+        waiting[kBlock], waiting[kWarp], waiting[kCluster], waiting[kMail]);
   }
 }
 
 template <class T>
 T* in_block(unsigned rank, void* own) {
-  return reinterpret_cast<T*>(blocks[rank].shared + (static_cast<unsigned char*>(own) - here.shared));
+  return reinterpret_cast<T*>(blocks[rank].shared +
+                              (static_cast<unsigned char*>(own) - here.shared));
 }
 
 Mailbox& mailbox_in(unsigned rank, void* own) {
@@ -232,7 +243,9 @@ const unsigned* exchange(unsigned value) {
   return values;
 }
 
-void copy_later(void* to, const void* from, unsigned bytes) { fibers[current].copies.push_back({to, from, bytes}); }
+void copy_later(void* to, const void* from, unsigned bytes) {
+  fibers[current].copies.push_back({to, from, bytes});
+}
 
 void await_copies() {
   for (const Copy& copy : fibers[current].copies) memcpy(copy.to, copy.from, copy.bytes);
@@ -260,7 +273,8 @@ void await_mail(void* own, unsigned delivery) {
 }
 
 void send(unsigned rank, void* slot, const void* data, unsigned bytes, void* mailbox) {
-  if (rank >= launch->cluster || blocks[rank].done == here.threads) fail("mail for block %u, which is not there", rank);
+  if (rank >= launch->cluster || blocks[rank].done == here.threads)
+    fail("mail for block %u, which is not there", rank);
   memcpy(in_block<void>(rank, slot), data, bytes);
   count_mail(rank, mailbox_in(rank, mailbox), bytes);
 }
@@ -270,7 +284,8 @@ void await_previous_kernel() { fibers[current].awaited = true; }
 void check(const void* pointer, unsigned long bytes, unsigned alignment, Access access) {
   const int64_t address = reinterpret_cast<int64_t>(pointer);
   if (address % alignment) fail("a misaligned access of %lu bytes", bytes);
-  if (access != Access::hint && !fibers[current].awaited) fail("an access before the previous kernel is done");
+  if (access != Access::hint && !fibers[current].awaited)
+    fail("an access before the previous kernel is done");
   if (access == Access::read) launch->bytes_read += bytes;
   for (const Region* r = launch->regions; r < launch->regions + launch->region_count; ++r) {
     const int64_t at = address - r->address;
@@ -278,8 +293,8 @@ void check(const void* pointer, unsigned long bytes, unsigned alignment, Access 
     const int64_t row = r->stride ? std::min(at / r->stride, r->rows - 1) : 0;
     if (at - row * r->stride + int64_t(bytes) <= r->bytes) return;
   }
-  fail("out of bounds: thread %u of block %u %s %lu bytes outside its arrays", here.thread, here.block,
-       access == Access::write ? "writes" : "reads", bytes);
+  fail("out of bounds: thread %u of block %u %s %lu bytes outside its arrays", here.thread,
+       here.block, access == Access::write ? "writes" : "reads", bytes);
 }
 
 extern "C" void emulate(Launch* what) {
@@ -296,7 +311,8 @@ extern "C" void emulate(Launch* what) {
   noise.seed(launch->seed);
   here.threads = launch->threads;
   if (!_setjmp(failure)) {
-    for (here.cluster = 0; here.cluster < launch->blocks / launch->cluster; ++here.cluster) run_cluster();
+    for (here.cluster = 0; here.cluster < launch->blocks / launch->cluster; ++here.cluster)
+      run_cluster();
   }
 
   setitimer(ITIMER_VIRTUAL, &off, nullptr);

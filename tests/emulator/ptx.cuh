@@ -4,11 +4,11 @@
 #include "machine.h"
 
 #define DEVICE inline
-#define KERNEL(name)                                                                  \
-  static void name(const Params& p);                                                  \
+#define KERNEL(name)                                                                    \
+  static void name(const Params& p);                                                    \
   extern "C" __attribute__((visibility("default"))) void kernel(const Params* params) { \
-    name(*params);                                                                    \
-  }                                                                                   \
+    name(*params);                                                                      \
+  }                                                                                     \
   static void name(const Params& p)
 
 #include "types.cuh"
@@ -41,7 +41,9 @@ u32 fold_lanes(u32 x, F f) {
 }
 
 inline void sync_warp() { machine::exchange(0); }
-inline u32 warp_sum(u32 x) { return fold_lanes(x, [](u32 a, u32 b) { return a + b; }); }
+inline u32 warp_sum(u32 x) {
+  return fold_lanes(x, [](u32 a, u32 b) { return a + b; });
+}
 inline u32 warp_min(u32 x) { return fold_lanes(x, lesser<u32>); }
 inline u32 warp_max(u32 x) { return fold_lanes(x, greater<u32>); }
 inline u32 ballot(bool vote) { return warp_sum(u32(vote) << thread() % 32); }
@@ -59,8 +61,11 @@ u32 by_halves(u32 a, u32 b, F f) {
 inline u32 popcount(u32 x) { return __builtin_popcount(x); }
 inline u32 highest_bit(u32 x) { return 31 - __builtin_clz(x); }
 inline u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
+inline float divide(float a, float b) { return a / b; }
 inline float square_root(float x) { return __builtin_sqrtf(x); }
-inline u32 add_halves(u32 a, u32 b) { return by_halves(a, b, [](u32 x, u32 y) { return x + y; }); }
+inline u32 add_halves(u32 a, u32 b) {
+  return by_halves(a, b, [](u32 x, u32 y) { return x + y; });
+}
 inline u32 min_halves(u32 a, u32 b) { return by_halves(a, b, lesser<u32>); }
 inline u32 max_halves(u32 a, u32 b) { return by_halves(a, b, greater<u32>); }
 inline u32 spread_half_signs(u32 x) { return (x >> 15 & 0x10001) * 0xffff; }
@@ -68,7 +73,9 @@ inline u32 spread_half_signs(u32 x) { return (x >> 15 & 0x10001) * 0xffff; }
 template <Dtype kType>
 u32 canonical(u32 word, u32 units) {
   constexpr u32 kSign = kType == Dtype::float32 ? 0x80000000 : 0x8000;
-  constexpr u32 kInfinity = kType == Dtype::float32 ? 0x7f800000 : kType == Dtype::float16 ? 0x7c00 : 0x7f80;
+  constexpr u32 kInfinity = kType == Dtype::float32   ? 0x7f800000
+                            : kType == Dtype::float16 ? 0x7c00
+                                                      : 0x7f80;
   const auto one = [](u32 x, u32 unit) {
     const u32 magnitude = x & ~kSign;
     return magnitude > kInfinity ? kSign - 1 : magnitude == 0 ? 0 : x ^ (unit & kSign);
@@ -80,7 +87,8 @@ inline u32 shared_add(u32* counter, u32 amount) { return (*counter += amount) - 
 
 inline void count_at(u32* base, u32 word, u32 weights) {
   i32 offset = 0;
-  for (u32 at = 0; at < 32; at += 8) offset += u8(word >> at) * static_cast<signed char>(weights >> at);
+  for (u32 at = 0; at < 32; at += 8)
+    offset += u8(word >> at) * static_cast<signed char>(weights >> at);
   ++*reinterpret_cast<u32*>(reinterpret_cast<u8*>(base) + offset);
 }
 

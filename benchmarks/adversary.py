@@ -1,0 +1,30 @@
+"""Rows built against the places that cuda_src/sample.cuh samples. The tests use them too."""
+
+import numpy as np
+
+from deepselect_cupy._plan import MAX_SAMPLES, VECTOR_BYTES, Plan
+
+_RUN = 4
+
+
+def sampled_vectors(vectors: int, plan: Plan) -> np.ndarray:
+    each = min(-(-vectors // (plan.geometry.sample_stride * plan.threads)), MAX_SAMPLES)
+    index = np.arange(each * plan.threads // _RUN, dtype=np.uint32)
+    stretch = np.uint64((2**32 - 1) // len(index))
+    noise = index * np.uint32(0x9E3779B1)
+    noise = (noise ^ noise >> 15) * np.uint32(0x85EBCA6B)
+    place = index * stretch + (noise * stretch >> 32)
+    runs = 1 + (place * (vectors // _RUN - 2) >> 32).astype(np.int64)
+    return np.asarray(runs[:, None] * _RUN + np.arange(_RUN)).ravel()
+
+
+def mislead(x: np.ndarray, plan: Plan, too: str) -> np.ndarray:
+    """Aligned rows of modest scores, changed so that the threshold is far too "high" or "low"."""
+    per_vector = VECTOR_BYTES // x.itemsize
+    columns = sampled_vectors(x.shape[1] // per_vector, plan) * per_vector
+    x = x.copy()
+    if too == "high":  # only a few samples of distinct values reach it
+        x[:, columns] = 100 * 1.01 ** (np.arange(len(columns)) % 512)
+    else:
+        x[:, columns[:, None] + np.arange(per_vector)] = -100
+    return x

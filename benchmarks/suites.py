@@ -1,0 +1,84 @@
+"""The cells that compare.py measures."""
+
+from itertools import product
+from typing import NamedTuple
+
+BF16, F16, F32 = "bfloat16", "float16", "float32"
+K128, M1 = 1 << 17, 1 << 20
+BATCHES = (1, 6, 64, 256, 4096)
+HARD_KINDS = ("ascending", "equal", "narrow", "walk", "masked", "ragged")
+OPTIONS = ("sorted_index", "page_table", "begin", "unaligned", "values", "sorted")
+
+
+class Cell(NamedTuple):
+    dtype: str
+    batch: int
+    length: int
+    k: int
+    kind: str = "normal"
+    # "sorted" also returns values and int64 indices. With no option: int32 indices alone.
+    option: str = ""
+
+
+_INDEXER = [(n, 512) for n in (1024, 4096, 16384, 65536, K128, M1)] + [(16384, 1024), (K128, 1024)]
+# Just past a wave or a step in the planner's tables.
+_ODD_BATCHES = (3, 8, 17, 31, 37, 57, 67, 133, 265, 530, 1100)
+
+# Timed beside the peers.
+SUITES = {
+    "indexer": [Cell(BF16, batch, n, k) for batch, (n, k) in product(BATCHES, _INDEXER)],
+    "indexer32": [Cell(F32, batch, n, 2048) for batch, n in product(BATCHES, (16384, K128))],
+    "sampling": [
+        Cell(F32, b, 129280, k, option="sorted") for b, k in product(BATCHES, (32, 512, 4096))
+    ],
+    "hard": [
+        Cell(dtype, batch, K128, k, kind)
+        for (dtype, k), kind, batch in product(((BF16, 512), (F32, 2048)), HARD_KINDS, (6, 256))
+    ],
+    "between": [
+        *(
+            Cell(BF16, b, n, 512)
+            for b, n in product(_ODD_BATCHES, (2112, 8256, 21056, 33344, 98304, 400_000))
+        ),
+        *(Cell(F32, b, n, 2048) for b, n in product(_ODD_BATCHES, (8256, 16576, 50304, 163_840))),
+        *(
+            Cell(BF16, b, n, k)
+            for b, n, k in product((3, 67, 1100), (12288, 98304), (8, 128, 1536, 4096))
+        ),
+        *(
+            Cell(F32, b, n, k, option="sorted")
+            for b, (n, k) in product(
+                (3, 31, 133, 530),
+                ((32000, 1), (50304, 50), (151_936, 20), (201_088, 1000), (262_144, 64)),
+            )
+        ),
+    ],
+}
+
+# Timed alone.
+SOLO_SUITES = {
+    "options": [
+        Cell(BF16, 256, K128, 512),
+        Cell(F16, 256, K128, 512),
+        *(Cell(BF16, 256, K128, 512, option=option) for option in OPTIONS),
+    ],
+    "misleading": [
+        Cell(dtype, batch, n, k, kind)
+        for (dtype, k), (batch, n) in product(
+            ((BF16, 512), (F32, 2048)), ((6, M1), (64, K128), (256, K128), (256, M1))
+        )
+        for kind in ("normal", "threshold high", "threshold low", "threshold high, ascending")
+    ],
+    "scale": [
+        Cell(dtype, batch, n, k)
+        for dtype, batch, n, k in (
+            (BF16, 64, M1, 512),
+            (BF16, 64, 10 * M1, 512),
+            (BF16, 4000, K128, 512),
+            (BF16, 40_000, K128, 512),
+            (BF16, 1024, M1, 1024),
+            (F32, 4096, K128, 512),
+            (F32, 4096, K128, 1024),
+        )
+    ],
+}

@@ -1,0 +1,78 @@
+"""Times every plausible tuning of some shapes, to set the tables in deepselect_cupy/_planner.py.
+
+python -m benchmarks.sweep --dtype bfloat16 --batch 6 64 --length 16384 131072 -k 512
+"""
+
+import argparse
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
+from unittest import mock
+
+import cupy
+
+import deepselect_cupy as ds
+from deepselect_cupy import _cuda, _gpu, _plan, _planner
+from deepselect_cupy._cli import scores, timing
+from deepselect_cupy._plan import Limits, Plan, Problem, Tuning
+
+
+def _plans(problem: Problem, limits: Limits) -> Iterator[tuple[Tuning, Plan]]:
+    """The planner's own first."""
+    tunings = [_planner.tune(problem, limits)]
+    for cluster in (c for c in (1, 2, 3, 4, 6, 8, 12, 16) if c <= limits.max_cluster):
+        if cluster == 1 or problem.rows * cluster <= 10 * limits.multiprocessors:
+            tunings += [_planner.short_tuning(problem, limits, cluster, v) for v in (1, 2, 4, 8)]
+            shapes = ((256, 4), (512, 2), (512, 4), (1024, 2))
+            tunings += [_planner.long_tuning(problem, limits, cluster, *shape) for shape in shapes]
+    for tuning in dict.fromkeys(tunings):
+        with contextlib.suppress(AssertionError):
+            if (plan := _plan.build(problem, tuning)).shared_bytes <= limits.shared_bytes:
+                yield tuning, plan
+
+
+def _sweep(problem: Problem) -> list[tuple[float, Tuning]]:
+    rows = scores.make("normal", problem.rows, problem.columns, problem.dtype)
+    inputs = timing.rotation(cupy.asarray(rows)[cupy.arange(problem.rows) % len(rows)])
+    want = ds.topk(
+        inputs[0], problem.k, problem.by_rank, indices_type="int32", return_value=False
+    ).indices
+    times = []
+    for tuning, plan in _plans(problem, _cuda.current_gpu().limits):
+        got = cupy.zeros_like(want)
+        select = functools.partial(
+            ds.topk, topk=problem.k, sorted=problem.by_rank, output_idx=got, return_value=False
+        )
+        _gpu._launches.cache_clear()
+        with mock.patch.object(_planner, "plan", return_value=plan):
+            span = timing.graph_microseconds([functools.partial(select, x) for x in inputs], 3)
+        if not (got == want).all():
+            raise AssertionError(f"{tuning} selects differently on {problem}")
+        times.append((span, tuning))
+    return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--dtype", choices=list(_plan.ITEM_SIZES), default="bfloat16")
+    for flag in ("--batch", "--length", "-k"):
+        parser.add_argument(flag, type=int, nargs="+", required=True)
+    parser.add_argument("--sorted", action="store_true")
+    arguments = parser.parse_args()
+    print(
+        "batch length k: the planner's choice | the fastest, as us family threads vectors cluster"
+    )
+    for shape in itertools.product(arguments.batch, arguments.length, arguments.k):
+        times = _sweep(Problem(arguments.dtype, *shape, arguments.sorted))
+        cells = (
+            "{:.1f} {} {} {} {}".format(span, *t) for span, t in [times[0], *sorted(times)[:3]]
+        )
+        print(*shape, end=": ")
+        print(*cells, sep=" | ", flush=True)
+
+
+if __name__ == "__main__":
+    main()

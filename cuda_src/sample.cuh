@@ -1,0 +1,124 @@
+// Estimates from a sample of a row. They affect only speed: the kernels recover from a wrong one.
+// Every block of a cluster draws the same sample, and so reaches the same estimate without asking.
+#pragma once
+
+#include "row.cuh"
+#include "search.cuh"
+
+constexpr u32 kMaxSamples = 4;  // vectors to a thread
+
+// Vector `index` of a sample of `size`, taken in runs of kRun neighbours: one run from a scrambled
+// place in each of equal stretches. The row's first and last run may not be whole, and are left
+// out.
+template <u32 kRun>
+DEVICE const Vec* sampled(const Row& row, u32 index, u32 size) {
+  const u32 stretch = ~0u / (size / kRun);  // places are fractions of 2^32
+  u32 noise = index / kRun * 0x9e3779b1;
+  noise = (noise ^ noise >> 15) * 0x85ebca6b;
+  const u32 place = index / kRun * stretch + ptx::multiply_high(noise, stretch);
+  return row.base + ((1 + ptx::multiply_high(place, row.vectors / kRun - 2)) * kRun + index % kRun);
+}
+
+// More than a sample of `size` is likely to hold of the row's k best vectors: the mean, plus four
+// deviations, plus 3 for when the mean is small.
+DEVICE u32 safe_rank(const Params& p, const Row& row, u32 size) {
+  const float mean = ptx::divide(float(p.k * size), float(row.vectors));
+  return u32(mean + 4 * ptx::square_root(mean)) + 3;
+}
+
+// For long rows: a key that somewhat more than k vectors beat.
+class Sample {
+ public:
+  static constexpr bool kGuesses = false;
+
+  static DEVICE void prefetch(const Params& p, const Row& row) {
+    each_address(p, row, [](u32, const Vec* address) { ptx::prefetch_vector(address); });
+  }
+
+  // Starts the loads.
+  DEVICE Sample(const Params& p, const Row& row) {
+    each_ = each_address(p, row,
+                         [&](u32 i, const Vec* address) { raw_[i] = ptx::load_vector(address); });
+  }
+
+  // Keys below the result are candidates.
+  DEVICE u32 bound(const Params& p, const Row& row, Codec codec, Cluster& cluster, Block& block) {
+    if (each_ == 0) return kAbsent;
+#pragma unroll
+    for (u32 i = 0; i < kMaxSamples; ++i) {
+      if (i >= each_) break;
+      best_[i] = best_key(codec.keys(raw_[i])) | ~kAbsent;
+    }
+    const u32 size = each_ * ptx::threads(), rank = lesser(safe_rank(p, row, size), size);
+    return find_cut(*this, {rank, kAbsent, 0, rank / 8, false, false}, cluster, block).key + 1;
+  }
+
+  template <class F>
+  DEVICE void each_vector(F f) const {
+#pragma unroll
+    for (u32 i = 0; i < kMaxSamples; ++i) {
+      if (i >= each_) break;
+      const u32 words[1] = {best_[i]};
+      f(words);
+    }
+  }
+
+ private:
+  // Calls f(i, address) for this thread's samples, and returns their number.
+  template <class F>
+  static DEVICE u32 each_address(const Params& p, const Row& row, F f) {
+    if (row.vectors <= p.capacity * p.cluster) return 0;  // all fit, so no threshold is needed
+    const u32 each = lesser(divide_up(row.vectors, p.sample_stride * ptx::threads()), kMaxSamples);
+#pragma unroll
+    for (u32 i = 0; i < kMaxSamples; ++i) {
+      if (i >= each) break;
+      f(i, sampled<4>(row, i * ptx::threads() + ptx::thread(), each * ptx::threads()));
+    }
+    return each;
+  }
+
+  u32 each_ = 0;
+  Vec raw_[kMaxSamples] = {};
+  u32 best_[kMaxSamples] = {};
+};
+
+// For short rows in a cluster, where every round of the search is an exchange: a Search::guess.
+class Probe {
+ public:
+  // In float16, kGuessSpan is a quarter of an octave: too narrow to hit.
+  static constexpr bool kUseful = kClustered && kDtype != Dtype::float16;
+
+  // Starts the loads.
+  DEVICE Probe(const Params& p, const Row& row)
+      : active_(kUseful && ptx::threads() >= kSize && row.vectors >= greater(2 * p.k, kSize)) {
+    if (active_ && ptx::thread() < kSize)
+      raw_ = ptx::load_vector(sampled<1>(row, ptx::thread(), kSize));
+  }
+
+  // A barrier must come between this and `guess`.
+  DEVICE void share(Codec codec) const {
+    if (active_ && ptx::thread() < kSize) {
+      reinterpret_cast<u32*>(header().probe)[ptx::thread()] = best_key(codec.keys(raw_));
+    }
+  }
+
+  // A span that starts a little ahead of the best key seen, if it holds enough of the sample.
+  DEVICE u32 guess(const Params& p, const Row& row) const {
+    if (!active_) return 0;
+    const u32 enough = safe_rank(p, row, kSize);
+    const Vec keys = header().probe[lane()];
+    u32 best = kAbsent, inside = 0;
+#pragma unroll
+    for (const u32 key : keys.word) best = lesser(best, key);
+    const u32 start = ptx::warp_min(best) - kGuessSpan * 3 / 8;
+#pragma unroll
+    for (const u32 key : keys.word) inside += key - start < kGuessSpan;
+    return ptx::warp_sum(inside) >= enough && start <= kAbsent - kGuessSpan ? start : 0;
+  }
+
+ private:
+  static constexpr u32 kSize = sizeof(Header::probe) / sizeof(u32);
+
+  const bool active_;
+  Vec raw_ = {};
+};

@@ -1,0 +1,44 @@
+"""`deepselect info`."""
+
+import argparse
+import contextlib
+import importlib.metadata
+import platform
+
+from .. import __version__, _cuda, _plan, _planner
+
+_PACKAGES = ("numpy", "ml_dtypes", "cupy-cuda12x", "cupy-cuda13x", "cuda-bindings", "torch", "jax")
+
+
+def versions() -> dict[str, str]:
+    found = {"deepselect_cupy": __version__, "python": platform.python_version()}
+    for name in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found
+
+
+def run(arguments: argparse.Namespace) -> int:
+    lines = versions()
+    if reason := _cuda.why_no_gpu():
+        limits = _plan.H100
+        lines["GPU"] = f"none ({reason}); the plan is for an H100"
+    else:
+        gpu, cuda = _cuda.current_gpu(), _cuda.require_cupy().cuda
+        limits = gpu.limits
+        lines["NVRTC"] = "{}.{}".format(*cuda.nvrtc.getVersion())
+        lines["GPU"] = (
+            f"{gpu.name}: sm_{limits.capability}, {limits.multiprocessors} multiprocessors, "
+            f"{limits.shared_bytes // 1024} KiB of shared memory a block"
+        )
+    shape = arguments.dtype, arguments.batch, arguments.length, arguments.k
+    plan = _planner.plan(_plan.Problem(*shape, arguments.sorted), limits)
+    lines["shape"] = "{} {} x {}, k={}".format(*shape) + ", sorted" * arguments.sorted
+    lines["plan"] = (
+        f"{plan.kernel.family}: {plan.blocks} blocks of {plan.threads} threads, "
+        f"{plan.geometry.cluster} to a row, {plan.kernel.vectors} vectors a thread, "
+        f"{plan.shared_bytes} bytes of shared memory"
+    )
+    for name, text in lines.items():
+        print(f"{name:17}{text}")
+    return 0

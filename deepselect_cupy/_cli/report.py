@@ -1,0 +1,76 @@
+"""The benchmark's table and plot."""
+
+import importlib
+from pathlib import Path
+from typing import Any
+
+Result = dict[str, Any]
+
+
+def table(results: list[Result]) -> str:
+    rivals = list(results[0]["rival_microseconds"])
+    head = ["workload", "dtype", "batch", "length", "k", "result", "time us", "GB/s", "of floor"]
+    lines = [head + [f"vs {name}" for name in rivals]]
+    for r in results:
+        time = r["microseconds"]
+        lines.append(
+            [str(r[name]) for name in head[:5]]
+            + [
+                "exact" if r["right"] else "WRONG",
+                f"{time:.1f}",
+                f"{r['gigabytes_per_second']:.1f}",
+            ]
+            + [f"{r['floor_microseconds'] / time:.0%}"]
+            + [
+                f"{theirs / time:.2f}x" if theirs else "-"
+                for theirs in r["rival_microseconds"].values()
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
+
+
+def _figure(**options: Any) -> Any:
+    try:
+        return importlib.import_module("matplotlib.figure").Figure(**options)
+    except ImportError as error:
+        raise ImportError("--plot needs matplotlib: install the [plot] extra") from error
+
+
+def check_plot(path: Path) -> None:
+    formats = _figure().canvas.get_supported_filetypes()
+    if path.suffix[1:].lower() not in formats:
+        raise ValueError(f"--plot {path} must end in an image format, such as .png, .svg or .pdf")
+
+
+def plot(results: list[Result], title: str, path: Path) -> None:
+    """Effective bandwidth, the input's bytes over the time: a panel for each workload."""
+    workloads = list(dict.fromkeys(r["workload"] for r in results))
+    figure = _figure(figsize=(10, 4 * len(workloads)), layout="constrained")
+    for axes, workload in zip(
+        figure.subplots(len(workloads), squeeze=False)[:, 0], workloads, strict=True
+    ):
+        cells = [r for r in results if r["workload"] == workload]
+        times = {"deepselect_cupy": [r["microseconds"] for r in cells]}
+        times |= {
+            name: [r["rival_microseconds"].get(name) for r in cells]
+            for name in cells[0]["rival_microseconds"]
+        }
+        sizes = [r["gigabytes_per_second"] * r["microseconds"] for r in cells]
+        width = 0.8 / len(times)
+        for i, (name, spans) in enumerate(times.items()):
+            heights = [size / span if span else 0 for size, span in zip(sizes, spans, strict=True)]
+            axes.bar(
+                [at - 0.4 + (i + 0.5) * width for at in range(len(cells))],
+                heights,
+                width,
+                label=name,
+            )
+        for at, (size, r) in enumerate(zip(sizes, cells, strict=True)):
+            label = None if at else "read floor"
+            axes.hlines(size / r["floor_microseconds"], at - 0.4, at + 0.4, "black", label=label)
+        labels = [f"{r['batch']} x {r['length']}, k={r['k']}" for r in cells]
+        axes.set_xticks(range(len(cells)), labels, rotation=40, horizontalalignment="right")
+        axes.set(title=f"{workload}, {cells[0]['dtype']}: {title}", ylabel="GB/s")
+        axes.legend(loc="upper left")
+    figure.savefig(path)

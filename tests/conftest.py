@@ -1,0 +1,56 @@
+import os
+
+import backends
+import emulator
+import pytest
+
+from deepselect_cupy import _cuda
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+NO_GPU = _cuda.why_no_gpu()
+NEEDS_COMPILER = pytest.mark.skipif(not emulator.COMPILER, reason="the emulator needs g++ on Linux")
+_MARKS = {"host": (), "emulator": NEEDS_COMPILER, "gpu": pytest.mark.gpu}
+
+if os.environ.get("DEEPSELECT_TEST_UNPOOLED"):  # so that a sanitizer sees where each array ends
+    _cuda.require_cupy().cuda.set_allocator(None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and NO_GPU:
+        pytest.skip("needs a GPU")
+
+
+def _backend(name):
+    if name == "emulator":
+        return backends.Emulator(emulator.Device(backends.H100))
+    return backends.Gpu() if name == "gpu" else backends.Host()
+
+
+@pytest.fixture(
+    params=[pytest.param(name, marks=marks) for name, marks in _MARKS.items()], scope="module"
+)
+def backend(request):
+    """Each backend, with the planner's own choices."""
+    return _backend(request.param)
+
+
+@pytest.fixture(
+    params=[pytest.param(name, marks=_MARKS[name]) for name in ("emulator", "gpu")], scope="module"
+)
+def kernels(request):
+    """The backends that run the kernels."""
+    return _backend(request.param)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param((name, how), marks=marks, id=f"{name}-{how}")
+        for name, marks in _MARKS.items()
+        for how in (["sm_90"] if name == "host" else backends.PATHS)
+    ]
+)
+def path(request):
+    """The host, and each path through the kernels on each backend that runs them."""
+    name, how = request.param
+    with _backend(name).planned(how) as planned:
+        yield planned

@@ -1,0 +1,62 @@
+"""What `topk` must return, a row at a time, sharing no code with the package."""
+
+import numpy as np
+
+FILL = 2**31 - 1
+NAN_MARK = 0x3F3F3F3F
+
+
+def bits(x):
+    return x.view(f"u{x.itemsize}")
+
+
+def ranked(row, k, largest=True, nan_rank=None):
+    """The best k places of a row, best first."""
+    with np.errstate(invalid="ignore"):
+        cost = row.astype(np.float64) * (-1 if largest else 1)
+    nan, numbers = np.flatnonzero(np.isnan(cost)), np.flatnonzero(~np.isnan(cost))
+    if 0 < k < len(numbers):
+        # argpartition gives the selected values, and a stable sort settles the ties.
+        worst = cost[numbers][np.argpartition(cost[numbers], k - 1)[k - 1]]
+        numbers = numbers[cost[numbers] <= worst]
+    numbers = numbers[np.argsort(cost[numbers], kind="stable")]
+    return np.concatenate([nan, numbers] if nan_rank == "first" else [numbers, nan])[:k]
+
+
+def topk(
+    x, k, *, sorted=False, sorted_index=False, begin=None, end=None, indices_type="int64",
+    output_idx_offset=None, idx_oob_fill_value=FILL, value_oob_fill_value=-np.inf,
+    return_value=True, abort_when_nan_found=True, largest=True, nan_rank=None,
+    page_table=None, page_size=None, page_rows=None,
+):  # fmt: skip
+    """In rank order if `sorted`, and otherwise in column order, as every path happens to give."""
+    *leading, n = x.shape
+    indices = np.full((*leading, k), idx_oob_fill_value, indices_type)
+    values = np.full((*leading, k), value_oob_fill_value, x.dtype)
+    limits = np.iinfo(indices_type)
+    for number, at in enumerate(np.ndindex(*leading)):
+
+        def entry(array, absent, number=number):
+            return absent if array is None else int(array.reshape(-1)[number])
+
+        low, high = (min(max(entry(*pair), 0), n) for pair in ((begin, 0), (end, n)))
+        window = x[at][low:high]
+        with np.errstate(invalid="ignore"):
+            has_nan = np.isnan(window.astype(np.float32)).any()
+        if has_nan and not nan_rank:
+            assert not abort_when_nan_found
+            indices[at][:1], bits(values[at])[:1] = NAN_MARK, 2 ** (8 * x.itemsize - 1) - 1
+            continue
+        columns = low + ranked(window, k, largest, nan_rank)
+        columns = columns if sorted else np.sort(columns)
+        bits(values[at])[: len(columns)] = bits(x[at])[columns]
+        offset, table = entry(output_idx_offset, 0), entry(page_rows, number)
+        for slot, index in enumerate(column + offset for column in columns.tolist()):
+            if page_table is not None:
+                page, within = divmod(index, page_size)
+                if not (0 <= table < page_table.shape[0] and 0 <= page < page_table.shape[1]):
+                    continue
+                index = int(page_table[table, page]) * page_size + within
+            if limits.min <= index <= limits.max:
+                indices[at][slot] = index
+    return values if return_value else None, indices

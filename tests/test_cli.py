@@ -1,0 +1,126 @@
+import json
+
+import inputs
+import numpy as np
+import pytest
+from conftest import NO_GPU
+
+from deepselect_cupy._cli import bench, rivals, scores
+from deepselect_cupy._cli.main import main
+
+SMALL = ["--batch", "3", "--length", "2K", "-k", "16"]
+
+
+@pytest.fixture
+def deepselect(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        try:
+            status = main(arguments)
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def alone(monkeypatch):
+    monkeypatch.setattr(rivals, "installed", dict)
+
+
+def test_bench_runs_both_workloads_beside_the_rivals(deepselect, tmp_path):
+    status, table, notes = deepselect("bench", *SMALL, "--json", "out.json", "--plot")
+    assert status == 0 and table.count("exact") == 2 and "vs argpartition" in table
+    assert ("No GPU" in notes) == bool(NO_GPU)
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert [(r["workload"], r["dtype"], r["batch"], r["length"]) for r in results] == [
+        ("indexer", "bfloat16", 3, 2048),
+        ("sampling", "float32", 3, 2048),
+    ]
+    assert all(
+        r["microseconds"] > 0 and r["rival_microseconds"]["argpartition"] > 0 for r in results
+    )
+    assert (tmp_path / "bandwidth.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("distribution", scores.DISTRIBUTIONS)
+def test_distributions(deepselect, alone, distribution):
+    status, text, _ = deepselect(
+        "bench", *SMALL, "--dtype", "float16", "--distribution", distribution, "--json"
+    )
+    (result,) = json.loads(text)["results"]
+    assert status == 0 and result["right"] and result["dtype"] == "float16"
+
+
+def test_a_wrong_result_fails_the_benchmark(deepselect, alone, monkeypatch):
+    right = bench.topk
+    monkeypatch.setattr(bench, "topk", lambda *a, **options: right(*a, largest=False, **options))
+    status, table, _ = deepselect("bench", *SMALL)
+    assert status == 1 and table.count("WRONG") == 2
+
+
+X = inputs.normal((4, 600), "float32")
+
+
+@pytest.mark.parametrize(
+    ("saved", "flags", "dtype", "batch"),
+    [
+        (X, [], "float32", 4),
+        (X.astype("bfloat16"), [], "bfloat16", 4),
+        (X.astype(">f2"), [], "float16", 4),
+        (np.asfortranarray(X), [], "float32", 4),
+        (X[0], [], "float32", 1),
+        (X.reshape(2, 2, 600), [], "float32", 4),
+        (X.astype(np.float64), ["--dtype", "bfloat16"], "bfloat16", 4),
+    ],
+)
+def test_own_scores(deepselect, alone, saved, flags, dtype, batch):
+    np.save("scores.npy", saved)
+    status, text, _ = deepselect("bench", "--scores", "scores.npy", "--json", *flags)
+    (result,) = json.loads(text)["results"]
+    assert (status, result["dtype"], result["batch"], result["length"]) == (0, dtype, batch, 600)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("", "required"),
+        ("bench --batch 0", "--batch"),
+        ("bench --length 1.5M", "1.5M"),
+        ("bench --dtype int8", "int8"),
+        ("bench --length 100", "only 100"),
+        ("bench --scores missing.npy", "missing.npy"),
+        ("bench --scores text.npy", "numpy.save"),
+        ("bench --scores many.npz", "numpy.save"),
+        ("bench --scores double.npy", "--dtype"),
+        ("bench --scores nan.npy", "NaN in row 1"),
+        ("bench --scores nan.npy --batch 2", "--batch"),
+        ("bench --scores nan.npy --json nan.npy", "overwrite"),
+        ("bench --json nowhere/out.json", "folder"),
+        ("bench --plot out.txt", "image format"),
+        ("info -k 5000", "4096"),
+    ],
+)
+def test_bad_flags_get_one_line(deepselect, tmp_path, arguments, cause):
+    (tmp_path / "text.npy").write_text("1,2,3\n4,5,6\n")
+    np.savez("many.npz", X)
+    np.save("double.npy", X.astype(np.float64))
+    np.save("nan.npy", np.float32([[1], [np.nan]]))
+    status, text, error = deepselect(*arguments.split())
+    assert (status, text, error.count("\n")) == (2, "", 1) and cause in error
+
+
+def test_info_shows_the_plan(deepselect):
+    status, text, _ = deepselect("info", "--batch", "4096", "--length", "128K")
+    assert status == 0 and "numpy" in text and "long_rows: 4096 blocks" in text
+
+
+def test_warmup(deepselect):
+    status, text, error = deepselect("warmup", "--dtype", "bfloat16")
+    assert (
+        (status == 2 and "no GPU" in error)
+        if NO_GPU
+        else (status == 0 and "kernels are ready" in text)
+    )

@@ -1,0 +1,99 @@
+"""The emulator catches what it is there for: each fault planted in the kernels fails a check."""
+
+import shutil
+
+import backends
+import emulator
+import inputs
+import numpy as np
+import pytest
+from conftest import NEEDS_COMPILER
+
+from deepselect_cupy import _kernels
+
+pytestmark = NEEDS_COMPILER
+
+# The file, its text, the faulty text, the path that shows it, and what is reported.
+FAULTS = {
+    "no barrier before the bins are read": (
+        "search.cuh",
+        "ptx::sync_block();\n  if (ptx::thread() < 32)",
+        "if (ptx::thread() < 32)",
+        "registers",
+        "",
+    ),
+    "no barrier after the pick": ("pick.cuh", "ptx::sync_block();", "", "streamed", ""),
+    "no warp barrier in the transpose": ("short_rows.cu", "ptx::sync_warp();", "", "registers", ""),
+    "a barrier for some threads only": (
+        "pick.cuh",
+        "ptx::sync_block();",
+        "if (warp()) ptx::sync_block();",
+        "registers",
+        "deadlock",
+    ),
+    "no wait for the cluster": (
+        "cluster.cuh",
+        "ptx::cluster_wait();",
+        "{}",
+        "registers-cluster-3",
+        "mailbox",
+    ),
+    "no wait for the previous kernel": (
+        "row.cuh",
+        "ptx::await_previous_kernel();",
+        "",
+        "registers",
+        "previous kernel",
+    ),
+    "ties go to the highest column": (
+        "pick.cuh",
+        "1u << ptx::highest_bit(winners & kTieBits)",
+        "winners & kTieBits & (0 - (winners & kTieBits))",
+        "registers",
+        "output_idx",
+    ),
+    "a load past the row": (
+        "row.cuh",
+        "whole_first < whole_last",
+        "whole_first <= whole_last",
+        "streamed",
+        "out of bounds",
+    ),
+    "a store past k": ("output.cuh", "slot < p_.k", "slot <= p_.k", "registers", "out of bounds"),
+    "a candidate past the buffer": (
+        "candidates.cuh",
+        "> p_.capacity",
+        "> p_.capacity + 64",
+        "streamed-tight",
+        "",
+    ),
+}
+
+
+def exercise(sources, how):
+    backend = backends.Emulator(emulator.Device(backends.H100, sources))
+    with backend.planned(how):
+        backend.check(
+            inputs.placed(inputs.every_kind(backends.PATH_COLUMNS + 1, "bfloat16"), 0, 7), 301
+        )
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_planted_fault_is_caught(fault, tmp_path):
+    name, right, wrong, how, report = FAULTS[fault]
+    exercise(_kernels.SOURCES, how)
+    sources = shutil.copytree(_kernels.SOURCES, tmp_path / "cuda_src")
+    text = (sources / name).read_text()
+    assert text.count(right) == 1
+    (sources / name).write_text(text.replace(right, wrong))
+    with pytest.raises((AssertionError, emulator.KernelError), match=report or None):
+        exercise(sources, how)
+
+
+@pytest.mark.parametrize("how", backends.PATHS)
+def test_nan_aborts_by_default_and_names_its_row(how):
+    x = inputs.normal((2, 3, backends.PATH_COLUMNS), "float32")[:, :2]
+    x[1, 1, -1] = np.nan
+    backend = backends.Emulator(emulator.Device(backends.H100))
+    with backend.planned(how), pytest.raises(emulator.KernelError, match="NaN in row 3"):
+        backend.topk(x, 8)

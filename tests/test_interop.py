@@ -1,0 +1,173 @@
+"""Each library's arrays go in without a copy, and the same kind comes out."""
+
+import importlib
+
+import inputs
+import numpy as np
+import pytest
+import reference
+
+import deepselect_cupy as ds
+
+on_both = pytest.mark.parametrize(
+    "on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)], ids=["host", "gpu"]
+)
+
+
+class Bare:
+    """A producer from before DLPack 1.0, with nothing but `__dlpack__`."""
+
+    def __init__(self, array):
+        self._array = array
+
+    def __dlpack__(self, stream=None):
+        return self._array.__dlpack__(stream=stream)
+
+
+class Modern:
+    def __init__(self, array):
+        self.__dlpack_device__, self._array = array.__dlpack_device__, array
+
+    def __dlpack__(self, **options):
+        return self._array.__dlpack__(**options)
+
+
+def native(x, on_gpu):
+    return importlib.import_module("cupy").asarray(x) if on_gpu else x
+
+
+def to_torch(x, on_gpu):
+    torch = pytest.importorskip("torch")
+    if on_gpu and not torch.cuda.is_available():
+        pytest.skip("needs torch with CUDA")
+    tensor = torch.from_numpy(x.view(f"i{x.itemsize}")).view(getattr(torch, x.dtype.name))
+    return tensor.cuda() if on_gpu else tensor
+
+
+def to_jax(x, on_gpu):
+    jax = pytest.importorskip("jax")
+    if on_gpu and jax.default_backend() != "gpu":
+        pytest.skip("needs JAX with CUDA")
+    return jax.device_put(x, jax.devices("gpu" if on_gpu else "cpu")[0])
+
+
+def as_list(array):
+    return (array.get() if hasattr(array, "get") else array).tolist()
+
+
+def assert_right(result, x, k, **options):
+    values, indices = reference.topk(x, k, sorted=True, **options)
+    assert as_list(result.indices) == indices.tolist()
+    assert as_list(result.values) == values.tolist()
+
+
+@on_both
+@pytest.mark.parametrize("dtype", inputs.DTYPES)
+@pytest.mark.parametrize("convert", [native, to_torch, to_jax])
+def test_own_kind_comes_back(convert, dtype, on_gpu):
+    x, end = inputs.normal((3, 5000), dtype), np.array([5000, 7, 900], np.int32)
+    array = convert(x, on_gpu)
+    result = ds.topk(array, 20, sorted=True, end=convert(end, on_gpu))
+    assert_right(result, x, 20, end=end)
+    assert type(result.values) is type(result.indices) is type(array)
+    assert result.values.dtype == array.dtype and result.values.device == array.device
+    assert str(result.indices.dtype).endswith("int32" if convert is to_jax else "int64")
+    assert ds.topk(array, 0).indices.shape == (3, 0)
+    assert ds.topk(array[:0], 4).values.shape == (0, 4)
+
+
+@on_both
+@pytest.mark.parametrize("producer", [Bare, Modern])
+def test_unknown_producer(producer, on_gpu):
+    x = inputs.normal((3, 700), "float32")
+    array = native(x, on_gpu)
+    out = native(np.zeros((3, 5), np.int32), on_gpu)
+    result = ds.topk(producer(array[:, 3:]), 5, sorted=True, output_idx=producer(out))
+    assert type(result.values) is type(array)
+    assert_right(ds.TopK(result.values, out), x[:, 3:], 5)
+    assert_right(ds.topk(producer(array.T), 2, sorted=True), x.T, 2)
+
+
+@on_both
+def test_unknown_producer_of_bfloat16(on_gpu):
+    x = inputs.normal((3, 700), "bfloat16")
+    assert_right(ds.topk(Modern(to_torch(x, on_gpu)), 5, sorted=True), x, 5)
+
+
+def test_a_read_only_capsule_is_no_output():
+    out = np.zeros((1, 1), np.int64)
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="output_idx is read-only"):
+        ds.topk(np.ones((1, 3), np.float32), 1, output_idx=Modern(out))
+
+
+@on_both
+def test_torch_views_parameters_and_dtypes(on_gpu):
+    x = inputs.normal((40, 600), "float32")
+    tensor = to_torch(x, on_gpu)
+    torch = importlib.import_module("torch")
+    result = ds.topk(torch.nn.Parameter(tensor), 5, sorted=True, indices_type=torch.int32)
+    assert_right(result, x, 5)
+    assert result.indices.dtype == torch.int32 and not result.values.requires_grad
+    assert_right(ds.topk(tensor[::3, 1:], 5, sorted=True), x[::3, 1:], 5)
+    assert_right(ds.topk(tensor.T, 5, sorted=True), x.T, 5)
+    for unusable in (tensor.to("meta"), tensor.to_sparse(), torch._neg_view(tensor)):
+        with pytest.raises(ValueError, match="input cannot be used"):
+            ds.topk(unusable, 5)
+
+
+@on_both
+def test_libraries_mix_on_one_device(on_gpu):
+    x, end = inputs.normal((2, 600), "float32"), np.array([10, 300], np.int32)
+    for first, second in (
+        (to_torch, native),
+        (native, to_torch),
+        (to_jax, to_torch),
+        (native, to_jax),
+    ):
+        assert_right(
+            ds.topk(first(x, on_gpu), 5, sorted=True, end=second(end, on_gpu)), x, 5, end=end
+        )
+
+
+@on_both
+def test_what_jax_cannot_do(on_gpu):
+    x = to_jax(inputs.normal((2, 60), "float32"), on_gpu)
+    jax = importlib.import_module("jax")
+    assert ds.topk(x, 2, indices_type=jax.numpy.int32).indices.dtype == np.int32
+    with pytest.raises(ValueError, match="output_idx is read-only"):
+        ds.topk(x, 2, output_idx=to_jax(np.zeros((2, 2), np.int32), on_gpu))
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        ds.topk(x, 2, indices_type="int64")
+    with jax.enable_x64():
+        assert ds.topk(x, 2).indices.dtype == np.int64
+    with pytest.raises((ValueError, TypeError), match=r"input.*[tT]rac"):
+        jax.jit(lambda traced: ds.topk(traced, 2))(x)
+
+
+@pytest.mark.gpu
+def test_devices_do_not_mix():
+    x, end = inputs.normal((2, 60), "float32"), np.array([10, 30])
+    with pytest.raises(ValueError, match=r"end.*the host.*GPU"):
+        ds.topk(native(x, True), 2, end=end)
+    with pytest.raises(ValueError, match=r"end.*GPU.*the host"):
+        ds.topk(x, 2, end=native(end, True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "convert",
+    [native, to_torch, to_jax, lambda *a: Bare(native(*a))],
+    ids=["cupy", "torch", "jax", "bare"],
+)
+def test_the_kernel_reads_the_callers_own_memory(convert, monkeypatch):
+    from deepselect_cupy import _cuda
+
+    array = convert(inputs.normal((4, 3000), "float32"), True)
+    address = importlib.import_module("cupy").from_dlpack(getattr(array, "_array", array)).data.ptr
+    launched = []
+    monkeypatch.setattr(
+        _cuda.gpu(0), "launch", lambda plan, params, stream: launched.append(params)
+    )
+    ds.topk(array, 8)
+    assert [int.from_bytes(params[:8], "little") for params in launched] == [address]
