@@ -67,7 +67,13 @@ SOLO_SUITES = {
         for (dtype, k), (batch, n) in product(
             ((BF16, 512), (F32, 2048)), ((6, M1), (64, K128), (256, K128), (256, M1))
         )
-        for kind in ("normal", "threshold high", "threshold low", "threshold high, ascending")
+        for kind in (
+            "normal",
+            "threshold high",
+            "threshold low",
+            "threshold high, ascending",
+            "threshold low, ascending",
+        )
     ],
     "scale": [
         Cell(dtype, batch, n, k)

@@ -78,14 +78,15 @@ KERNEL(long_rows) {
   u32 sampled_bound = sample.bound(p, row, codec, cluster, block);  // the same in the whole cluster
   u32 bound = sampled_bound;                                        // this block's own, never laxer
   u32 from = row.first;
+  bool looked_ahead = false;
   while (true) {
     from = stream(p, from, raw, bound, sampled_bound - 1, candidates, block);
     const bool done = from >= row.last;
     // Blocks that start together also select together, which would leave the memory idle.
     if (done && has_next(p) && warp() == ptx::threads() / 32 - 1)
       saved().next.prefetch(p.lookahead);
-    const u32 guess =
-        sampled_bound == kAbsent ? 0 : greater(sampled_bound, kGuessSpan) - kGuessSpan;
+    const u32 near = done ? sampled_bound : bound;
+    const u32 guess = near == kAbsent ? 0 : greater(near, kGuessSpan) - kGuessSpan;
     const Cut cut =
         find_cut(candidates, {output.need(), sampled_bound, guess, 0, output.finds_nan(), done},
                  cluster, block);
@@ -93,6 +94,7 @@ KERNEL(long_rows) {
       // Too strict: fewer than k elements passed. Start again with no threshold, which cannot miss.
       sampled_bound = bound = kAbsent;
       from = row.first;
+      looked_ahead = false;
       candidates.clear();
     } else {
       if (done && output.found_nan(cut)) return output.report_nan();
@@ -100,8 +102,14 @@ KERNEL(long_rows) {
       if (done) return output.write(candidates, cut, count, block, cluster);
       // Too lax: the buffer is full. Keep the best k so far, which a later column has to beat.
       // They fill at most k vectors, and the plan leaves room for a whole tile beside those.
+      const bool rising = picked[count / 2] / kPerVector > candidates.count() / 8 * 5;
       candidates.keep(picked, count, block);
       bound = lesser(bound, cut.key);
+      // If the best are mostly the latest, every few tiles would fill the buffer again.
+      if (rising && !looked_ahead) {
+        looked_ahead = true;
+        bound = lesser(bound, certain_bound(p, row, from, cluster, block));
+      }
     }
 #pragma unroll
     for (u32 i = 0; i < kVectors; ++i) raw[i] = Vec{};  // frees the registers during the search

@@ -26,11 +26,53 @@ DEVICE u32 safe_rank(const Params& p, const Row& row, u32 size) {
   return u32(mean + 4 * ptx::square_root(mean)) + 3;
 }
 
-// For long rows: a key that somewhat more than k vectors beat.
-class Sample {
- public:
+// The best key of each of a few vectors, or sets of vectors, in each thread.
+struct BestKeys {
   static constexpr bool kGuesses = false;
 
+  u32 count;
+  u32 keys[kMaxSamples];
+
+  template <class F>
+  DEVICE void each_vector(F f) const {
+#pragma unroll
+    for (u32 i = 0; i < kMaxSamples; ++i) {
+      if (i >= count) break;
+      const u32 words[1] = {keys[i] | ~kAbsent};
+      f(words);
+    }
+  }
+
+  // At least `rank` of the keys are below the result, unless it is kAbsent.
+  DEVICE u32 bound(u32 rank, Cluster& cluster, Block& block) const {
+    const Cut cut = find_cut(*this, {rank, kAbsent, 0, rank / 8, false, false}, cluster, block);
+    return cut.state == Cut::found ? cut.key + 1 : kAbsent;
+  }
+};
+
+// A bound that k of the vectors from `from` to the share's end are sure to beat. It reads them all.
+DEVICE u32 certain_bound(const Params& p, const Row row, u32 from, Cluster& cluster, Block& block) {
+  const Codec codec(p.largest);
+  BestKeys best = {kMaxSamples, {kAbsent, kAbsent, kAbsent, kAbsent}};
+#pragma unroll 1
+  for (u32 place = from + ptx::thread(); place < row.whole_last;
+       place += kMaxSamples * ptx::threads()) {
+    Vec raw[kMaxSamples] = {};
+    const auto each = [&](auto f) {
+#pragma unroll
+      for (u32 i = 0; i < kMaxSamples; ++i) {
+        if (row.is_whole(place + i * ptx::threads())) f(i);
+      }
+    };
+    each([&](u32 i) { raw[i] = ptx::load_vector_once(row.base + (place + i * ptx::threads())); });
+    each([&](u32 i) { best.keys[i] = lesser(best.keys[i], best_key(codec.keys(raw[i]))); });
+  }
+  return best.bound(p.k, cluster, block);
+}
+
+// For long rows: a key that somewhat more than k vectors probably beat.
+class Sample {
+ public:
   static DEVICE void prefetch(const Params& p, const Row& row) {
     each_address(p, row, [](u32, const Vec* address) { ptx::prefetch_vector(address); });
   }
@@ -44,30 +86,21 @@ class Sample {
   // Keys below the result are candidates.
   DEVICE u32 bound(const Params& p, const Row& row, Codec codec, Cluster& cluster, Block& block) {
     if (each_ == 0) return kAbsent;
+    BestKeys best = {each_, {}};
 #pragma unroll
     for (u32 i = 0; i < kMaxSamples; ++i) {
       if (i >= each_) break;
-      best_[i] = best_key(codec.keys(raw_[i])) | ~kAbsent;
+      best.keys[i] = best_key(codec.keys(raw_[i]));
     }
-    const u32 size = each_ * ptx::threads(), rank = lesser(safe_rank(p, row, size), size);
-    return find_cut(*this, {rank, kAbsent, 0, rank / 8, false, false}, cluster, block).key + 1;
-  }
-
-  template <class F>
-  DEVICE void each_vector(F f) const {
-#pragma unroll
-    for (u32 i = 0; i < kMaxSamples; ++i) {
-      if (i >= each_) break;
-      const u32 words[1] = {best_[i]};
-      f(words);
-    }
+    return best.bound(safe_rank(p, row, each_ * ptx::threads()), cluster, block);
   }
 
  private:
   // Calls f(i, address) for this thread's samples, and returns their number.
   template <class F>
   static DEVICE u32 each_address(const Params& p, const Row& row, F f) {
-    if (row.vectors <= p.capacity * p.cluster) return 0;  // all fit, so no threshold is needed
+    // About 2k vectors would pass anyway, and a threshold costs as much as 512 more in each block.
+    if (row.vectors <= 2 * lesser(p.k, row.length) + 512 * p.cluster) return 0;
     const u32 each = lesser(divide_up(row.vectors, p.sample_stride * ptx::threads()), kMaxSamples);
 #pragma unroll
     for (u32 i = 0; i < kMaxSamples; ++i) {
@@ -79,7 +112,6 @@ class Sample {
 
   u32 each_ = 0;
   Vec raw_[kMaxSamples] = {};
-  u32 best_[kMaxSamples] = {};
 };
 
 // For short rows in a cluster, where every round of the search is an exchange: a Search::guess.

@@ -144,10 +144,13 @@ template <class Held>
 DEVICE Cut hold_finals(const Held& held, Cut cut, Search search, Cluster& cluster, Block& block) {
   const u32 total = header().finalists.total, earlier = header().finalists.earlier;
   each_vector_within(held, cut.key, 1 << 16, [&](const auto& words) {
+    u32 count = 0;
+#pragma unroll
+    for (const u32 key : words) count += key - cut.key < 1 << 16;
+    u32* slot = cluster.own_finalists() + ptx::shared_add(&header().finalists.own, count);
 #pragma unroll
     for (const u32 key : words) {
-      if (key - cut.key < 1 << 16)
-        cluster.own_finalists()[ptx::shared_add(&header().finalists.own, 1)] = key;
+      if (key - cut.key < 1 << 16) *slot++ = key;
     }
   });
   ptx::sync_block();

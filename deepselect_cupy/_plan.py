@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 MAX_K = 4096
 VECTOR_BYTES = 16
+CANDIDATE_BYTES = VECTOR_BYTES + 4  # and its place in the row
 ITEM_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4}
 HEADER_BYTES = 2048  # Header in block.cuh, and what long_rows.cu saves behind it
 MAX_SAMPLES = 4  # to a thread: kMaxSamples in sample.cuh
@@ -126,7 +127,7 @@ def build(problem: Problem, tuning: Tuning) -> Plan:
         held_bytes = tile * VECTOR_BYTES if vectors > 2 else 0  # to transpose through
     else:
         held, least = capacity, need + tile
-        held_bytes = round_up(capacity * (VECTOR_BYTES + 4), VECTOR_BYTES)
+        held_bytes = round_up(capacity * CANDIDATE_BYTES, VECTOR_BYTES)
     handles = held * VECTOR_BYTES // ITEM_SIZES[problem.dtype]
     sortable = not problem.by_rank or need <= threads * kernel.sort_items
     if not (held >= least and handles <= 1 << 16 and sortable and threads in range(32, 1025, 32)):

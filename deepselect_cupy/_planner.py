@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 
 from ._plan import (
+    CANDIDATE_BYTES,
     H100,
     MAX_K,
     MAX_SAMPLES,
@@ -28,8 +29,8 @@ from ._plan import (
 _ANY = 1 << 62
 # Up to so many rows: blocks to a row.
 _SHORT_CLUSTERS = ((7, 16), (24, 8), (30, 4), (36, 6), (48, 4), (66, 2), (_ANY, 1))
-# Vectors to a thread, up to so many in a block. The slack admits unaligned rows of round lengths.
-_SHORT_VECTORS = ((1, 256 + 32), (2, 1024 + 32), (4, 2048 + 32))
+# Vectors to a thread, up to so many threads in a block.
+_SHORT_VECTORS = ((1, 256), (2, 512), (4, 512))
 # Up to so many rows: blocks to a row, threads, vectors to a thread.
 _LONG_SHAPES = (
     (7, 16, 1024, 2),
@@ -44,7 +45,8 @@ _LONG_SHAPES = (
 )
 _RESIDENT_THREADS = 1024  # to a multiprocessor, at the kernels' 64 registers
 _MAX_CAPACITY = 8192  # a 16-bit handle must be able to name each of its elements
-_PAIRED_CAPACITY = 4608  # any more, and two blocks leave L1 too small for their loads in flight
+# For a multiprocessor's blocks together. Any more leaves L1 too small for the loads in flight.
+_SHARED_BUDGET = 192 << 10
 _PREFETCH_VECTORS = (18 << 20) // VECTOR_BYTES  # about a third of L2
 
 
@@ -71,26 +73,36 @@ def short_tuning(problem: Problem, limits: Limits, cluster: int, vectors: int) -
 def _short(problem: Problem, limits: Limits) -> Iterator[Tuning]:
     """A tuning for rows in registers, if that is the faster way."""
     (cluster,) = _by_rows(_SHORT_CLUSTERS, problem, limits)
-    # A float32 search has twice the rounds, and so twice the exchanges to pay for.
-    alone = 2048 if problem.dtype == "float32" or cluster < 4 else 1024
+    # A float32 search has more rounds, and so more exchanges to pay for.
+    alone = 3072 if problem.dtype == "float32" else 2304 if cluster < 4 else 1536
     if problem.vectors <= alone:
         cluster = 1
-    while cluster > 1 and problem.vectors < cluster * (alone * 3 // 4 if cluster > 8 else 256):
+    while cluster > 1 and problem.vectors < cluster * (alone // 2 if cluster > 8 else 256):
         cluster //= 2
-    each, blocks = share(problem, cluster), problem.rows * cluster
+    each, rows_each = share(problem, cluster), problem.rows / limits.multiprocessors
     # Whether each block has a multiprocessor to itself. Large clusters cannot use them all.
-    few = blocks <= limits.multiprocessors * (1 if cluster <= 2 else 0.92)
+    few = rows_each * cluster <= (1 if cluster <= 2 else 0.92)
+
     # Streaming pays once a threshold drops most vectors, and sooner where rows overlap its steps.
-    if each > (4096 if few or each <= 4 * problem.need else 2560) + 32:
+    most = 2560 if _streams_in_quarters(problem, limits) or (cluster > 1 and not few) else 4096 + 64
+    if each > max(most, min(3 * problem.need, 6144 if few or cluster == 1 else 4096 + 64)):
         return
+    if each > 4096 and not few and cluster == 1 and limits.max_cluster > 1:
+        cluster, each = 2, share(problem, 2)  # a block of over 512 threads would have no company
+
     # More vectors to a thread mean fewer instructions in all, but longer for each row. Clusters
     # that have to share multiprocessors pack better with smaller blocks.
-    load = each * blocks // limits.multiprocessors
-    size = each if cluster == 1 or few else 2 * each - 256
-    vectors = next((v for v, most in _SHORT_VECTORS if size <= most and load <= 1200 * v), 8)
+    size = each - 64 if few else each if cluster == 1 else 2 * each - 256
+    load = each * cluster * rows_each
+    vectors = next((v for v, most in _SHORT_VECTORS if size <= v * most and load <= 1200 * v), 8)
     while vectors > 1 and each <= 16 * vectors:  # half of a warp would idle
         vectors //= 2
     yield short_tuning(problem, limits, cluster, vectors)
+
+
+def _streams_in_quarters(problem: Problem, limits: Limits) -> bool:
+    """Whether blocks of 256 threads, four to a multiprocessor, have the rows and the room."""
+    return problem.rows > 2 * limits.multiprocessors and problem.need <= 512
 
 
 def _sample_stride(problem: Problem) -> int:
@@ -106,34 +118,34 @@ def _hits(problem: Problem, threads: int) -> int:
 
 
 def long_tuning(
-    problem: Problem, limits: Limits, cluster: int, threads: int, vectors: int, tight: bool = False
+    problem: Problem, limits: Limits, cluster: int, threads: int, vectors: int
 ) -> Tuning:
-    least = problem.need + threads * vectors
-    most = _MAX_CAPACITY if threads == 1024 else _PAIRED_CAPACITY
-    roomy = min(most, max(_hits(problem, threads), least + threads))
-    capacity = round_up(least if tight else max(least, roomy), 4)
     resident = _resident(threads, limits)
     at_once = min(resident, problem.rows * cluster)
     lookahead = min(share(problem, cluster), _PREFETCH_VECTORS // at_once)
-    stride = _sample_stride(problem)
-    return Tuning("long_rows", threads, vectors, cluster, lookahead, capacity, stride, resident)
+    least, stride = round_up(problem.need + threads * vectors, 4), _sample_stride(problem)
+    tight = Tuning("long_rows", threads, vectors, cluster, lookahead, least, stride, resident)
+    budget = min(limits.shared_bytes, _SHARED_BUDGET * threads // _RESIDENT_THREADS)
+    room = least + (budget - build(problem, tight).shared_bytes) // CANDIDATE_BYTES
+    wanted = max(_hits(problem, threads), least + 2 * threads)
+    return tight._replace(capacity=max(least, min(wanted, room, _MAX_CAPACITY) // 4 * 4))
 
 
 def _long(problem: Problem, limits: Limits) -> Iterator[Tuning]:
     """Tunings for streamed rows, from the fastest to the one that needs least shared memory."""
     cluster, threads, vectors = _by_rows(_LONG_SHAPES, problem, limits)
     rows_each = problem.rows / limits.multiprocessors
-    if _hits(problem, threads) > _PAIRED_CAPACITY + 1024:  # no second block would fit beside it
+    if _hits(problem, threads) > 5600:  # more than two blocks have room for
         threads, vectors = 1024, 2
     elif rows_each > 1 and problem.vectors >= 65536:
-        vectors = 2
-        if 2 < rows_each < 8:  # halves the time that a last, thin wave takes
+        if 2 < rows_each < 5:  # halves the time that a last, thin wave takes
             cluster = min(2, limits.max_cluster)
-    elif rows_each > 2 and problem.vectors <= 4096 + 32 and problem.need <= 512:
+        else:
+            vectors = 2
+    elif _streams_in_quarters(problem, limits) and problem.vectors <= 6144:
         threads = 256
     for shape in ((cluster, threads, vectors), (1, threads, vectors), (1, 512, 2), (1, 256, 1)):
-        for tight in (False, True):
-            yield long_tuning(problem, limits, *shape, tight)
+        yield long_tuning(problem, limits, *shape)
 
 
 def tune(problem: Problem, limits: Limits) -> Tuning:

@@ -39,5 +39,6 @@ def test_every_part(kernels, how, dtype, by_rank):
         if how.startswith("streamed"):
             problem = _plan.Problem(dtype, 1, n, k, by_rank)
             plan = _plan.build(problem, PATHS[how](problem))
+            rows = np.concatenate([aligned, np.sort(aligned)])
             for too in ("high", "low"):
-                kernels.check(adversary.mislead(aligned, plan, too), k, sorted=by_rank)
+                kernels.check(adversary.mislead(rows, plan, too), k, sorted=by_rank)

@@ -25,17 +25,15 @@ def _steps(choice, low, high):
 
 def _choice(gpu, dtype, rows, columns, k):
     tuning = _planner.tune(_plan.Problem(dtype, rows, columns, k), GPUS[gpu])
-    sampled = (
-        tuning.capacity
-        and _plan.Problem(dtype, rows, columns, k).vectors > tuning.capacity * tuning.cluster
-    )
-    return tuning.family, tuning.vectors, tuning.cluster, bool(sampled)
+    sampled = _plan.Problem(dtype, rows, columns, k).vectors > 2 * k + 512 * tuning.cluster
+    return tuning.family, tuning.vectors, tuning.cluster, sampled
 
 
 @functools.cache
 def row_steps(gpu, dtype, k):
     return sorted(
-        {
+        {1}
+        | {
             r
             for n in (4096, 65536, 1 << 20)
             for r in _steps(lambda r, n=n: _choice(gpu, dtype, r, n, k), 1, 300)

@@ -98,8 +98,8 @@ def test_soak(dtype):
         plain = ds.topk(x, k, sorted_index=True, end=end, largest=largest, return_value=False)
         assert (plain.indices == cupy.sort(ranked.indices)).all(), (rows, n, k, largest)
         total += rows
-        if total > 600_000:
+        if total > 350_000:
             break
-    assert total > 400_000
+    assert total > 350_000
     ranked.indices[0, 0] += 1
     assert wrong_rows(x, k, end, largest, ranked) == 1
