@@ -31,7 +31,8 @@ class Cluster {
       for (u32 i = 32 * p.cluster + ptx::thread(); i < inbox_vectors(p); i += ptx::threads()) {
         inbox(p, 0)[i] = inbox(p, 1)[i] = Vec{};
       }
-      if (ptx::thread() < kMailboxes) ptx::open_mailbox(&header().mailboxes[ptx::thread()]);
+      if (ptx::thread() == 0)
+        for_each(header().mailboxes, [](u64& box) { ptx::open_mailbox(&box); });
       ptx::cluster_arrive();
     }
   }

@@ -94,8 +94,7 @@ class Filter {
 
   DEVICE bool passes(const Vec& drafts) const {
     u32 least = width_;
-#pragma unroll
-    for (const u32 word : drafts.word) least = min_keys(add_keys(word, rebase_), least);
+    for_each(drafts.word, [&](u32 word) { least = min_keys(add_keys(word, rebase_), least); });
     return least != width_;
   }
 

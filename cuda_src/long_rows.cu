@@ -75,8 +75,8 @@ KERNEL(long_rows) {
   Cluster cluster(p);
   Candidates candidates(p, row);
   u16* picked = shared_at<u16>(p.picked_at);
-  u32 sampled_bound = sample.bound(p, row, codec, cluster, block);  // the same in the whole cluster
-  u32 bound = sampled_bound;                                        // this block's own, never laxer
+  u32 sampled_bound = sample.bound(p, row, codec);  // the same in the whole cluster
+  u32 bound = sampled_bound;                        // this block's own, never laxer
   u32 from = row.first;
   bool looked_ahead = false;
   while (true) {
@@ -108,7 +108,7 @@ KERNEL(long_rows) {
       // If the best are mostly the latest, every few tiles would fill the buffer again.
       if (rising && !looked_ahead) {
         looked_ahead = true;
-        bound = lesser(bound, certain_bound(p, row, from, cluster, block));
+        bound = lesser(bound, certain_bound(p, row, from));
       }
     }
 #pragma unroll

@@ -3,6 +3,7 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
+#define COLD __device__ __noinline__  // rarely run, and kept out of its caller's registers
 #define KERNEL(name) \
   extern "C" __global__ void __launch_bounds__(1024, 1) name(const __grid_constant__ Params p)
 

@@ -19,11 +19,10 @@ DEVICE const Vec* sampled(const Row& row, u32 index, u32 size) {
   return row.base + ((1 + ptx::multiply_high(place, row.vectors / kRun - 2)) * kRun + index % kRun);
 }
 
-// More than a sample of `size` is likely to hold of the row's k best vectors: the mean, plus four
-// deviations, plus 3 for when the mean is small.
-DEVICE u32 safe_rank(const Params& p, const Row& row, u32 size) {
+// How many of the row's k best vectors a sample of `size` holds: the mean, plus some deviations.
+DEVICE u32 expected_rank(const Params& p, const Row& row, u32 size, float deviations) {
   const float mean = ptx::divide(float(p.k * size), float(row.vectors));
-  return u32(mean + 4 * ptx::square_root(mean)) + 3;
+  return u32(mean + deviations * ptx::square_root(mean));
 }
 
 // The best key of each of a few vectors, or sets of vectors, in each thread.
@@ -44,14 +43,17 @@ struct BestKeys {
   }
 
   // At least `rank` of the keys are below the result, unless it is kAbsent.
-  DEVICE u32 bound(u32 rank, Cluster& cluster, Block& block) const {
+  DEVICE u32 bound(const Params& p, u32 rank) const {
+    Cluster cluster(p);  // a search of one block's keys uses neither
+    Block block;
     const Cut cut = find_cut(*this, {rank, kAbsent, 0, rank / 8, false, false}, cluster, block);
     return cut.state == Cut::found ? cut.key + 1 : kAbsent;
   }
 };
 
 // A bound that k of the vectors from `from` to the share's end are sure to beat. It reads them all.
-DEVICE u32 certain_bound(const Params& p, const Row row, u32 from, Cluster& cluster, Block& block) {
+COLD u32 certain_bound(const Params& p, const Row& saved_row, u32 from) {
+  const Row row = saved_row;
   const Codec codec(p.largest);
   BestKeys best = {kMaxSamples, {kAbsent, kAbsent, kAbsent, kAbsent}};
 #pragma unroll 1
@@ -67,7 +69,7 @@ DEVICE u32 certain_bound(const Params& p, const Row row, u32 from, Cluster& clus
     each([&](u32 i) { raw[i] = ptx::load_vector_once(row.base + (place + i * ptx::threads())); });
     each([&](u32 i) { best.keys[i] = lesser(best.keys[i], best_key(codec.keys(raw[i]))); });
   }
-  return best.bound(p.k, cluster, block);
+  return best.bound(p, p.k);
 }
 
 // For long rows: a key that somewhat more than k vectors probably beat.
@@ -84,7 +86,7 @@ class Sample {
   }
 
   // Keys below the result are candidates.
-  DEVICE u32 bound(const Params& p, const Row& row, Codec codec, Cluster& cluster, Block& block) {
+  DEVICE u32 bound(const Params& p, const Row& row, Codec codec) const {
     if (each_ == 0) return kAbsent;
     BestKeys best = {each_, {}};
 #pragma unroll
@@ -92,7 +94,8 @@ class Sample {
       if (i >= each_) break;
       best.keys[i] = best_key(codec.keys(raw_[i]));
     }
-    return best.bound(safe_rank(p, row, each_ * ptx::threads()), cluster, block);
+    // A miss costs a second read. The 3 is for small means, whose tails are longer.
+    return best.bound(p, expected_rank(p, row, each_ * ptx::threads(), 4) + 3);
   }
 
  private:
@@ -137,14 +140,12 @@ class Probe {
   // A span that starts a little ahead of the best key seen, if it holds enough of the sample.
   DEVICE u32 guess(const Params& p, const Row& row) const {
     if (!active_) return 0;
-    const u32 enough = safe_rank(p, row, kSize);
+    const u32 enough = expected_rank(p, row, kSize, 1) + 2;  // a miss costs just a round
     const Vec keys = header().probe[lane()];
     u32 best = kAbsent, inside = 0;
-#pragma unroll
-    for (const u32 key : keys.word) best = lesser(best, key);
+    for_each(keys.word, [&](u32 key) { best = lesser(best, key); });
     const u32 start = ptx::warp_min(best) - kGuessSpan * 3 / 8;
-#pragma unroll
-    for (const u32 key : keys.word) inside += key - start < kGuessSpan;
+    for_each(keys.word, [&](u32 key) { inside += key - start < kGuessSpan; });
     return ptx::warp_sum(inside) >= enough && start <= kAbsent - kGuessSpan ? start : 0;
   }
 

@@ -96,8 +96,7 @@ template <class Held, class F>
 DEVICE void each_vector_within(const Held& held, u32 base, u32 width, F f) {
   held.each_vector([&](const auto& words) {
     u32 least = width;
-#pragma unroll
-    for (const u32 word : words) least = distances(word, base, least);
+    for_each(words, [&](u32 word) { least = distances(word, base, least); });
     if (least < width) f(words);
   });
 }
@@ -105,8 +104,7 @@ DEVICE void each_vector_within(const Held& held, u32 base, u32 width, F f) {
 template <class Held>
 DEVICE void count_round(const Held& held, u32 base, u32 shift) {
   const auto count = [&](const auto& words) {
-#pragma unroll
-    for (const u32 word : words) count_from(base, shift, word);
+    for_each(words, [&](u32 word) { count_from(base, shift, word); });
   };
   // From the third byte on, few vectors have any key in the range.
   if (kKeyBits == 32 && shift < 16) return each_vector_within(held, base, kBins << shift, count);
@@ -145,13 +143,11 @@ DEVICE Cut hold_finals(const Held& held, Cut cut, Search search, Cluster& cluste
   const u32 total = header().finalists.total, earlier = header().finalists.earlier;
   each_vector_within(held, cut.key, 1 << 16, [&](const auto& words) {
     u32 count = 0;
-#pragma unroll
-    for (const u32 key : words) count += key - cut.key < 1 << 16;
+    for_each(words, [&](u32 key) { count += key - cut.key < 1 << 16; });
     u32* slot = cluster.own_finalists() + ptx::shared_add(&header().finalists.own, count);
-#pragma unroll
-    for (const u32 key : words) {
+    for_each(words, [&](u32 key) {
       if (key - cut.key < 1 << 16) *slot++ = key;
-    }
+    });
   });
   ptx::sync_block();
   const FinalistKeys all = {cluster.share_finalists(header().finalists.own, earlier, total), total};
@@ -184,11 +180,10 @@ DEVICE Cut find_cut(const Held& held, const Search& search, Cluster& cluster, Bl
   u32 best = ~0u;
   const auto count_first = [&](auto count) {
     held.each_vector([&](const auto& words) {
-#pragma unroll
-      for (const u32 word : words) {
+      for_each(words, [&](u32 word) {
         count(word);
         best = min_keys(best, word);
-      }
+      });
     });
   };
 

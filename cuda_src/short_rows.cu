@@ -34,11 +34,9 @@ class Registers {
       for (u32 i = 0; i < kVectors; ++i) keys_[i] = *staged(kVectors * lane() + i);
     }
     guess_ = probe.guess(p, row);
-#pragma unroll
-    for (Vec& vector : keys_) vector = codec.draft(vector);
+    for_each(keys_, [&](Vec& vector) { vector = codec.draft(vector); });
     row.complete(keys_, from, 1);
-#pragma unroll
-    for (Vec& vector : keys_) vector = each_word(vector, Codec::finish);
+    for_each(keys_, [&](Vec& vector) { vector = each_word(vector, Codec::finish); });
   }
 
   template <class F>

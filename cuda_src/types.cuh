@@ -26,3 +26,10 @@ DEVICE constexpr T greater(T a, T b) {
 }
 
 DEVICE constexpr u32 divide_up(u32 a, u32 b) { return (a + b - 1) / b; }
+
+// A range-for is not always unrolled, and then moves its array from registers to local memory.
+template <class T, u32 kCount, class F>
+DEVICE void for_each(T (&array)[kCount], F f) {
+#pragma unroll
+  for (u32 i = 0; i < kCount; ++i) f(array[i]);
+}

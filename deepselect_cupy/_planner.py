@@ -127,7 +127,7 @@ def long_tuning(
     tight = Tuning("long_rows", threads, vectors, cluster, lookahead, least, stride, resident)
     budget = min(limits.shared_bytes, _SHARED_BUDGET * threads // _RESIDENT_THREADS)
     room = least + (budget - build(problem, tight).shared_bytes) // CANDIDATE_BYTES
-    wanted = max(_hits(problem, threads), least + 2 * threads)
+    wanted = max(_hits(problem, threads), least + threads)
     return tight._replace(capacity=max(least, min(wanted, room, _MAX_CAPACITY) // 4 * 4))
 
 

@@ -46,6 +46,7 @@ def _long(vectors, cluster, spare):
 PATHS = {
     "registers": _short(8, 1),
     "registers-cluster-3": _short(4, 3),
+    "registers-cluster-8": _short(1, 8),
     "registers-cluster-16": _short(2, 16),
     "streamed": _long(4, 1, 400),
     "streamed-cluster": _long(2, 2, 400),

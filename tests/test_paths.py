@@ -14,16 +14,7 @@ from deepselect_cupy import _plan
 @pytest.mark.parametrize("by_rank", [False, True])
 def test_every_part(kernels, how, dtype, by_rank):
     n, k = PATH_COLUMNS, 301
-    kinds = (
-        "normal",
-        "few values",
-        "ascending",
-        "heavy tail",
-        "normal",
-        "normal",
-        "normal",
-        "normal",
-    )
+    kinds = ["few values", "ascending", "heavy tail"] + ["normal"] * 5
     x = np.stack([inputs.row(kind, n + 1, dtype) for kind in kinds])
     x[4, -1] = np.nan
     end = np.array([n + 1] * 5 + [0, 100, n + 1])

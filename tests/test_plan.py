@@ -1,6 +1,7 @@
 """The planner and the compiler, for GPUs that need not be here."""
 
 import itertools
+import re
 import shutil
 
 import pytest
@@ -51,18 +52,23 @@ def test_k_beyond_the_kernels_is_a_clear_error():
 @pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("family", _kernels.CODE)
 def test_nvrtc_compiles(gpu, family):
-    nvrtc = pytest.importorskip("cupy.cuda.nvrtc")
+    nvrtc = pytest.importorskip("cupy").cuda.nvrtc
     clustered = GPUS[gpu].max_cluster > 1
     for kernel in (
         Kernel(family, "bfloat16", 4, False, False, False),
         Kernel(family, "float16", 1, clustered, False, True),
-        Kernel(family, "float32", 2, clustered, True, False),
+        Kernel(family, "float32", 4, clustered, True, False),
     ):
         program = nvrtc.createProgram(_kernels.CODE[family], f"{family}.cu", [], [])
+        as_cupy = (f"-arch={gpu}", "-ftz=true", "-default-device")
+        options = [*_kernels.options(kernel), *as_cupy, "--ptxas-options=-v"]
         try:
-            nvrtc.compileProgram(program, [*_kernels.options(kernel), f"-arch={gpu}"])
+            nvrtc.compileProgram(program, options)
         finally:
-            assert nvrtc.getProgramLog(program).strip("\0 \n") == ""
+            print(log := nvrtc.getProgramLog(program))
+        assert "warning" not in log
+        if gpu == "sm_90":  # an array of keys in local memory would halve the speed
+            assert int(re.search(r"(\d+) bytes stack frame", log)[1]) <= 64
         assert family.encode() in nvrtc.getCUBIN(program)
         nvrtc.destroyProgram(program)
 

@@ -4,6 +4,7 @@
 #include "machine.h"
 
 #define DEVICE inline
+#define COLD inline
 #define KERNEL(name)                                                                    \
   static void name(const Params& p);                                                    \
   extern "C" __attribute__((visibility("default"))) void kernel(const Params* params) { \

@@ -1,0 +1,142 @@
+"""Rewrites the tables of docs/performance.md, and its plot, from compare.py's figures.
+
+python -m benchmarks.report FIGURES.json
+"""
+
+import json
+import re
+import statistics
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from deepselect_cupy._cli import report
+from deepselect_cupy._plan import ITEM_SIZES
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+_PEERS = {
+    "sglang": "SGLang",
+    "deepselect": "DeepSelect",
+    "flashinfer": "FlashInfer",
+    "torch": "torch",
+}
+Result = dict[str, Any]
+
+
+def _table(head: list[str], rows: Iterable[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
+
+
+def _name(r: Result) -> str:
+    extras = "".join(f", {word}" for word in (r["kind"], r["option"]) if word not in ("", "normal"))
+    return f"{r['dtype']} {r['batch']} x {r['length']}, k={r['k']}{extras}"
+
+
+def _time(span: float | None) -> str:
+    return "-" if span is None else f"{span:.1f}" if span < 100 else f"{span:.0f}"
+
+
+def _ratio(r: Result) -> float:
+    return float(min(r["peers"].values()) / r["ours"])
+
+
+def _peer_times(r: Result) -> dict[str, float | None]:
+    return {
+        label: min(
+            (span for peer, span in r["peers"].items() if peer.startswith(name)), default=None
+        )
+        for name, label in _PEERS.items()
+    }
+
+
+def _against_peers(results: list[Result]) -> str:
+    rows = (
+        [
+            _name(r),
+            *map(_time, (r["ours"], r["floor"], *_peer_times(r).values())),
+            f"{_ratio(r):.2f}",
+        ]
+        for r in results
+    )
+    return _table(["Cell", "Ours", "Floor", *_PEERS.values(), "Ratio"], rows)
+
+
+def _alone(results: list[Result]) -> str:
+    rows = (
+        [_name(r), _time(r["ours"]), _time(r["floor"]), f"{r['floor'] / r['ours']:.1%}"]
+        for r in results
+    )
+    return _table(["Cell", "Ours", "Floor", "Share of floor"], rows)
+
+
+def _misleading(results: list[Result]) -> str:
+    kinds = list(dict.fromkeys(r["kind"] for r in results))
+    groups = (results[i : i + len(kinds)] for i in range(0, len(results), len(kinds)))
+    rows = (
+        [_name(a), _time(a["ours"]), *(f"{r['ours'] / a['ours']:.1f}x" for r in rest)]
+        for a, *rest in groups
+    )
+    return _table(["Cell", *map(str.capitalize, kinds)], rows)
+
+
+def _summary(suites: dict[str, list[Result]]) -> str:
+    def against(results: list[Result], peer: str) -> str:
+        if not all(peer in r["peers"] for r in results):
+            return "-"
+        return f"{statistics.geometric_mean(r['peers'][peer] / r['ours'] for r in results):.2f}"
+
+    rows = (
+        [f"`{name}`", str(len(results)), f"{statistics.geometric_mean(map(_ratio, results)):.2f}"]
+        + [
+            f"{min(map(_ratio, results)):.2f}",
+            against(results, "deepselect"),
+            against(results, "torch"),
+        ]
+        for name, results in suites.items()
+    )
+    return _table(
+        ["Suite", "Cells", "Fastest peer, mean", "Worst cell", "DeepSelect", "torch"], rows
+    )
+
+
+def _for_plot(workload: str, r: Result) -> Result:
+    size = r["batch"] * r["length"] * ITEM_SIZES[r["dtype"]]
+    return r | {
+        "workload": workload,
+        "microseconds": r["ours"],
+        "gigabytes_per_second": size / r["ours"] / 1e3,
+        "floor_microseconds": r["floor"],
+        "rival_microseconds": _peer_times(r),
+    }
+
+
+def main() -> None:
+    figures = json.loads(Path(sys.argv[1]).read_text())
+    suites: dict[str, list[Result]] = figures["suites"]
+    compared = {name: results for name, results in suites.items() if results[0]["peers"]}
+    lost = [
+        r for name, results in compared.items() if name != "host" for r in results if _ratio(r) < 1
+    ]
+    tables = {
+        name: (_against_peers if name in compared else _alone)(results)
+        for name, results in suites.items()
+    }
+    tables |= {
+        "summary": _summary(compared),
+        "lost": _against_peers(lost),
+        "misleading": _misleading(suites["misleading"]),
+        "versions": f"{figures['gpu']}; "
+        + ", ".join(map(" ".join, figures["versions"].items()))
+        + ".",
+    }
+    page = DOCS / "performance.md"
+    marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+    page.write_text(marked.sub(lambda m: f"{m[1]}\n{tables[m[2]]}\n\n{m[3]}", page.read_text()))
+    shown = [("indexer", r) for r in suites["indexer"] if r["k"] == 512 and r["length"] >= 16384]
+    shown += [("sampling", r) for r in suites["sampling"]]
+    report.plot([_for_plot(*cell) for cell in shown], figures["gpu"], DOCS / "bandwidth.png")
+
+
+if __name__ == "__main__":
+    main()
