@@ -86,15 +86,12 @@ def _summary(suites: dict[str, list[Result]]) -> str:
             return "-"
         return f"{statistics.geometric_mean(r['peers'][peer] / r['ours'] for r in results):.2f}"
 
-    rows = (
-        [f"`{name}`", str(len(results)), f"{statistics.geometric_mean(map(_ratio, results)):.2f}"]
-        + [
-            f"{min(map(_ratio, results)):.2f}",
-            against(results, "deepselect"),
-            against(results, "torch"),
-        ]
-        for name, results in suites.items()
-    )
+    rows = []
+    for name, results in suites.items():
+        ratios = [_ratio(r) for r in results]
+        best = [f"{statistics.geometric_mean(ratios):.2f}", f"{min(ratios):.2f}"]
+        named = [against(results, peer) for peer in ("deepselect", "torch")]
+        rows.append([f"`{name}`", str(len(results)), *best, *named])
     return _table(
         ["Suite", "Cells", "Fastest peer, mean", "Worst cell", "DeepSelect", "torch"], rows
     )
