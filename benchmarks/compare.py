@@ -141,8 +141,10 @@ def _run(suite: str) -> list[dict[str, Any]]:
     results = []
     for cell in (SUITES | SOLO_SUITES)[suite]:
         results.append(_measure(cell, suite in SUITES))
+        freed = torch.cuda.memory_reserved()
         torch.cuda.empty_cache()
         cupy.get_default_memory_pool().free_all_blocks()
+        time.sleep(freed / 2e10)  # right after gigabytes are freed, a cell runs a fifth slower
     return results
 
 
