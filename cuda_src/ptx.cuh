@@ -66,6 +66,8 @@ DEVICE u32 highest_bit(u32 x) {
   return x;
 }
 
+DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
+DEVICE float absolute(float x) { return fabsf(x); }
 DEVICE float divide(float a, float b) { return __fdividef(a, b); }
 
 DEVICE float square_root(float x) {

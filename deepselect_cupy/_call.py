@@ -1,6 +1,8 @@
 """Checks a `topk` call as a whole. A call like an earlier one costs a single cache lookup."""
 
 import functools
+import inspect
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,13 @@ from ._request import Operands, Request
 INT32_MAX = 2**31 - 1
 _INDEX_MAX = {"int32": INT32_MAX, "int64": 2**63 - 1}
 NAMES = Operands._fields
+NO_VALUE = -math.inf
+
+
+def check_apart(name: str, output: np.ndarray, other_name: str, other: np.ndarray) -> None:
+    """An output may interleave with the call's other arrays, but share no byte with them."""
+    if np.shares_memory(output, other):
+        raise ValueError(f"{name} overlaps {other_name}; it must have memory of its own")
 
 
 class Call(NamedTuple):
@@ -26,20 +35,17 @@ class Call(NamedTuple):
     neighbours: tuple[tuple[int, int, int, int], ...]
 
     def check_apart(self, layouts: list[Any], addresses: list[int]) -> None:
-        """An output may interleave with the call's other arrays, but share no byte with them."""
         for output, other, least, most in self.neighbours:
-            if least < addresses[other] - addresses[output] < most and np.shares_memory(
-                layouts[output].numpy(addresses[output]), layouts[other].numpy(addresses[other])
-            ):
-                raise ValueError(
-                    f"{NAMES[output]} overlaps {NAMES[other]}; it must have memory of its own"
-                )
+            if least < addresses[other] - addresses[output] < most:
+                ours, theirs = (layouts[i].numpy(addresses[i]) for i in (output, other))
+                check_apart(NAMES[output], ours, NAMES[other], theirs)
 
 
 def _call(
     library: Library,
     has_int64: bool,
     layouts: tuple[Any, ...],
+    _fill_text: str | None,  # -0.0 equals 0.0, so its text has to tell their calls apart
     topk: Any,
     sorted: Any,
     sorted_index: Any,
@@ -51,7 +57,6 @@ def _call(
     largest: Any,
     nan_rank: Any,
     page_size: Any,
-    _zero_fill: str | None,  # -0.0 equals 0.0, so its text has to tell their calls apart
 ) -> Call:
     source, indices, values, *per_row, table = layouts
     check.array("input", source, FLOATS)
@@ -120,12 +125,15 @@ def _call(
 
 
 _cached = functools.lru_cache(maxsize=4096, typed=True)(_call)
+SCALARS = tuple(inspect.signature(_call).parameters)[4:]
+_FILL = SCALARS.index("value_oob_fill_value")
 
 
-def checked(library: Library, layouts: tuple[Layout | None, ...], options: tuple[Any, ...]) -> Call:
-    """`options` are the arguments of `_call` from `topk` on."""
+def checked(library: Library, layouts: tuple[Layout | None, ...], scalars: tuple[Any, ...]) -> Call:
+    """`scalars` are the arguments named in SCALARS."""
+    fill = None if scalars[_FILL] is NO_VALUE else repr(scalars[_FILL])
     try:
-        return _cached(library, library.has_int64(), layouts, *options)
+        return _cached(library, library.has_int64(), layouts, fill, *scalars)
     except TypeError:
         pass  # perhaps just an unhashable argument, which the checks can name
-    return _call(library, library.has_int64(), layouts, *options)
+    return _call(library, library.has_int64(), layouts, fill, *scalars)

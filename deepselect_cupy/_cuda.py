@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from . import _kernels, _params
-from ._plan import Kernel, Limits, Plan
+from . import _kernels
+from ._plan import Kernel, Launch, Limits, ScoreKernel
 
 _missing: ImportError | None = None
 try:
@@ -21,7 +21,7 @@ else:
     # Each compiles when it is first used, or comes from CuPy's disk cache.
     _MODULES = {
         kernel: cupy.RawModule(code=_kernels.CODE[kernel.family], options=_kernels.options(kernel))
-        for kernel in _kernels.specialisations()
+        for kernel in _kernels.every_kernel()
     }
 
 
@@ -62,7 +62,7 @@ class _Argument(threading.local):
     """Room for one launch's parameters. The driver copies them before the launch call returns."""
 
     def __init__(self) -> None:
-        buffer = ctypes.create_string_buffer(_params.SIZE)
+        buffer = ctypes.create_string_buffer(_kernels.MOST_PARAMS_BYTES)
         self._list = ctypes.c_void_p(ctypes.addressof(buffer))
         self.room = buffer, ctypes.addressof(self._list)
 
@@ -84,7 +84,7 @@ class Gpu:
             capability, multiprocessors, properties["sharedMemPerBlockOptin"], max_cluster
         )
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(ordinal))
-        self._functions: dict[Kernel, tuple[Any, Any]] = {}
+        self._functions: dict[Kernel | ScoreKernel, tuple[Any, Any]] = {}
         self._prepared = functools.lru_cache(maxsize=4096)(self._prepare)
         self._holder = ThreadPoolExecutor(1, "deepselect_cupy", self._start_holder)
 
@@ -96,7 +96,7 @@ class Gpu:
         finally:
             driver.cuCtxPopCurrent()
 
-    def function(self, kernel: Kernel) -> Any:
+    def function(self, kernel: Kernel | ScoreKernel) -> Any:
         """Compiles on first use. Racing threads may each compile; all then share one result."""
         if kernel not in self._functions:
             with self._current():
@@ -112,13 +112,13 @@ class Gpu:
             self._functions.setdefault(kernel, (function, compiled))
         return self._functions[kernel][0]
 
-    def _prepare(self, plan: Plan, stream: int) -> tuple[Any, Any]:
+    def _prepare(self, plan: Launch, stream: int) -> tuple[Any, Any]:
         names, attributes = driver.CUlaunchAttributeID, []
         if plan.kernel.clustered:
             cluster = driver.CUlaunchAttribute()
             cluster.id = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
             size = cluster.value.clusterDim
-            size.x, size.y, size.z = plan.geometry.cluster, 1, 1
+            size.x, size.y, size.z = plan.cluster, 1, 1
             attributes.append(cluster)
         if self.limits.capability >= 90:
             overlap = driver.CUlaunchAttribute()
@@ -132,7 +132,7 @@ class Gpu:
         config.attrs, config.numAttrs = attributes, len(attributes)
         return config, self.function(plan.kernel)
 
-    def launch(self, plan: Plan, params: bytes, stream: int) -> None:
+    def launch(self, plan: Launch, params: bytes, stream: int) -> None:
         if driver.cuCtxGetCurrent()[1] != self._context:
             with self._current():
                 return self.launch(plan, params, stream)
@@ -142,11 +142,47 @@ class Gpu:
         if (result := driver.cuLaunchKernelEx(config, function, address, 0))[0]:
             _checked(result)
 
+    def tensor_map(
+        self, address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
+    ) -> bytes:
+        """Describes bytes to the copy engine, innermost axis first, in swizzled boxes."""
+        with self._current():
+            made = _checked(
+                driver.cuTensorMapEncodeTiled(
+                    driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                    len(sizes),
+                    address,
+                    [driver.cuuint64_t(size) for size in sizes],
+                    [driver.cuuint64_t(stride) for stride in strides],
+                    [driver.cuuint32_t(size) for size in box],
+                    [driver.cuuint32_t(1) for _ in box],
+                    driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                    driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+                    driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                    driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+                )
+            )
+        return ctypes.string_at(made.getPtr(), 128)
+
+    def is_capturing(self, stream: int) -> bool:
+        with self._current():
+            return bool(_checked(driver.cuStreamIsCapturing(stream)))
+
+    @contextlib.contextmanager
+    def graph_memory(self, size: int, stream: int) -> Iterator[int]:
+        """Memory that belongs to the graph being captured, for the work enqueued in the block."""
+        with self._current():
+            address = _checked(driver.cuMemAllocAsync(size, stream))
+            try:
+                yield int(address)
+            finally:
+                _checked(driver.cuMemFreeAsync(address, stream))
+
     def hold(self, memory: object, stream: int) -> None:
         """Keeps `memory` alive until the work now on `stream` is done, without waiting for it."""
+        if self.is_capturing(stream):
+            return  # a graph's arrays must outlive it in any case
         with self._current():
-            if _checked(driver.cuStreamIsCapturing(stream)):
-                return  # a graph's arrays must outlive it in any case
             flags = driver.CUevent_flags
             done = _checked(
                 driver.cuEventCreate(flags.CU_EVENT_DISABLE_TIMING | flags.CU_EVENT_BLOCKING_SYNC)

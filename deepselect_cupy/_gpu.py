@@ -11,7 +11,7 @@ from ._request import Request, batches
 class Device(Protocol):
     limits: _plan.Limits
 
-    def launch(self, plan: _plan.Plan, params: bytes, stream: int) -> None: ...
+    def launch(self, plan: _plan.Launch, params: bytes, stream: int) -> None: ...
 
 
 @functools.lru_cache(maxsize=4096)
@@ -19,7 +19,7 @@ def _launches(
     request: Request, limits: _plan.Limits, misalignment: int
 ) -> list[tuple[_plan.Plan, tuple[int, ...] | None, bytes]]:
     launches = []
-    for batch in batches(request.operands):
+    for batch in batches(request):
         source = batch.operands.input
         rows, columns = source.shape
         aligned = not ((misalignment + batch.offsets[0]) | source.strides[0]) % _plan.VECTOR_BYTES

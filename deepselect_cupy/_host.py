@@ -56,7 +56,7 @@ class _Block:
 
 
 def _blocks(request: Request, addresses: list[int]) -> Iterator[_Block]:
-    for batch in batches(request.operands):
+    for batch in batches(request):
         places = zip(batch.operands, addresses, batch.offsets, strict=True)
         arrays = [
             layout.numpy(address + offset) if layout else None for layout, address, offset in places

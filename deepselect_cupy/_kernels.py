@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import _params
-from ._plan import HEADER_BYTES, ITEM_SIZES, Kernel
+from . import _gpu_scores, _params, _score_plan
+from ._plan import HEADER_BYTES, ITEM_SIZES, Kernel, ScoreKernel
 
 # A wheel holds the sources inside the package, and a checkout beside it.
 _PACKAGE = Path(__file__).resolve().parent
@@ -22,7 +22,8 @@ def digest(folder: Path) -> str:
 
 
 _DIGEST = digest(SOURCES)
-CODE = {family: (SOURCES / f"{family}.cu").read_text() for family in _VECTORS}
+CODE = {path.stem: path.read_text() for path in sorted(SOURCES.glob("*.cu"))}
+MOST_PARAMS_BYTES = max(_params.SIZE, _gpu_scores.PARAMS.size)
 
 
 def specialisations() -> Iterator[Kernel]:
@@ -32,7 +33,26 @@ def specialisations() -> Iterator[Kernel]:
                 yield Kernel(family, dtype, vectors, clustered, by_rank, nan_last)
 
 
-def defines(kernel: Kernel) -> tuple[str, ...]:
+def scorers() -> Iterator[ScoreKernel]:
+    for operand_bytes in (1, 2):
+        yield ScoreKernel("plain_scores", operand_bytes)
+        for heads, groups in itertools.product(_score_plan.TENSOR_HEADS, (1, 3)):
+            yield ScoreKernel("tensor_scores", operand_bytes, heads, groups)
+
+
+def every_kernel() -> list[Kernel | ScoreKernel]:
+    return [*specialisations(), *scorers()]
+
+
+def defines(kernel: Kernel | ScoreKernel) -> tuple[str, ...]:
+    if isinstance(kernel, ScoreKernel):
+        return (
+            f"-DOPERAND_BYTES={kernel.operand_bytes}",
+            f"-DHEADS={kernel.heads}",
+            f"-DGROUPS={kernel.groups}",
+            f"-DPARAMS_BYTES={_gpu_scores.PARAMS.size}",
+            f"-DSHARED_BYTES={_score_plan.tensor_shared_bytes(kernel)}",
+        )
     return (
         f"-DDTYPE={kernel.dtype}",
         f"-DVECTORS={kernel.vectors}",
@@ -45,5 +65,6 @@ def defines(kernel: Kernel) -> tuple[str, ...]:
     )
 
 
-def options(kernel: Kernel) -> tuple[str, ...]:
-    return ("-std=c++17", f"-I{SOURCES}", f"-DSOURCES_{_DIGEST}", *defines(kernel))
+def options(kernel: Kernel | ScoreKernel) -> tuple[str, ...]:
+    target = ("-arch=sm_90a",) if kernel.family == "tensor_scores" else ()
+    return ("-std=c++17", f"-I{SOURCES}", f"-DSOURCES_{_DIGEST}", *defines(kernel), *target)

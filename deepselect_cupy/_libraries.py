@@ -28,6 +28,7 @@ class Library:
 
     # Whether it has a current stream, and reuses freed memory only in that stream's order.
     has_streams = False
+    knows_graphs = False  # whether its allocator keeps a captured graph's memory for that graph
 
     def device(self, array: Any) -> int:
         return _dlpack.device_of(array)
@@ -77,6 +78,16 @@ class Library:
             ).copy()
         return bits.data.ptr, bits
 
+    @contextlib.contextmanager
+    def scratch(self, size: int, device: int, stream: int | None) -> Iterator[int]:
+        """The address of memory for the work that the block enqueues on the current stream."""
+        if stream is not None and not self.knows_graphs and _cuda.gpu(device).is_capturing(stream):
+            with _cuda.gpu(device).graph_memory(max(size, 1), stream) as address:
+                yield address
+        else:
+            address, _memory = self.allocator(Layout.contiguous((size,), "uint8", device))()
+            yield address
+
     def result(self, made: Any, like: Any) -> Any:
         """What the caller gets for an array from `allocator`."""
         return made
@@ -123,7 +134,7 @@ def _torch_layout(shape: Shape, strides: Shape, dtype: Any, device: int) -> Layo
 class _Torch(Library):
     """Reads the fields that DLPack would export: that is faster, and allows `requires_grad`."""
 
-    has_streams = True
+    has_streams = knows_graphs = True
 
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]

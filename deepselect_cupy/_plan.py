@@ -95,12 +95,30 @@ class Geometry(NamedTuple):
     counters_at: int
 
 
+class ScoreKernel(NamedTuple):
+    """One specialisation of an indexer's scorer."""
+
+    family: str
+    operand_bytes: int
+    heads: int = 0  # 0 for any
+    groups: int = 0  # of queries in a block
+    clustered: bool = False
+
+
 @dataclass(frozen=True, eq=False)  # compared by identity, which makes it a cheap cache key
-class Plan:
-    kernel: Kernel
+class Launch:
+    kernel: Kernel | ScoreKernel
     blocks: int
     threads: int
     shared_bytes: int
+    cluster: int
+
+
+@dataclass(frozen=True, eq=False)
+class Plan(Launch):
+    """The launch of a selection."""
+
+    kernel: Kernel
     geometry: Geometry
 
 
@@ -148,7 +166,7 @@ def build(problem: Problem, tuning: Tuning) -> Plan:
     offsets = inbox_at, picked_at, candidates_at, items_at, counters_at
     wave = max(1, resident // cluster)
     geometry = Geometry(cluster, capacity, wave, lookahead, sample_stride, *offsets)
-    return Plan(kernel, problem.rows * cluster, threads, end, geometry)
+    return Plan(kernel, problem.rows * cluster, threads, end, cluster, geometry)
 
 
 def least_threads(problem: Problem) -> int:

@@ -153,8 +153,12 @@ def tune(problem: Problem, limits: Limits) -> Tuning:
     return next(t for t in tunings if build(problem, t).shared_bytes <= limits.shared_bytes)
 
 
+def check_k(k: int, columns: int) -> None:
+    if min(k, columns) > MAX_K:
+        raise ValueError(f"topk is {k}; on a GPU it must be at most {MAX_K}")
+
+
 @functools.lru_cache(maxsize=4096)
 def plan(problem: Problem, limits: Limits) -> Plan:
-    if problem.need > MAX_K:
-        raise ValueError(f"topk is {problem.k}; on a GPU it must be at most {MAX_K}")
+    check_k(problem.k, problem.columns)
     return build(problem, tune(problem, limits))

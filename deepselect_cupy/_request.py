@@ -37,6 +37,7 @@ class Request:
     index_fill: int
     value_fill: int  # the dtype's bits
     page_size: int
+    first_row: int = 0  # the caller's number for row 0, if these are only some of its rows
 
 
 class Batch(NamedTuple):
@@ -48,8 +49,9 @@ class Batch(NamedTuple):
     row_step: int
 
 
-def batches(operands: Operands) -> Iterator[Batch]:
+def batches(request: Request) -> Iterator[Batch]:
     """Covers every row, with one batch if the leading axes merge into one in every array."""
+    operands = request.operands
     leading, by_row = operands.input.shape[:-1], operands[:-1]
     if 0 in operands.output_idx.shape:
         return
@@ -77,5 +79,8 @@ def batches(operands: Operands) -> Iterator[Batch]:
             for layout, step in zip(by_row, along, strict=False)
         )
         yield Batch(
-            Operands._make((*flat, operands.page_table)), (*offsets, 0), first_row, along[-1]
+            Operands._make((*flat, operands.page_table)),
+            (*offsets, 0),
+            request.first_row + first_row,
+            along[-1],
         )

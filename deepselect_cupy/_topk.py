@@ -1,15 +1,11 @@
 """The public `topk`: checks a call, makes its outputs, and hands it to the host or the GPU."""
 
-import math
 from typing import Any, Literal, NamedTuple
 
-from . import _cuda, _gpu, _host
-from ._arguments import stream_handle
-from ._call import INT32_MAX, NAMES, checked
-from ._layout import HOST, Layout, View, device_name
-from ._libraries import Library, library_of
-
-_NO_VALUE = -math.inf
+from . import _cuda, _gpu, _host, _views
+from ._call import INT32_MAX, NAMES, NO_VALUE, checked
+from ._layout import Layout, View
+from ._libraries import Library
 
 
 class TopK(NamedTuple):
@@ -39,7 +35,7 @@ def topk(
     output_idx: Any = None,
     output_idx_offset: Any = None,
     idx_oob_fill_value: int = INT32_MAX,
-    value_oob_fill_value: float = _NO_VALUE,
+    value_oob_fill_value: float = NO_VALUE,
     return_value: bool = True,
     abort_when_nan_found: bool = True,
     *,
@@ -80,50 +76,16 @@ def topk(
     """
     if hint is not None:
         raise ValueError(f"hint is a {type(hint).__name__}; it must be None")
-    library = library_of("input", input)
+    library, handle, source, scope = _views.first("input", input, stream)
     arrays = (output_idx, output_val, begin, end, output_idx_offset, page_rows, page_table)
     options = (
         topk, sorted, sorted_index, indices_type, idx_oob_fill_value, value_oob_fill_value,
         return_value, abort_when_nan_found, largest, nan_rank, page_size,
-        None if value_oob_fill_value is _NO_VALUE else repr(value_oob_fill_value),
     )  # fmt: skip
-    try:
-        device = library.device(input)
-        if device == HOST:
-            if stream is not None:
-                raise ValueError("stream was given, but input is on the host; it must be None")
-            current = handle = None
-        else:
-            _cuda.require_cupy()
-            current = library.current_stream(device)
-            handle = current if stream is None else stream_handle(stream)
-        source = library.view(input, handle)
-    except (BufferError, RuntimeError) as error:
-        raise ValueError(f"input cannot be used: {error}") from error
-    if handle is None or handle == current:
+    if scope is None:
         return _run(library, handle, input, source, arrays, options)
-    with library.on_stream(device, handle):  # outputs belong to the stream that writes them
+    with scope:
         return _run(library, handle, input, source, arrays, options)
-
-
-def _view(
-    name: str, array: Any, library: Library, device: int, stream: int | None
-) -> tuple[View, bool]:
-    """A view on the input's device, and whether its memory could be reused under the kernel."""
-    own = library_of(name, array)
-    try:
-        if (found := own.device(array)) != device:
-            raise BufferError(f"it is on {device_name(found)}, and input on {device_name(device)}")
-        if (
-            stream is None
-            or own is library
-            or not own.has_streams
-            or own.current_stream(device) == stream
-        ):
-            return own.view(array, stream), not own.has_streams
-        return own.export(array, stream), True
-    except (BufferError, RuntimeError) as error:
-        raise ValueError(f"{name} cannot be used: {error}") from error
 
 
 def _run(
@@ -140,7 +102,7 @@ def _run(
     views, borrows = [source], not library.has_streams
     for place, array in enumerate(arrays, 1):
         if array is not None:
-            view, borrowed = _view(NAMES[place], array, library, layout.device, stream)
+            view, borrowed = _views.other(NAMES[place], array, library, layout.device, stream)
             addresses[place], layouts[place], _ = view
             views.append(view)
             borrows |= borrowed

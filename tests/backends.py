@@ -7,7 +7,7 @@ import numpy as np
 import reference
 
 import deepselect_cupy as ds
-from deepselect_cupy import _gpu, _host, _plan, _planner
+from deepselect_cupy import _gpu, _gpu_scores, _host, _host_scores, _plan, _planner
 from deepselect_cupy._plan import H100, Limits, Tuning
 
 GPUS = {
@@ -65,8 +65,11 @@ def memory_of(x):
 class Host:
     name = "host"
 
+    def call(self, function, *arguments, **options):
+        return function(*arguments, **options)
+
     def topk(self, x, k, **options):
-        return ds.topk(x, k, **options)
+        return self.call(ds.topk, x, k, **options)
 
     @contextlib.contextmanager
     def planned(self, how):
@@ -111,18 +114,29 @@ class Emulator(Host):
     def __init__(self, device):
         self.device = device
 
-    def topk(self, x, k, **options):
+    def call(self, function, *arguments, **options):
         def select(request, addresses):
             _gpu.select(request, addresses, self.device, 0)
 
-        with mock.patch.object(_host, "select", select):
-            return ds.topk(x if x.strides[-1] == x.itemsize else x.copy(), k, **options)
+        def score(scoring, out):  # as on a GPU without Hopper's tensor cores
+            out.numpy()[...] = np.nan
+            with mock.patch.object(self.device, "limits", GPUS["sm_80"]):
+                _gpu_scores.score(scoring, out, function is ds.indexer_scores, self.device, 0)
+
+        with (
+            mock.patch.object(_host, "select", select),
+            mock.patch.object(_host_scores, "score", score),
+        ):
+            return function(*arguments, **options)
+
+    def topk(self, x, k, **options):
+        return super().topk(x if x.strides[-1] == x.itemsize else x.copy(), k, **options)
 
 
 class Gpu(Host):
     name = "gpu"
 
-    def topk(self, x, k, **options):
+    def call(self, function, *arguments, **options):
         import cupy
 
         copies = []
@@ -141,9 +155,13 @@ class Gpu(Host):
             start = copy.data + (array.ctypes.data - memory.ctypes.data)
             return cupy.ndarray(array.shape, array.dtype, start, array.strides)
 
-        result = ds.topk(upload(x), k, **{name: upload(value) for name, value in options.items()})
+        result = function(
+            *map(upload, arguments), **{name: upload(value) for name, value in options.items()}
+        )
         for memory, copy in copies:
             memory[:] = copy.get()
+        if not isinstance(result, ds.TopK):
+            return result.get()
         made = zip(result, ("output_val", "output_idx"), strict=True)
         return ds.TopK(
             *(

@@ -49,24 +49,34 @@ def test_k_beyond_the_kernels_is_a_clear_error():
         _planner.plan(Problem("float32", 1, 10_000, 4097), _plan.H100)
 
 
-@pytest.mark.parametrize("gpu", GPUS)
-@pytest.mark.parametrize("family", _kernels.CODE)
-def test_nvrtc_compiles(gpu, family):
-    nvrtc = pytest.importorskip("cupy").cuda.nvrtc
-    clustered = GPUS[gpu].max_cluster > 1
-    for kernel in (
+def some_kernels(family, limits):
+    if family.endswith("scores"):
+        runs = family == "plain_scores" or limits.capability == 90
+        return [kernel for kernel in _kernels.scorers() if kernel.family == family and runs]
+    clustered = limits.max_cluster > 1
+    return [
         Kernel(family, "bfloat16", 4, False, False, False),
         Kernel(family, "float16", 1, clustered, False, True),
         Kernel(family, "float32", 4, clustered, True, False),
-    ):
+    ]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "family"),
+    [(gpu, family) for gpu in GPUS for family in _kernels.CODE if some_kernels(family, GPUS[gpu])],
+)
+def test_nvrtc_compiles(gpu, family):
+    nvrtc = pytest.importorskip("cupy").cuda.nvrtc
+    for kernel in some_kernels(family, GPUS[gpu]):
         program = nvrtc.createProgram(_kernels.CODE[family], f"{family}.cu", [], [])
-        as_cupy = (f"-arch={gpu}", "-ftz=true", "-default-device")
-        options = [*_kernels.options(kernel), *as_cupy, "--ptxas-options=-v"]
+        options = [*_kernels.options(kernel), "-ftz=true", "-default-device", "--ptxas-options=-v"]
+        if not any(option.startswith("-arch") for option in options):
+            options.append(f"-arch={gpu}")
         try:
             nvrtc.compileProgram(program, options)
         finally:
             print(log := nvrtc.getProgramLog(program))
-        assert "warning" not in log
+        assert "warning" not in log and "Performance Loss" not in log
         if gpu == "sm_90":  # an array of keys in local memory would halve the speed
             assert int(re.search(r"(\d+) bytes stack frame", log)[1]) <= 64
         assert family.encode() in nvrtc.getCUBIN(program)

@@ -3,13 +3,15 @@
 import ctypes
 import functools
 import hashlib
+import itertools
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from deepselect_cupy import _kernels, _params
+from deepselect_cupy import _gpu_scores, _kernels, _params
+from deepselect_cupy._plan import Plan
 
 HERE = Path(__file__).resolve().parent
 BUILD = HERE.parents[1] / "build" / "emulator"
@@ -80,8 +82,7 @@ def library(source, flags):
     )
 
 
-def regions(params):
-    """The bytes that a launch may touch, as `Region`s of machine.cpp."""
+def selection_regions(params):
     fields = _params.ADDRESSES.unpack_from(params) + _params._REST.unpack_from(
         params, _params.ADDRESSES.size
     )
@@ -93,6 +94,33 @@ def regions(params):
         for i, ((at, stride, size), n) in enumerate(zip(operands, widths, strict=True))
     ]
     found += [(table + t * table_stride, width, step, 4, False) for t in range(tables)]
+    return found
+
+
+def scoring_regions(params):
+    """A region for each run along the longest axis of each operand, its last axis if contiguous."""
+    _, *fields, sequences, queries, heads, dimensions, columns, pages, _, _ = (
+        _gpu_scores.PARAMS.unpack(params)
+    )
+    rows, keys = (sequences, queries), 64 if fields[30] else columns
+    shapes = [(*rows, columns), (*rows, heads, dimensions), (*rows, heads), rows, rows]
+    shapes += [(sequences, columns // 64), (pages, keys, dimensions), (pages, keys)]
+    found = []
+    for i, shape in enumerate(shapes):
+        at, size, *strides = fields[6 * i : 6 * i + 6]
+        axes = list(zip(shape, strides, strict=False))
+        if axes[-1][1] == size:
+            size *= axes.pop()[0]
+        *outer, (count, step) = sorted(axes)
+        for index in itertools.product(*(range(n) for n, _ in outer)):
+            start = at + sum(j * stride for j, (_, stride) in zip(index, outer, strict=True))
+            found.append((at and start, count, step, size, i == 0))
+    return found
+
+
+def regions(plan, params):
+    """The bytes that a launch may touch, as `Region`s of machine.cpp."""
+    found = (selection_regions if isinstance(plan, Plan) else scoring_regions)(params)
     return [
         (at + min(0, (n - 1) * stride), n, abs(stride), size, writable)
         for at, n, stride, size, writable in found
@@ -112,17 +140,17 @@ class Device:
 
     def launch(self, plan, params, stream):
         assert plan.shared_bytes <= self.limits.shared_bytes
-        assert plan.geometry.cluster <= self.limits.max_cluster
+        assert plan.cluster <= self.limits.max_cluster
         machine = library(HERE / "machine.cpp", ("-O2",))
         kernel = library(
             self.sources / f"{plan.kernel.family}.cu", KERNEL_FLAGS + _kernels.defines(plan.kernel)
         )
-        allowed = regions(params)
+        allowed = regions(plan, params)
         flat = (ctypes.c_int64 * (5 * len(allowed)))(
             *(field for region in allowed for field in region)
         )
         self.seed += 1
-        sizes = len(allowed), plan.blocks, plan.threads, plan.geometry.cluster, plan.shared_bytes
+        sizes = len(allowed), plan.blocks, plan.threads, plan.cluster, plan.shared_bytes
         launch = Launch(
             ctypes.cast(kernel.kernel, ctypes.c_void_p), params, flat, *sizes, self.seed
         )
