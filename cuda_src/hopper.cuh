@@ -48,13 +48,24 @@ DEVICE void arrive_after_copies(u64* barrier) {
                : "memory");
 }
 
+DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
+
 // Copies the box of a tensor map that starts at (x, y, z). What lies outside the tensor is zero.
+// kOnce: the data is the first to leave L2.
+template <bool kOnce>
 DEVICE void copy_box(void* shared, const void* map, u32 x, u32 y, u32 z, u64* barrier) {
+  u64 policy;
+  if constexpr (kOnce) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(policy));
+  }
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4}], [%5];"
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;"
       :
-      : "r"(shared_address(shared)), "l"(map), "r"(x), "r"(y), "r"(z), "r"(shared_address(barrier))
+      : "r"(shared_address(shared)), "l"(map), "r"(x), "r"(y), "r"(z), "r"(shared_address(barrier)),
+        "l"(policy)
       : "memory");
 }
 

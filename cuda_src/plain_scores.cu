@@ -15,8 +15,8 @@ DEVICE float element(const u8* address) {
   return bits & 0x80 ? -value : value;
 }
 
-// The weighted sum for one key, or for none if it is null. The whole block must call it.
-DEVICE float twice_sum(const Params& p, u32 sequence, u32 query, const u8* key) {
+// The sum over the heads for one key, or for none if it is null. The whole block must call it.
+DEVICE float weighted_sum(const Params& p, u32 sequence, u32 query, const u8* key) {
   auto& tile = *reinterpret_cast<float (*)[kDimensions][kHeads]>(ptx::shared_memory());
   float sum = 0;
   for (u32 head = 0; head < p.heads; head += kHeads) {
@@ -39,7 +39,7 @@ DEVICE float twice_sum(const Params& p, u32 sequence, u32 query, const u8* key) 
 #pragma unroll
     for (u32 h = 0; h < kHeads; ++h) {
       if (head + h < p.heads)
-        sum += ptx::load(p.weights.at<float>(sequence, query, head + h)) * twice_relu(dots[h]);
+        sum += ptx::load(p.weights.at<float>(sequence, query, head + h)) * ptx::relu(dots[h]);
     }
   }
   return sum;
@@ -57,10 +57,9 @@ KERNEL(plain_scores) {
     const bool inside = first + ptx::thread() < window.length;
     const u32 page = inside ? page_of(p, sequence, column) : p.pages;
     const float sum =
-        twice_sum(p, sequence, query, exists(p, page) ? p.k.at<u8>(page, key) : nullptr);
+        weighted_sum(p, sequence, query, exists(p, page) ? p.k.at<u8>(page, key) : nullptr);
     float score = minus_infinity();
-    if (exists(p, page))
-      score = sum * (p.scale.data ? ptx::load(p.scale.at<float>(page, key)) / 2 : 0.5f);
+    if (exists(p, page)) score = sum * (p.scale.data ? ptx::load(p.scale.at<float>(page, key)) : 1);
     if (inside) ptx::store(p.scores.at<float>(sequence, query, column), score);
   }
   if (p.masks) mask(p, sequence, query, split * ptx::threads() + ptx::thread(), workers);

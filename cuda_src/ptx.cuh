@@ -67,8 +67,13 @@ DEVICE u32 highest_bit(u32 x) {
 }
 
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
-DEVICE float absolute(float x) { return fabsf(x); }
 DEVICE float divide(float a, float b) { return __fdividef(a, b); }
+
+// Unlike fmaxf, it lets NaN through.
+DEVICE float relu(float x) {
+  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+  return x;
+}
 
 DEVICE float square_root(float x) {
   asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));

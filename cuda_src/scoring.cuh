@@ -71,9 +71,6 @@ DEVICE bool exists(const Params& p, u32 page) { return page < p.pages; }
 
 DEVICE float minus_infinity() { return ptx::as_float(0xff800000); }
 
-// Twice the ReLU, at the rate of an addition. Unlike a maximum, it lets NaN through.
-DEVICE float twice_relu(float x) { return x + ptx::absolute(x); }
-
 // The `worker`-th of `workers` threads does its part in writing -inf outside a query's window.
 DEVICE void mask(const Params& p, u32 sequence, u32 query, u32 worker, u32 workers) {
   const Window window(p, sequence, query);

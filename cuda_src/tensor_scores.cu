@@ -74,9 +74,11 @@ DEVICE void produce(const Params& p, const Work& work) {
     if (lane() == 0) {
       shared().exists[stage] = exists(p, page);
       ptx::expect_mail(full, sizeof shared().keys[0]);
+      // Keys that few queries read would only push the scores out of L2.
 #pragma unroll
       for (u32 slab = 0; slab < kSlabs; ++slab) {
-        ptx::copy_box(shared().keys[stage][slab], p.key_map, 128 * slab, key, page, full);
+        ptx::copy_box<kGroups == 1>(shared().keys[stage][slab], p.key_map, 128 * slab, key, page,
+                                    full);
       }
     }
   }
@@ -149,14 +151,14 @@ DEVICE void consume(const Params& p, const Work& work) {
 
     float chains[4] = {};
 #pragma unroll
-    for (u32 j = 0; j < 64; ++j) chains[j % 4] += weights[j / 4 * 2 + j % 2] * twice_relu(dots[j]);
+    for (u32 j = 0; j < 64; ++j) chains[j % 4] += weights[j / 4 * 2 + j % 2] * ptx::relu(dots[j]);
     float sums[2] = {chains[0] + chains[1], chains[2] + chains[3]};
     if constexpr (kOwn == 1)
       sums[0] = (odd ? sums[1] : sums[0]) + ptx::from_neighbour(odd ? sums[0] : sums[1]);
 #pragma unroll
     for (u32 h = 0; h < kOwn; ++h) {
       const u32 column = (work.first_tile + i) * kPageKeys + key + 8 * h;
-      const float score = sums[h] * (p.scale.data ? scales[h] / 2 : 0.5f);
+      const float score = sums[h] * (p.scale.data ? scales[h] : 1);
       if (window.holds(column)) scores[column] = real ? score : minus_infinity();
     }
     if ((stage += kTurns) >= kStages) {
@@ -170,6 +172,7 @@ extern "C" __global__ void __launch_bounds__(kConsumers + 32, 1)
     tensor_scores(const __grid_constant__ Params p) {
   if (ptx::thread() == 0) {
     ptx::check_shared_memory();
+    ptx::prefetch_map(p.key_map);
 #pragma unroll
     for (u32 stage = 0; stage < kStages; ++stage) {
       ptx::open_barrier(&shared().full[stage], 32 + 1);  // each lane's scales, and the keys

@@ -92,6 +92,14 @@ def test_every_float8_value(backend, dimension):
     np.testing.assert_array_equal(got[0], k[:, 0].view(FLOAT8).astype(np.float32))
 
 
+@pytest.mark.parametrize("dimension", [1, 128])
+def test_a_dot_product_of_minus_infinity_counts_as_zero(backend, dimension):
+    q, k = np.ones((1, 32, dimension), "bfloat16"), np.zeros((3, dimension), "bfloat16")
+    k[:, 0] = -np.inf, np.inf, 2
+    got = backend.call(ds.indexer_scores, q, k, np.ones((1, 32), np.float32))
+    assert got.tolist() == [[0, np.inf, 64]]
+
+
 def test_strided_operands(backend):
     q, k, weights, scale = operands(10, 400, 64, 272)
     for dimensions in (slice(16, 144), slice(1, 129), slice(0, 256, 2)):

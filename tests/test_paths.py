@@ -4,7 +4,9 @@ import inputs
 import numpy as np
 import pytest
 from backends import PATH_COLUMNS, PATHS
+from test_indexer import FLOAT8, assert_scores, operands, paged_operands, stored
 
+import deepselect_cupy as ds
 from benchmarks import adversary
 from deepselect_cupy import _plan
 
@@ -33,3 +35,18 @@ def test_every_part(kernels, how, dtype, by_rank):
             rows = np.concatenate([aligned, np.sort(aligned)])
             for too in ("high", "low"):
                 kernels.check(adversary.mislead(rows, plan, too), k, sorted=by_rank)
+
+
+@pytest.mark.parametrize("heads", [32, 64, 3])
+@pytest.mark.parametrize("queries", [1, 7])
+def test_every_scorer(kernels, heads, queries):
+    n = 5001 if kernels.name == "gpu" else 301
+    end = np.linspace(n, 0, queries).astype(int)
+    for dtype in (FLOAT8, "bfloat16"):
+        q, k, weights, scale = operands(queries, n, heads, dtype=dtype)
+        got = kernels.call(ds.indexer_scores, stored(q), stored(k), weights, k_scale=scale, end=end)
+        assert_scores(got, q, k, weights, scale, 0, end)
+    arguments, _, _ = paged_operands(2, queries, 3, heads)
+    arguments[3][0, 1:] = -1, 6
+    indices = kernels.call(ds.paged_indexer_topk, *arguments, 64, sorted_index=True).indices
+    assert (indices[:queries] == np.arange(64)).all()

@@ -63,7 +63,7 @@ inline u32 popcount(u32 x) { return __builtin_popcount(x); }
 inline u32 highest_bit(u32 x) { return 31 - __builtin_clz(x); }
 inline u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
 inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
-inline float absolute(float x) { return __builtin_fabsf(x); }
+inline float relu(float x) { return x <= 0 ? 0 : x; }
 inline float divide(float a, float b) { return a / b; }
 inline float square_root(float x) { return __builtin_sqrtf(x); }
 inline u32 add_halves(u32 a, u32 b) {
