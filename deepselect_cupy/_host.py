@@ -97,8 +97,8 @@ def _select(block: _Block, request: Request) -> None:
         best = best[:, :k]
     marked = best.min(axis=1) >> 32 == 0 if request.on_nan == "mark" else np.zeros(len(best), bool)
     best[marked] = _ABSENT
-    columns = (np.sort(best) if request.by_rank else np.sort(best.astype(np.uint32))).astype(
-        np.uint32
+    columns = (
+        np.sort(best).astype(np.uint32) if request.by_rank else np.sort(best.astype(np.uint32))
     )
     real = columns != np.uint32(2**32 - 1)
 

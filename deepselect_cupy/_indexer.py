@@ -12,7 +12,7 @@ from . import _cuda, _gpu, _gpu_scores, _host, _host_scores, _planner, _score_pl
 from ._arguments import integer
 from ._call import NAMES, SCALARS, check_apart, checked
 from ._layout import Layout
-from ._plan import round_up
+from ._plan import divide_up, round_up
 from ._request import Operands, Request
 from ._scoring import Scoring, Tensor
 from ._topk import TopK, topk
@@ -176,8 +176,8 @@ def _part_size(scoring: Scoring, row_bytes: int, workspace_bytes: Any) -> int:
     if most >= total:
         return max(1, total)
     whole = 1 if scoring.table else _score_plan.block_queries(scoring.q.layout.shape[2])
-    even = round_up(math.ceil(total / math.ceil(total / (most // whole * whole or most))), whole)
-    return min(even, most)
+    parts = divide_up(total, most // whole * whole or most)
+    return min(round_up(divide_up(total, parts), whole), most)  # of nearly equal size
 
 
 @functools.lru_cache(maxsize=4096)

@@ -131,7 +131,7 @@ def round_up(a: int, b: int) -> int:
 
 
 def share(problem: Problem, cluster: int) -> int:
-    """The most vectors that one block gets, as `Row::locate` deals them."""
+    """The most vectors that one block gets, as `Row` in row.cuh deals them."""
     return problem.vectors if cluster == 1 else round_up(divide_up(problem.vectors, cluster), 8)
 
 
