@@ -2,6 +2,7 @@
 #pragma once
 
 #include "keys.cuh"
+#include "warp.cuh"
 
 constexpr u32 kBins = 256;
 
@@ -24,7 +25,10 @@ struct Header {
   alignas(16) u32 bins[kBins];  // all zero between uses
   Vec edges[2];                 // drafts of the window's first and last vector
   Cut cut;
-  Vec probe[32];        // the best key of each vector that a Probe read
+  union {
+    Vec probe[32];  // the best key of each vector that a Probe read
+    u64 spot[2];    // later, a Spot of mass.cuh
+  };
   u32 per_warp[2][32];  // used in turn, so that one barrier is enough for each use
   struct {
     u32 total, earlier, own;
@@ -41,19 +45,19 @@ DEVICE T* shared_at(u32 offset) {
 }
 
 DEVICE Header& header() { return *shared_at<Header>(0); }
-DEVICE u32 lane() { return ptx::thread() % 32; }
-DEVICE u32 warp() { return ptx::thread() / 32; }
-DEVICE u32 lanes_below() { return (1u << lane()) - 1; }
 
-DEVICE u32 inclusive_warp_sum(u32 x) {
-#pragma unroll
-  for (u32 distance = 1; distance < 32; distance *= 2) x = ptx::add_lane_below(x, distance);
-  return x;
+// By the first warp.
+DEVICE void clear_bins() {
+  ptx::check_shared_memory();
+  Vec* bins = reinterpret_cast<Vec*>(header().bins);
+  bins[lane()] = bins[32 + lane()] = Vec{};
 }
 
-struct Sums {
-  u32 before, total;
+template <class T>
+struct SumsOf {
+  T before, total;
 };
+using Sums = SumsOf<u32>;
 
 // Collective operations of a whole block. Each is also a barrier.
 class Block {
@@ -69,6 +73,19 @@ class Block {
     const Sums warps = sum_warps(through);
     return {warps.before + through - x, warps.total};
   }
+
+  // In three parts, small enough that no thread's can overflow their sum.
+  DEVICE SumsOf<u64> sum_threads(u64 x) {
+    SumsOf<u64> sums = {};
+#pragma unroll
+    for (u32 shift = 0; shift < 64; shift += 22) {
+      const Sums part = sum_threads(u32(x >> shift) % (1 << 22));
+      sums = {sums.before + (u64(part.before) << shift), sums.total + (u64(part.total) << shift)};
+    }
+    return sums;
+  }
+
+  DEVICE u32 total(u32 x) { return sum_warps(ptx::warp_sum(x)).total; }
 
   DEVICE u32 min_threads(u32 x) { return ptx::warp_min(share(ptx::warp_min(x), ~0u)); }
 

@@ -6,15 +6,7 @@
 
 #include "params.cuh"
 
-template <bool kWide>
-struct BitsOf {
-  using Type = u16;
-};
-template <>
-struct BitsOf<true> {
-  using Type = u32;
-};
-using Bits = BitsOf<kDtype == Dtype::float32>::Type;
+using Bits = Unsigned<kDtype == Dtype::float32 ? 4 : 2>;
 
 constexpr u32 kKeyBits = 8 * sizeof(Bits);
 constexpr u32 kPerWord = 32 / kKeyBits;
@@ -69,11 +61,19 @@ class Codec {
 
   static DEVICE u32 finish(u32 drafts) { return kNanLast ? drafts : descending(drafts); }
 
+  // Those of the key's value, but for the sign where the order negates it.
+  static DEVICE u32 canonical_bits(u32 key) {
+    return descending(kNanLast ? ~(key + 1) : key) & kAbsent;
+  }
+
   // The bits of the element at `address`, whose key is known. Only a zero or a NaN is read again.
   DEVICE u32 bits(u32 key, const Bits* address) const {
-    const u32 canonical = descending(kNanLast ? ~(key + 1) : key) & kAbsent;
+    const u32 canonical = canonical_bits(key);
     return canonical == 0 || canonical == kNanBits ? ptx::load(address) : canonical ^ sign_;
   }
+
+  // The number that a key stands for, where the largest are the best.
+  static DEVICE float value(u32 key) { return ptx::widen<kDtype>(canonical_bits(key)); }
 
  private:
   // Maps floats, largest first, to ascending integers. It is its own inverse.

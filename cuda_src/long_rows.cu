@@ -1,8 +1,8 @@
 // Rows of any length, read once: guess a threshold, keep the vectors that pass it, select there.
 #include "candidates.cuh"
+#include "estimate.cuh"
 #include "output.cuh"
 #include "pick.cuh"
-#include "sample.cuh"
 
 // Kept behind the header, which spares the streaming loop a dozen registers.
 struct Saved {
@@ -19,7 +19,7 @@ DEVICE void save(const Params& p, const Row& row) {
   if (ptx::thread() == 0) saved().row = row;
   if (ptx::thread() == ptx::threads() - 32 && has_next(p)) {
     const u32 next = Cluster::row() + p.wave;
-    saved().next = Row(p, next, Window::read<false>(p, next));
+    saved().next = Row(p, next, p.window(next));
   }
 }
 
@@ -53,14 +53,15 @@ DEVICE u32 stream(const Params& p, u32 from, Vec (&raw)[kVectors], u32 bound, u3
     for (u32 i = 0; i < kVectors; ++i) hit[i] = filter.passes(drafts[i]);
     if (!candidates.append(drafts, hit, place, block)) break;
     // With k vectors at least as good as the threshold in hand, a later tie with it has lost.
-    if (candidates.count() >= p.k) bound = lesser(bound, tied);
+    if (candidates.count() >= row.k(p)) bound = lesser(bound, tied);
   }
   ptx::sync_block();
   return from;
 }
 
 KERNEL(long_rows) {
-  const Row opened = open_row(p, [&](const Row& guess) { Sample::prefetch(p, guess); });
+  Row opened = open_row(p, [&](const Row& guess) { Sample::prefetch(p, guess); });
+  if (settle_at_once(p, opened)) return;
   const Codec codec(p.largest);
   Sample sample(p, opened);
   Vec raw[kVectors] = {};
@@ -69,7 +70,6 @@ KERNEL(long_rows) {
   prepare_row(p, opened, codec);
   const Row& row = saved().row;
   const Output output(p, row);
-  if (row.length == 0) return output.fill_from(0);
 
   Block block;
   Cluster cluster(p);

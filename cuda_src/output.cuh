@@ -1,17 +1,32 @@
-// The one output stage: order, offset, page table, values and fills.
+// The output stage of short_rows and long_rows: the winners in order, or one drawn from them.
 #pragma once
 
 #include "row.cuh"
 #include "sort.cuh"
+#if DRAWS
+#include "draw.cuh"
+#endif
 
-constexpr i64 kNanMark = 0x3f3f3f3f;
+DEVICE Slots<Bits> own_slots(const Params& p) { return {p, Cluster::row()}; }
+
+// Finishes a row that needs no selection, and says whether it was one. Sets the k of any other.
+DEVICE bool settle_at_once(const Params& p, Row& row) {
+  if (row.length == 0) {
+    if (Cluster::rank() == 0 && !p.skips_empty) own_slots(p).fill_from(0);
+    return true;
+  }
+#if DRAWS
+  row.drawn_k = lesser(top_k_of(p, Cluster::row()), p.k);
+#endif
+  return false;
+}
 
 class Output {
  public:
   DEVICE Output(const Params& p, const Row& row) : p_(p), row_(row) {}
 
   // How many slots get an element.
-  DEVICE u32 need() const { return lesser(p_.k, row_.length); }
+  DEVICE u32 need() const { return lesser(row_.k(p_), row_.length); }
   DEVICE bool finds_nan() const { return p_.on_nan != OnNan::rank; }
   DEVICE bool found_nan(const Cut& cut) const { return finds_nan() && cut.key == kNanFirstKey; }
 
@@ -32,6 +47,9 @@ class Output {
       } else {
         Sorter(p_, count).sort(cut.key, block, fetch);
       }
+#if DRAWS
+      return write_token(p_, need(), block);
+#endif
       write_run(
           0, need(), [&](u32 i) { return column_of(items[i]); },
           [&](u32 i) { return key_of(items[i]); });
@@ -40,78 +58,36 @@ class Output {
           cut.first_slot, count, [&](u32 i) { return held.column(picked[i]); },
           [&](u32 i) { return held.key(picked[i]); });
     }
-    fill_from(need());
-  }
-
-  DEVICE void fill_from(u32 first) const {
-    if (Cluster::rank() != 0) return;
-#pragma unroll 1
-    for (u32 slot = first + ptx::thread(); slot < p_.k; slot += ptx::threads()) {
-      put(slot, p_.index_fill, p_.value_fill);
-    }
+    if (Cluster::rank() == 0) own_slots(p_).fill_from(need());
   }
 
   DEVICE void report_nan() const {
-    if (Cluster::rank() == 0 && ptx::thread() == 0) {
-      if (p_.on_nan == OnNan::abort)
-        ptx::abort_for_nan(p_.first_row + Cluster::row() * p_.row_step);
-      put(0, kNanMark, kNanBits);
-    }
-    fill_from(1);
+    if (Cluster::rank() == 0) own_slots(p_).report_nan();
   }
 
  private:
-  template <class T>
-  DEVICE T* slots(Array array) const {
-    return p_.row<T>(array, Cluster::row());
-  }
-
-  DEVICE void put_index(u32 slot, i64 index) const {
-    if (p_.is_wide(kIndices)) {
-      ptx::store(slots<i64>(kIndices) + slot, index);
-    } else {
-      ptx::store(slots<i32>(kIndices) + slot, i32(index == i32(index) ? index : p_.index_fill));
-    }
-  }
-
-  DEVICE void put(u32 slot, i64 index, u32 bits) const {
-    put_index(slot, index);
-    if (p_.has(kValues)) ptx::store(slots<Bits>(kValues) + slot, Bits(bits));
-  }
-
-  // A column after the row's offset and page table, or the fill if it has no such index.
-  DEVICE i64 translate(u32 column) const {
-    const i64 offset = header().offset, index = u64(offset) + column;
-    if (index < offset) return p_.index_fill;
-    if (!p_.has(kPages)) return index;
-    const u64 table = header().table, page = u64(index) / u32(p_.page_size);
-    if (index < 0 || table >= u64(p_.tables) || page >= u64(p_.table_width)) return p_.index_fill;
-    const i64 frame = ptx::load(
-        reinterpret_cast<const i32*>(p_.row<u8>(kPages, table) + i64(page) * p_.table_step));
-    return index + (frame - i64(page)) * p_.page_size;
-  }
-
   // The options are tested outside the loops, which are hot when k is a large share of the row.
   template <class Column, class Key>
   DEVICE void write_run(u32 first_slot, u32 count, Column column, Key key) const {
+    const Slots<Bits> slots = own_slots(p_);
     const auto each = [&](auto f) {
 #pragma unroll 1
       for (u32 i = ptx::thread(); i < count; i += ptx::threads()) f(i, first_slot + i);
     };
     if (p_.translated) {
-      each([&](u32 i, u32 slot) { put_index(slot, translate(column(i))); });
+      each([&](u32 i, u32 slot) { slots.put_index(slot, slots.translate(column(i))); });
     } else if (p_.is_wide(kIndices)) {
-      each([&, to = slots<i64>(kIndices)](u32 i, u32 slot) {
+      each([&, to = slots.of<i64>(kIndices)](u32 i, u32 slot) {
         ptx::store(to + slot, i64(column(i)));
       });
     } else {
-      each([&, to = slots<i32>(kIndices)](u32 i, u32 slot) {
+      each([&, to = slots.of<i32>(kIndices)](u32 i, u32 slot) {
         ptx::store(to + slot, i32(column(i)));
       });
     }
     if (!p_.has(kValues)) return;
     const Codec codec(p_.largest);
-    each([&, to = slots<Bits>(kValues)](u32 i, u32 slot) {
+    each([&, to = slots.of<Bits>(kValues)](u32 i, u32 slot) {
       ptx::store(to + slot, Bits(codec.bits(key(i), row_.data + column(i))));
     });
   }

@@ -1,11 +1,14 @@
-// Every instruction that plain C++ cannot express. The other sources use nothing else of CUDA, so
-// the tests run them on a CPU by replacing this one header.
+// Every instruction that plain C++ cannot express, but for the tensor cores' in hopper.cuh. The
+// other sources use nothing else of CUDA, so the tests run them on a CPU by replacing this one
+// header.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
 #define COLD __device__ __noinline__  // rarely run, and kept out of its caller's registers
-#define KERNEL(name) \
-  extern "C" __global__ void __launch_bounds__(1024, 1) name(const __grid_constant__ Params p)
+#define BOUNDED_KERNEL(name, threads, blocks)                   \
+  extern "C" __global__ void __launch_bounds__(threads, blocks) \
+      name(const __grid_constant__ Params p)
+#define KERNEL(name) BOUNDED_KERNEL(name, 1024, 1)
 
 #include "types.cuh"
 
@@ -43,6 +46,9 @@ DEVICE u32 warp_sum(u32 x) { return __reduce_add_sync(~0u, x); }
 DEVICE u32 warp_min(u32 x) { return __reduce_min_sync(~0u, x); }
 DEVICE u32 warp_max(u32 x) { return __reduce_max_sync(~0u, x); }
 
+// The x of the lane whose number differs from this one's in the bits of `mask`.
+DEVICE float across_lanes(float x, u32 mask) { return __shfl_xor_sync(~0u, x, mask); }
+
 // x, plus the x of the lane `distance` below if there is one.
 DEVICE u32 add_lane_below(u32 x, u32 distance) {
   asm volatile(
@@ -67,12 +73,32 @@ DEVICE u32 highest_bit(u32 x) {
 }
 
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
+DEVICE u32 as_bits(float x) { return __float_as_uint(x); }
 DEVICE float divide(float a, float b) { return __fdividef(a, b); }
 
-// Unlike fmaxf, it lets NaN through.
-DEVICE float relu(float x) {
-  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+// The float in the low bits of a word.
+template <Dtype kType>
+DEVICE float widen(u32 word) {
+  float x = as_float(kType == Dtype::bfloat16 ? word << 16 : word);
+  if constexpr (kType == Dtype::float16) asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(u16(word)));
   return x;
+}
+
+// Unlike fmaxf, it lets NaN through.
+DEVICE float maximum(float x, float y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+DEVICE float relu(float x) { return maximum(x, 0); }
+
+// !(x < y), with denormals kept.
+DEVICE bool not_below(float x, float y) {
+  u32 result;
+  asm("{ .reg .pred p; setp.geu.f32 p, %1, %2; selp.u32 %0, 1, 0, p; }"
+      : "=r"(result)
+      : "f"(x), "f"(y));
+  return result;
 }
 
 DEVICE float square_root(float x) {
@@ -126,6 +152,12 @@ template <class T>
 DEVICE void store(T* address, T value) {
   __stwb(address, value);
 }
+
+DEVICE void store(Vec* address, Vec v) {
+  __stwb(reinterpret_cast<uint4*>(address), {v.word[0], v.word[1], v.word[2], v.word[3]});
+}
+
+DEVICE u32 global_add(u32* counter, u32 amount) { return atomicAdd(counter, amount); }
 
 // A value that may be stale or mid-update: fit only for a guess.
 template <class T>

@@ -5,19 +5,7 @@
 #pragma once
 
 #include "cluster.cuh"
-
-// The columns [from, to) of a row; empty unless from < to.
-struct Window {
-  u32 from, to;
-
-  template <bool kPeek>
-  static DEVICE Window read(const Params& p, u32 row) {
-    const i64 columns = p.columns;
-    const auto clamped = [&](i64 column) { return u32(lesser(greater(column, 0ll), columns)); };
-    const i64 begin = p.integer<kPeek>(kBegin, row, 0), end = p.integer<kPeek>(kEnd, row, columns);
-    return {clamped(begin), clamped(end)};
-  }
-};
+#include "slots.cuh"
 
 struct alignas(16) Row {
   const Vec* base;              // vector 0
@@ -28,10 +16,12 @@ struct alignas(16) Row {
   u32 lead;                     // elements of vector 0 that lie before the window
   u32 origin;                   // the column at which vector 0 starts, modulo 2^32
   const Bits* data;             // column 0
+  u32 drawn_k;                  // the k of a row that is drawn from
 
   DEVICE Row(const Params& p, u32 index, Window window) {
     data = p.row<Bits>(kInput, index);
-    length = window.to > window.from ? window.to - window.from : 0;
+    drawn_k = p.k;
+    length = window.length();
     lead = length ? reinterpret_cast<u64>(data + window.from) % sizeof(Vec) / sizeof(Bits) : 0;
     origin = window.from - lead;
     base = reinterpret_cast<const Vec*>(data + window.from - lead);
@@ -42,6 +32,8 @@ struct alignas(16) Row {
     whole_first = greater(first, u32(lead != 0));
     whole_last = greater(whole_first, lesser(last, (lead + length) / kPerVector));
   }
+
+  DEVICE u32 k(const Params& p) const { return kDraws ? drawn_k : p.k; }
 
   DEVICE bool is_whole(u32 vector) const { return vector - whole_first < whole_last - whole_first; }
 
@@ -86,20 +78,18 @@ DEVICE Row open_row(const Params& p, Prefetch prefetch) {
   Cluster::open(p);
   const bool early = Cluster::row() < p.wave;
   Window guess = {0, p.columns};
-  if (early && p.windowed) guess = Window::read<true>(p, Cluster::row());
+  if (early && p.windowed) guess = p.window<true>(Cluster::row());
   Row row(p, Cluster::row(), guess);
   if (early) prefetch(row);
   if (ptx::thread() < 32) {
-    ptx::check_shared_memory();
-    Vec* bins = reinterpret_cast<Vec*>(header().bins);
-    bins[lane()] = bins[32 + lane()] = Vec{};
+    clear_bins();
     if (early) row.prefetch(p.lookahead);
   }
   Cluster::await_open();
   ptx::await_previous_kernel();
   ptx::admit_next_kernel();
   if (p.windowed) {
-    const Window window = Window::read<false>(p, Cluster::row());
+    const Window window = p.window(Cluster::row());
     if (window.from != guess.from || window.to != guess.to) row = Row(p, Cluster::row(), window);
   }
   return row;
@@ -115,11 +105,6 @@ DEVICE void prepare_row(const Params& p, const Row& row, Codec codec) {
     reinterpret_cast<Bits*>(header().edges)[thread] =
         inside ? codec.draft(ptx::load(row.data + (row.origin + place))) : kAbsent;
   }
-  if (thread == ptx::threads() - 1 && p.translated) {
-    const i64 index = Cluster::row();
-    const i64 offset = p.integer(kOffset, index, 0);
-    header().table = p.integer(kPageRows, index, p.first_row + index * p.row_step);
-    header().offset = offset;
-  }
+  prepare_slots(p, Cluster::row());
   ptx::sync_block();
 }

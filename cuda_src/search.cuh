@@ -166,7 +166,7 @@ DEVICE Cut hold_finals(const Held& held, Cut cut, Search search, Cluster& cluste
   FinalistKeys{all.keys, earlier}.each_vector([&](const auto& words) {
     counts += words[0] < bin_start ? 1 : words[0] <= cut.key ? 1 << 16 : 0;
   });
-  counts = block.sum_warps(ptx::warp_sum(counts)).total;
+  counts = block.total(counts);
   const u32 taken = lesser(counts >> 16, cut.ties);
   return {cut.key, cut.ties - taken, cut.first_slot + (counts & 0xffff) + taken, cut.state};
 }

@@ -1,5 +1,5 @@
-// Puts a row's winners in rank order. An item is a key above a column, and items arrive in column
-// order, so a stable sort by key alone is enough.
+// Puts a row's winners in rank order. An item is a key above a column. Items as a rule arrive in
+// column order, and then a stable sort by key alone is enough.
 #pragma once
 
 #include "block.cuh"
@@ -10,6 +10,7 @@ constexpr u32 kCrowdedBucket = 48;  // beyond this, comparing within a bucket lo
 DEVICE u64 make_item(u32 key, u32 column) { return u64(key) << 32 | column; }
 DEVICE u32 key_of(u64 item) { return item >> 32; }
 DEVICE u32 column_of(u64 item) { return u32(item); }
+DEVICE u64 swap_halves(u64 item) { return item << 32 | item >> 32; }
 
 DEVICE u64* sort_items(const Params& p) { return shared_at<u64>(p.items_at); }
 
@@ -58,12 +59,19 @@ class Sorter {
 
   // Leaves fetch(0) to fetch(count - 1), whose keys are at most `worst`, sorted in sort_items. All
   // are fetched before anything is written, so the sort may reuse the memory that they come from.
-  template <class Fetch>
+  template <bool kInOrder = true, class Fetch>
   DEVICE void sort(u32 worst, Block& block, Fetch fetch) {
     each_item([&](u32 i, u32 place) { mine_[i] = fetch(place); });
     each_item([&](u32 i, u32) { best_ = lesser(best_, key_of(mine_[i])); });
     best_ = block.min_threads(best_);
-    if (!sort_by_buckets(worst - best_, block)) sort_by_digits(worst - best_);
+    if (sort_by_buckets(worst - best_, block)) return;
+#pragma unroll 1
+    for (bool by_key = kInOrder;; by_key = true) {
+      if (!kInOrder) each_item([&](u32 i, u32) { mine_[i] = swap_halves(mine_[i]); });
+      sort_by_digits(by_key ? best_ : 0, by_key ? worst - best_ : ~0u);
+      if (by_key) return;
+      each_item([&](u32 i, u32 place) { mine_[i] = sort_items(p_)[place]; });
+    }
   }
 
  private:
@@ -133,14 +141,14 @@ class Sorter {
   }
 
   // Least significant byte first, over just the bytes in which the keys can differ.
-  DEVICE void sort_by_digits(u32 span) {
+  DEVICE void sort_by_digits(u32 least, u32 span) {
     u64* items = sort_items(p_);
     u16* counters = shared_at<u16>(p_.counters_at);  // a row for each warp, and one for all
     u16* own = counters + warp() * kBins;
     const u32 warps = divide_up(count_, 32 * each_);
     for (u32 shift = 0;; shift += 8) {
       const auto digit_of = [&](u32 i) {
-        return (key_of(mine_[i]) - best_) >> shift & (kBins - 1);
+        return (key_of(mine_[i]) - least) >> shift & (kBins - 1);
       };
       u32 ranks[kSortItems] = {};
       if (warp() < warps) {

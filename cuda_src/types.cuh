@@ -8,7 +8,28 @@ using u64 = unsigned long long;
 using i32 = int;
 using i64 = long long;
 
-enum class Dtype { bfloat16, float16, float32 };
+enum class Dtype { float8_e4m3fn, bfloat16, float16, float32 };
+
+template <u32 kBytes>
+struct UnsignedOf;
+template <>
+struct UnsignedOf<1> {
+  using Type = u8;
+};
+template <>
+struct UnsignedOf<2> {
+  using Type = u16;
+};
+template <>
+struct UnsignedOf<4> {
+  using Type = u32;
+};
+template <>
+struct UnsignedOf<8> {
+  using Type = u64;
+};
+template <u32 kBytes>
+using Unsigned = typename UnsignedOf<kBytes>::Type;
 
 // Sixteen bytes of a row: the unit of loading, filtering and storage.
 struct alignas(16) Vec {

@@ -1,14 +1,23 @@
 """Exact top-k on NVIDIA GPUs for CuPy, torch and JAX arrays, and on the host for NumPy's."""
 
+from . import array_api, distributed
 from ._indexer import indexer_scores, indexer_topk, paged_indexer_topk
+from ._knn import knn
+from ._merge import merge_topk
+from ._sample import sample
 from ._topk import TopK, get_stride_requirement, topk
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "TopK",
+    "array_api",
+    "distributed",
     "get_stride_requirement",
     "indexer_scores",
     "indexer_topk",
+    "knn",
+    "merge_topk",
     "paged_indexer_topk",
+    "sample",
     "topk",
 ]

@@ -10,6 +10,12 @@ from ._layout import HOST, Layout, Shape, contiguous_strides
 
 FLOATS = ("bfloat16", "float16", "float32")
 INTEGERS = ("int32", "int64")
+REALS = (
+    *FLOATS,
+    "float64",
+    *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)),
+    "bool",
+)
 
 
 def _either(names: tuple[str, ...]) -> str:
@@ -28,6 +34,22 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, int | np.integer | np.bool_):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be True or False")
     return bool(value)
+
+
+def choice(name: str, value: Any, choices: tuple[str | None, ...]) -> Any:
+    if not (isinstance(value, str | None) and value in choices):
+        shown = _either(tuple(f'"{each}"' if each else "None" for each in choices))
+        raise ValueError(f"{name} is {value!r}; it must be {shown}")
+    return value
+
+
+def axis_with(k: Any, axis: Any, shape: Shape, names: tuple[str, str]) -> int:
+    """An axis of at least k elements, counted from 0. `names` are the array's and the axis's."""
+    if not shape:
+        raise ValueError(f"{names[0]} has shape (); it must have an axis to select along")
+    found = integer(names[1], axis, -len(shape), len(shape) - 1) % len(shape)
+    integer("k", k, 0, shape[found])
+    return found
 
 
 def index_type(dtype: Any) -> str:
@@ -66,9 +88,11 @@ def array(name: str, layout: Layout, dtypes: tuple[str, ...]) -> Layout:
     return layout
 
 
-def per_row(name: str, layout: Layout | None, leading: Shape) -> Layout | None:
-    """Integers shaped like the input's leading axes, or flat."""
-    if layout is None or array(name, layout, INTEGERS).shape == leading:
+def per_row(
+    name: str, layout: Layout | None, leading: Shape, dtypes: tuple[str, ...] = INTEGERS
+) -> Layout | None:
+    """Shaped like the input's leading axes, or flat."""
+    if layout is None or array(name, layout, dtypes).shape == leading:
         return layout
     if layout.shape == (math.prod(leading),):
         return layout._replace(

@@ -3,6 +3,8 @@
 import functools
 import inspect
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,16 +27,27 @@ def check_apart(name: str, output: np.ndarray, other_name: str, other: np.ndarra
         raise ValueError(f"{name} overlaps {other_name}; it must have memory of its own")
 
 
-class Call(NamedTuple):
+class Role(NamedTuple):
+    """How a function that selects through `topk`'s machinery differs from it."""
+
+    name: str = "input"
+    k_name: str = "topk"
+    dtypes: tuple[str, ...] = FLOATS
+    base: int = 0
+    absent_id: int | None = None  # by default, the index fill
+
+
+@dataclass(frozen=True, eq=False, slots=True)  # compared by identity, as Request is
+class Call:
     request: Request
     make_indices: Allocator | None
     make_values: Allocator | None
-    copies_input: bool
+    copied: tuple[int, ...]  # the places of inputs whose rows a kernel cannot read as they are
     # An output's place among the operands and another array's, and the distances from the first's
     # address to the second's between which their spans meet.
     neighbours: tuple[tuple[int, int, int, int], ...]
 
-    def check_apart(self, layouts: list[Any], addresses: list[int]) -> None:
+    def check_apart(self, layouts: Sequence[Any], addresses: Sequence[int]) -> None:
         for output, other, least, most in self.neighbours:
             if least < addresses[other] - addresses[output] < most:
                 ours, theirs = (layouts[i].numpy(addresses[i]) for i in (output, other))
@@ -57,16 +70,21 @@ def _call(
     largest: Any,
     nan_rank: Any,
     page_size: Any,
+    role: Role | None,
 ) -> Call:
-    source, indices, values, *per_row, table = layouts
-    check.array("input", source, FLOATS)
+    source, indices, values, *per_row, ids, table = layouts
+    name, k_name, dtypes, base, absent_id = role or Role()
+    check.array(name, source, dtypes)
     if not source.shape or source.shape[-1] > INT32_MAX:
-        raise ValueError(f"input has shape {source.shape}; it must be [..., n] with n < 2**31")
-    k = check.integer("topk", topk, 0, INT32_MAX)
+        raise ValueError(f"{name} has shape {source.shape}; it must be [..., n] with n < 2**31")
+    if ids and check.array("indices", ids, INTEGERS).shape != source.shape:
+        raise ValueError(
+            f"indices has shape {ids.shape}; it must be that of {name}, {source.shape}"
+        )
+    k = check.integer(k_name, topk, 0, INT32_MAX)
     if check.flag("sorted", sorted) & check.flag("sorted_index", sorted_index):
         raise ValueError("sorted and sorted_index are both true; choose one order")
-    if not (nan_rank is None or (isinstance(nan_rank, str) and nan_rank in ("first", "last"))):
-        raise ValueError(f'nan_rank is {nan_rank!r}; it must be "first", "last" or None')
+    check.choice("nan_rank", nan_rank, ("first", "last", None))
     if not check.flag("return_value", return_value) and values:
         raise ValueError("output_val was given, but return_value is false; drop one of them")
     aborts = check.flag("abort_when_nan_found", abort_when_nan_found)
@@ -90,7 +108,7 @@ def _call(
 
     per_row = [
         check.per_row(name, layout, leading)
-        for name, layout in zip(NAMES[3:-1], per_row, strict=True)
+        for name, layout in zip(NAMES[3:-2], per_row, strict=True)
     ]
     if table is None:
         if page_size is not None or per_row[-1]:
@@ -100,19 +118,27 @@ def _call(
     elif len(check.array("page_table", table, ("int32",)).shape) != 2:
         raise ValueError(f"page_table has shape {table.shape}; it must be [tables, pages]")
 
-    copies_input = device != HOST and not source.has_contiguous_rows()
-    if copies_input:
-        source = Layout.contiguous(source.shape, source.dtype, device)
+    operands = [source, indices, values, *per_row, ids, table]
+    copied = tuple(
+        place
+        for place in (0, NAMES.index("indices"))
+        if layouts[place] and device != HOST and not layouts[place].has_contiguous_rows()
+    )
+    for place in copied:
+        operands[place] = Layout.contiguous(source.shape, layouts[place].dtype, device)
     most = _INDEX_MAX[indices.dtype]
+    fill = check.integer("idx_oob_fill_value", idx_oob_fill_value, -most - 1, most)
     request = Request(
-        Operands._make((source, indices, values, *per_row, table)),
+        Operands._make(operands),
         k,
         check.flag("largest", largest),
         bool(sorted),
         nan_rank or ("abort" if aborts else "mark"),
-        check.integer("idx_oob_fill_value", idx_oob_fill_value, -most - 1, most),
+        fill,
         check.float_bits("value_oob_fill_value", value_oob_fill_value, source.dtype),
         check.integer("page_size", page_size, 1, INT32_MAX) if table else 1,
+        base=base,
+        absent_id=fill if absent_id is None else absent_id,
     )
     reach = {place: layout.reach() for place, layout in enumerate(layouts) if layout}
     neighbours = tuple(
@@ -121,7 +147,7 @@ def _call(
         for other, (low, high) in reach.items()
         if other != output
     )
-    return Call(request, make_indices, make_values, copies_input, neighbours)
+    return Call(request, make_indices, make_values, copied, neighbours)
 
 
 _cached = functools.lru_cache(maxsize=4096, typed=True)(_call)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from . import _kernels
-from ._plan import Kernel, Launch, Limits, ScoreKernel
+from ._plan import PARAMS_BYTES, AnyKernel, Launch, Limits
 
 _missing: ImportError | None = None
 try:
@@ -62,7 +62,7 @@ class _Argument(threading.local):
     """Room for one launch's parameters. The driver copies them before the launch call returns."""
 
     def __init__(self) -> None:
-        buffer = ctypes.create_string_buffer(_kernels.MOST_PARAMS_BYTES)
+        buffer = ctypes.create_string_buffer(max(PARAMS_BYTES.values()))
         self._list = ctypes.c_void_p(ctypes.addressof(buffer))
         self.room = buffer, ctypes.addressof(self._list)
 
@@ -84,8 +84,9 @@ class Gpu:
             capability, multiprocessors, properties["sharedMemPerBlockOptin"], max_cluster
         )
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(ordinal))
-        self._functions: dict[Kernel | ScoreKernel, tuple[Any, Any]] = {}
+        self._functions: dict[AnyKernel, tuple[Any, Any]] = {}
         self._prepared = functools.lru_cache(maxsize=4096)(self._prepare)
+        self.tensor_map = functools.lru_cache(maxsize=4096)(self._encode_map)
         self._holder = ThreadPoolExecutor(1, "deepselect_cupy", self._start_holder)
 
     @contextlib.contextmanager
@@ -96,7 +97,7 @@ class Gpu:
         finally:
             driver.cuCtxPopCurrent()
 
-    def function(self, kernel: Kernel | ScoreKernel) -> Any:
+    def function(self, kernel: AnyKernel) -> Any:
         """Compiles on first use. Racing threads may each compile; all then share one result."""
         if kernel not in self._functions:
             with self._current():
@@ -106,7 +107,7 @@ class Gpu:
                 attribute = driver.CUfunction_attribute
                 most_shared = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 _checked(driver.cuFuncSetAttribute(function, most_shared, self.limits.shared_bytes))
-                if kernel.clustered:
+                if getattr(kernel, "clustered", False):
                     above_8 = attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
                     _checked(driver.cuFuncSetAttribute(function, above_8, 1))
             self._functions.setdefault(kernel, (function, compiled))
@@ -114,7 +115,7 @@ class Gpu:
 
     def _prepare(self, plan: Launch, stream: int) -> tuple[Any, Any]:
         names, attributes = driver.CUlaunchAttributeID, []
-        if plan.kernel.clustered:
+        if plan.cluster > 1:
             cluster = driver.CUlaunchAttribute()
             cluster.id = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
             size = cluster.value.clusterDim
@@ -142,10 +143,10 @@ class Gpu:
         if (result := driver.cuLaunchKernelEx(config, function, address, 0))[0]:
             _checked(result)
 
-    def tensor_map(
+    def _encode_map(
         self, address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
     ) -> bytes:
-        """Describes bytes to the copy engine, innermost axis first, in swizzled boxes."""
+        """See `TensorMap`. Its boxes are swizzled."""
         with self._current():
             made = _checked(
                 driver.cuTensorMapEncodeTiled(

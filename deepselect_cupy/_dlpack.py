@@ -7,8 +7,8 @@ from typing import Any
 from ._layout import HOST, Layout, View, contiguous_strides
 
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
-_TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
-_FLOAT8_E4M3FN = 10
+_TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_BYTE_TYPES = {(6, 8, 1): "bool", (10, 8, 1): "float8_e4m3fn"}
 _LEGACY_DEFAULT_STREAM = 1  # DLPack's name for CUDA's stream 0
 _READ_ONLY = 1
 
@@ -63,7 +63,6 @@ def view(array: Any, stream: int | None) -> View:
     dtype = f"{_TYPE_CODES[code]}{bits}" if known else f"DLPack type {code} ({lanes} x {bits} bits)"
     if kind != _CPU and known and (data + offset) % max(item_size, 1):
         raise BufferError("its elements are not aligned")
-    if (code, bits, lanes) == (_FLOAT8_E4M3FN, 8, 1):
-        dtype = "float8_e4m3fn"
+    dtype = _BYTE_TYPES.get((code, bits, lanes), dtype)
     device, writable = _device(kind, ordinal), not flags & _READ_ONLY
     return data + offset, Layout(shape, strides, dtype, item_size, device, writable), capsule

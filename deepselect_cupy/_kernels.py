@@ -5,8 +5,16 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from . import _gpu_scores, _params, _score_plan
-from ._plan import HEADER_BYTES, ITEM_SIZES, Kernel, ScoreKernel
+from ._plan import (
+    HEADER_BYTES,
+    ITEM_SIZES,
+    PARAMS_BYTES,
+    AnyKernel,
+    GeneralKernel,
+    Kernel,
+    ScoreKernel,
+)
+from ._score_plan import scorers, shared_bytes
 
 # A wheel holds the sources inside the package, and a checkout beside it.
 _PACKAGE = Path(__file__).resolve().parent
@@ -23,48 +31,62 @@ def digest(folder: Path) -> str:
 
 _DIGEST = digest(SOURCES)
 CODE = {path.stem: path.read_text() for path in sorted(SOURCES.glob("*.cu"))}
-MOST_PARAMS_BYTES = max(_params.SIZE, _gpu_scores.PARAMS.size)
 
 
 def specialisations() -> Iterator[Kernel]:
     for family, counts in _VECTORS.items():
-        for dtype, vectors in itertools.product(ITEM_SIZES, counts):
-            for clustered, by_rank, nan_last in itertools.product((False, True), repeat=3):
+        for dtype, vectors, clustered in itertools.product(ITEM_SIZES, counts, (False, True)):
+            for by_rank, nan_last in itertools.product((False, True), repeat=2):
                 yield Kernel(family, dtype, vectors, clustered, by_rank, nan_last)
+            yield Kernel(family, dtype, vectors, clustered, True, False, draws=True)
+    for vectors, by_rank, nan_last in itertools.product((1, 4), (False, True), (False, True)):
+        yield Kernel("list_rows", "float32", vectors, False, by_rank, nan_last)
 
 
-def scorers() -> Iterator[ScoreKernel]:
-    for operand_bytes in (1, 2):
-        yield ScoreKernel("plain_scores", operand_bytes)
-        for heads, groups in itertools.product(_score_plan.TENSOR_HEADS, (1, 3)):
-            yield ScoreKernel("tensor_scores", operand_bytes, heads, groups)
+def generals() -> Iterator[GeneralKernel]:
+    for family in ("general_rows", "general_sort"):
+        yield from (GeneralKernel(family, size, False) for size in (1, 2, 4, 8))
+        yield from (GeneralKernel(family, size, True) for size in (2, 4))
 
 
-def every_kernel() -> list[Kernel | ScoreKernel]:
-    return [*specialisations(), *scorers()]
+def every_kernel() -> list[AnyKernel]:
+    return [*specialisations(), *generals(), *scorers()]
 
 
-def defines(kernel: Kernel | ScoreKernel) -> tuple[str, ...]:
+def _constants(kernel: AnyKernel) -> dict[str, int | str]:
     if isinstance(kernel, ScoreKernel):
-        return (
-            f"-DOPERAND_BYTES={kernel.operand_bytes}",
-            f"-DHEADS={kernel.heads}",
-            f"-DGROUPS={kernel.groups}",
-            f"-DPARAMS_BYTES={_gpu_scores.PARAMS.size}",
-            f"-DSHARED_BYTES={_score_plan.tensor_shared_bytes(kernel)}",
-        )
-    return (
-        f"-DDTYPE={kernel.dtype}",
-        f"-DVECTORS={kernel.vectors}",
-        f"-DCLUSTERED={kernel.clustered:d}",
-        f"-DSORTED={kernel.by_rank:d}",
-        f"-DNAN_LAST={kernel.nan_last:d}",
-        f"-DSORT_ITEMS={kernel.sort_items}",
-        f"-DPARAMS_BYTES={_params.SIZE}",
-        f"-DHEADER_BYTES={HEADER_BYTES}",
+        sizes = {"PARAMS_BYTES": PARAMS_BYTES["scoring"], "SHARED_BYTES": shared_bytes(kernel)}
+        return {name.upper(): value for name, value in kernel._asdict().items()} | sizes
+    if isinstance(kernel, GeneralKernel):  # its search and sort work on 32-bit words
+        return _constants(Kernel(kernel.family, "float32", 1, False, True, False)) | {
+            "ELEMENT_BYTES": kernel.element_bytes,
+            "LISTED": kernel.listed,
+            "PARAMS_BYTES": PARAMS_BYTES["general"],
+        }
+    return {
+        "DTYPE": kernel.dtype,
+        "VECTORS": kernel.vectors,
+        "CLUSTERED": kernel.clustered,
+        "SORTED": kernel.by_rank,
+        "NAN_LAST": kernel.nan_last,
+        "DRAWS": kernel.draws,
+        "SORT_ITEMS": kernel.sort_items,
+        "PARAMS_BYTES": PARAMS_BYTES["draw" if kernel.draws else "select"],
+        "HEADER_BYTES": HEADER_BYTES,
+    }
+
+
+def defines(kernel: AnyKernel) -> tuple[str, ...]:
+    return tuple(
+        f"-D{name}={value if isinstance(value, str) else int(value)}"
+        for name, value in _constants(kernel).items()
     )
 
 
-def options(kernel: Kernel | ScoreKernel) -> tuple[str, ...]:
-    target = ("-arch=sm_90a",) if kernel.family == "tensor_scores" else ()
+def needs_hopper(kernel: AnyKernel) -> bool:
+    return kernel.family.startswith("tensor_")
+
+
+def options(kernel: AnyKernel) -> tuple[str, ...]:
+    target = ("-arch=sm_90a",) if needs_hopper(kernel) else ()
     return ("-std=c++17", f"-I{SOURCES}", f"-DSOURCES_{_DIGEST}", *defines(kernel), *target)

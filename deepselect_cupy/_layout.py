@@ -1,5 +1,7 @@
 """An array of any library, reduced to its address and layout."""
 
+import itertools
+import math
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -27,6 +29,23 @@ class Layout(NamedTuple):
 
     def has_contiguous_rows(self) -> bool:
         return self.strides[-1] == self.item_size or self.shape[-1] == 1 or 0 in self.shape
+
+    def swapped(self, axis: int) -> "Layout":
+        """With `axis` and the last exchanged."""
+        shape, strides = list(self.shape), list(self.strides)
+        for sizes in (shape, strides):
+            sizes[axis], sizes[-1] = sizes[-1], sizes[axis]
+        return self._replace(shape=tuple(shape), strides=tuple(strides))
+
+    def merged(self, axes: int) -> "Layout | None":
+        """With its first `axes` axes as one, if a single stride can step through them."""
+        long = [pair for pair in zip(self.shape[:axes], self.strides, strict=False) if pair[0] > 1]
+        if any(outer != size * inner for (_, outer), (size, inner) in itertools.pairwise(long)):
+            return None
+        shape = math.prod(self.shape[:axes]), *self.shape[axes:]
+        return self._replace(
+            shape=shape, strides=(long[-1][1] if long else 0, *self.strides[axes:])
+        )
 
     def reach(self) -> tuple[int, int]:
         """The first byte and the one past the last, relative to the address."""

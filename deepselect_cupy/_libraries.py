@@ -8,7 +8,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -78,6 +78,12 @@ class Library:
             ).copy()
         return bits.data.ptr, bits
 
+    def swapped(self, result: Any, axis: int) -> Any:
+        """A contiguous copy of a result, with `axis` and the last exchanged."""
+        bits = result.view(f"u{result.itemsize}").swapaxes(axis, -1)
+        with contextlib.nullcontext() if isinstance(bits, np.ndarray) else bits.device:
+            return bits.copy().view(result.dtype)
+
     @contextlib.contextmanager
     def scratch(self, size: int, device: int, stream: int | None) -> Iterator[int]:
         """The address of memory for the work that the block enqueues on the current stream."""
@@ -85,7 +91,7 @@ class Library:
             with _cuda.gpu(device).graph_memory(max(size, 1), stream) as address:
                 yield address
         else:
-            address, _memory = self.allocator(Layout.contiguous((size,), "uint8", device))()
+            address, _memory = _scratch_allocator(self, size, device)()
             yield address
 
     def result(self, made: Any, like: Any) -> Any:
@@ -97,6 +103,11 @@ class Library:
         cuda = _cuda.require_cupy().cuda
         with cuda.Device(device), cuda.Stream.from_external(_cuda.StreamHandle(stream)):
             yield
+
+
+@functools.lru_cache(maxsize=256)
+def _scratch_allocator(library: Library, size: int, device: int) -> Allocator:
+    return library.allocator(Layout.contiguous((size,), "uint8", device))
 
 
 class _NumPy(Library):
@@ -173,8 +184,16 @@ class _Torch(Library):
         return allocate
 
     def contiguous(self, view: View) -> tuple[int, Any]:
-        copy = view[2].detach().contiguous()
+        _, layout, tensor = view
+        if not isinstance(tensor, self._torch.Tensor):  # another library's, beside a first tensor
+            with _ANY.on_stream(layout.device, self.current_stream(layout.device)):
+                return _ANY.contiguous(view)
+        strides = [stride // layout.item_size for stride in layout.strides]
+        copy = tensor.detach().as_strided(layout.shape, strides).contiguous()
         return copy.data_ptr(), copy
+
+    def swapped(self, result: Any, axis: int) -> Any:
+        return result.swapaxes(axis, -1).contiguous()
 
     @contextlib.contextmanager
     def on_stream(self, device: int, stream: int) -> Iterator[None]:
@@ -193,12 +212,17 @@ class _Jax(Library):
 
     def device(self, array: Any) -> int:
         if isinstance(array, self._jax.core.Tracer):
-            raise BufferError("JAX is tracing it; call topk outside jit, vmap and grad")
+            raise BufferError(
+                "JAX is tracing it; inside jit, vmap and grad, use deepselect_cupy.jax"
+            )
         return super().device(array)
 
     def view(self, array: Any, stream: int | None) -> View:
         address, layout, owner = _dlpack.view(array, stream)
         return address, layout._replace(writable=False), owner
+
+    def swapped(self, result: Any, axis: int) -> Any:
+        return result.swapaxes(axis, -1)
 
     def has_int64(self) -> bool:
         return bool(self._jax.config.jax_enable_x64)
@@ -211,6 +235,22 @@ class _Jax(Library):
             return self._jax.numpy.empty(made.shape, made.dtype, device=device)
         with made.device:
             return self._jax.dlpack.from_dlpack(made)
+
+
+class Part(NamedTuple):
+    """Memory of the package's own, passed where an array is expected."""
+
+    address: int
+    layout: Layout
+    owner: Any
+
+
+class _Part(Library):
+    def device(self, array: Part) -> int:
+        return array.layout.device
+
+    def view(self, array: Part, stream: int | None) -> View:
+        return array
 
 
 _LIBRARIES: dict[str, Callable[[], Library]] = {
@@ -227,7 +267,7 @@ _ANY = Library()
 def _library_of(kind: type) -> Library | None:
     packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
     if not hasattr(kind, "__dlpack__"):
-        return None
+        return _Part() if kind is Part else None
     return next((_LIBRARIES[name]() for name in packages if name in _LIBRARIES), _ANY)
 
 

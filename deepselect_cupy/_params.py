@@ -2,18 +2,17 @@
 
 import struct
 
-from ._plan import Geometry, Plan
+from ._plan import Geometry
 from ._request import Batch, Operands, Request
 
 ADDRESSES = struct.Struct(f"={len(Operands._fields)}Q")
 _REST = struct.Struct(
-    f"={len(Operands._fields)}q{len(Operands._fields)}B7q8I{len(Geometry._fields)}I"
+    f"={len(Operands._fields)}q{len(Operands._fields)}B7x8q9I{len(Geometry._fields)}I4x"
 )
-SIZE = ADDRESSES.size + _REST.size
 _ON_NAN = {"abort": 0, "mark": 1, "first": 2, "last": 2}
 
 
-def pack_rest(request: Request, batch: Batch, plan: Plan) -> bytes:
+def pack_rest(request: Request, batch: Batch, geometry: Geometry) -> bytes:
     """All that follows the addresses."""
     operands, table = batch.operands, batch.operands.page_table
     return _REST.pack(
@@ -23,13 +22,15 @@ def pack_rest(request: Request, batch: Batch, plan: Plan) -> bytes:
         request.page_size,
         batch.first_row,
         batch.row_step,
+        request.base,
         request.index_fill,
         request.value_fill,
         *operands.input.shape,
         request.k,
         request.largest,
         bool(operands.begin or operands.end),
-        bool(operands.output_idx_offset or table),
+        bool(request.base or operands.output_idx_offset or table),
         _ON_NAN[request.on_nan],
-        *plan.geometry,
+        request.skips_empty,
+        *geometry,
     )

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from ._plan import (
     CANDIDATE_BYTES,
     H100,
-    MAX_K,
     MAX_SAMPLES,
     VECTOR_BYTES,
     Limits,
@@ -110,7 +109,7 @@ def _sample_stride(problem: Problem) -> int:
 
 
 def _hits(problem: Problem, threads: int) -> int:
-    """How many vectors pass the threshold of sample.cuh: the mean, plus three deviations."""
+    """How many vectors pass the threshold of estimate.cuh: the mean, plus three deviations."""
     stride = max(_sample_stride(problem), problem.vectors / (MAX_SAMPLES * threads))
     mean = problem.need / stride
     rank = mean + 4 * math.sqrt(mean) + 3
@@ -149,16 +148,13 @@ def _long(problem: Problem, limits: Limits) -> Iterator[Tuning]:
 
 
 def tune(problem: Problem, limits: Limits) -> Tuning:
+    if problem.listed:
+        few = problem.rows <= limits.multiprocessors and problem.vectors <= 1024
+        return short_tuning(problem, limits, 1, 1 if few else 4)._replace(family="list_rows")
     tunings = itertools.chain(_short(problem, limits), _long(problem, limits))
     return next(t for t in tunings if build(problem, t).shared_bytes <= limits.shared_bytes)
 
 
-def check_k(k: int, columns: int) -> None:
-    if min(k, columns) > MAX_K:
-        raise ValueError(f"topk is {k}; on a GPU it must be at most {MAX_K}")
-
-
 @functools.lru_cache(maxsize=4096)
 def plan(problem: Problem, limits: Limits) -> Plan:
-    check_k(problem.k, problem.columns)
     return build(problem, tune(problem, limits))

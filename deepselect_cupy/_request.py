@@ -1,12 +1,16 @@
 """A checked `topk` call without its addresses, as the host path and the GPU path both take it."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from ._layout import Layout
+from ._plan import ITEM_SIZES, MAX_K
 
 _MAX_ROWS = 1 << 26  # to a batch: times the largest cluster, it still fits a grid
 
@@ -24,7 +28,16 @@ class Operands(NamedTuple):
     end: Layout | None
     output_idx_offset: Layout | None
     page_rows: Layout | None
+    indices: Layout | None  # each element's own, in place of its column
     page_table: Layout | None
+
+
+class Ranking(NamedTuple):
+    """How an element's bits become a key: see `Elements::key` in general.cuh."""
+
+    infinity: int
+    flip: int
+    nan_key: int
 
 
 @dataclass(frozen=True, eq=False)  # compared by identity, which makes it a cheap cache key
@@ -38,6 +51,25 @@ class Request:
     value_fill: int  # the dtype's bits
     page_size: int
     first_row: int = 0  # the caller's number for row 0, if these are only some of its rows
+    base: int = 0  # added to the indices, unless there is an output_idx_offset
+    absent_id: int = 0  # among `operands.indices`, the mark of no element
+    from_gate: bool = False  # the rows are a gate's lists: see list_rows.cu
+    skips_empty: bool = False  # a row with an empty window keeps the output that it has
+
+    @functools.cached_property
+    def is_general(self) -> bool:
+        """Whether it is beyond the tuned kernels."""
+        source = self.operands.input
+        tuned = source.dtype in ITEM_SIZES and min(self.k, source.shape[-1]) <= MAX_K
+        return not tuned or (self.operands.indices is not None and not self.from_gate)
+
+    @functools.cached_property
+    def ranking(self) -> Ranking:
+        dtype, size = self.operands.input.dtype, self.operands.input.item_size
+        ones, sign = (1 << 8 * size) - 1, 1 << 8 * size - 1
+        infinity = int(np.array(np.inf, dtype).view(f"u{size}")) if "float" in dtype else 0
+        flip = (ones if self.largest else 0) ^ (sign if dtype.startswith("int") else 0)
+        return Ranking(infinity, flip, ones if self.on_nan == "last" else 0)
 
 
 class Batch(NamedTuple):
@@ -49,7 +81,7 @@ class Batch(NamedTuple):
     row_step: int
 
 
-def batches(request: Request) -> Iterator[Batch]:
+def batches(request: Request, most_rows: int = _MAX_ROWS) -> Iterator[Batch]:
     """Covers every row, with one batch if the leading axes merge into one in every array."""
     operands = request.operands
     leading, by_row = operands.input.shape[:-1], operands[:-1]
@@ -65,12 +97,12 @@ def batches(request: Request) -> Iterator[Batch]:
         elif size != 1:
             axes.append((size, steps))
     length, along = axes.pop(max(range(len(axes)), key=lambda i: axes[i][0]))
-    axes.append((-(-length // _MAX_ROWS), [step * _MAX_ROWS for step in along]))
+    axes.append((-(-length // most_rows), [step * most_rows for step in along]))
 
     for index in itertools.product(*(range(size) for size, _ in axes)):
         moves = ([i * step for step in steps] for i, (_, steps) in zip(index, axes, strict=True))
         *offsets, first_row = map(sum, zip(*moves, strict=True))
-        count, rank = min(_MAX_ROWS, length - index[-1] * _MAX_ROWS), len(leading)
+        count, rank = min(most_rows, length - index[-1] * most_rows), len(leading)
         flat = (
             layout
             and layout._replace(

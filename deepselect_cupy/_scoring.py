@@ -1,48 +1,30 @@
-"""An indexer's checked operands, as the host's scorer and the GPU's both take them."""
+"""The checked operands of an indexer or a vector search, as the host and the GPU both take them."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from . import _arguments as check
 from ._layout import HOST, Layout, Shape
+from ._plan import PAGE_KEYS
+from ._program import Tensor
 
-PAGE_KEYS = 64
 _FLOAT8 = ("float8_e4m3fn", "uint8")  # CuPy has no float8, so its bytes stand for it
-
-
-class Tensor(NamedTuple):
-    address: int
-    layout: Layout
-
-    def rows(self, first: int, count: int, axis: int) -> "Tensor":
-        shape = (*self.layout.shape[:axis], count, *self.layout.shape[axis + 1 :])
-        address = self.address + first * self.layout.strides[axis]
-        return Tensor(address, self.layout._replace(shape=shape))
-
-    def split(self, leading: Shape) -> "Tensor":
-        """With its first axis as two."""
-        (_, *shape), (stride, *strides) = self.layout.shape, self.layout.strides
-        strides = [leading[1] * stride, stride, *strides]
-        return Tensor(
-            self.address, self.layout._replace(shape=(*leading, *shape), strides=tuple(strides))
-        )
-
-    def numpy(self) -> Any:
-        return self.layout.numpy(self.address)
 
 
 class Scoring(NamedTuple):
     """Queries come in sequences, and a sequence's queries share their keys.
 
     Contiguous keys are one sequence and one page. The order is that of `Params` in scoring.cuh.
+    A vector search has one head, and on a GPU its metric's terms in `weights` and `scale`.
     """
 
     q: Tensor  # [sequence, query, head, dimension]
-    weights: Tensor  # [sequence, query, head]
+    weights: Tensor | None  # [sequence, query, head]
     begin: Tensor | None  # [sequence, query]
     end: Tensor | None  # [sequence, query]
     table: Tensor | None  # [sequence, column // PAGE_KEYS]
     k: Tensor  # [page, key, dimension]
     scale: Tensor | None  # [page, key]
+    metric: str = ""  # empty for the indexer
 
     @property
     def leading(self) -> Shape:
@@ -57,9 +39,35 @@ class Scoring(NamedTuple):
         """The leading axis along which the work can be cut into parts."""
         return 0 if self.table else 1
 
+    @property
+    def query_vectors(self) -> Tensor:
+        """A vector search's queries, shaped like its keys."""
+        address, layout = self.q
+        shape, strides = ((*axes[:2], axes[3]) for axes in layout[:2])
+        return Tensor(address, layout._replace(shape=shape, strides=strides))
+
     def part(self, first: int, count: int) -> "Scoring":
-        *by_row, k, scale = self
-        return Scoring._make((*(t and t.rows(first, count, self.axis) for t in by_row), k, scale))
+        by_row = (t and t.rows(first, count, self.axis) for t in self[:5])
+        return Scoring._make((*by_row, *self[5:]))
+
+    def slab(self, first: int, count: int, step: int = 1) -> "Scoring":
+        """With only some of its contiguous keys."""
+        scale = self.scale and self.scale.rows(first, count, 1, step)
+        return self._replace(k=self.k.rows(first, count, 1, step), scale=scale)
+
+
+class Target(NamedTuple):
+    """Where a launch's scores go: see `Params` in scoring.cuh."""
+
+    scores: Tensor
+    tally: Tensor | None = None
+    listed: Tensor | None = None
+    bar: Tensor | None = None
+    bar_place: Tensor | None = None
+    bar_step: int = 0
+    step: int = 1
+    masks: bool = False
+    largest: bool = True
 
 
 def _shaped(name: str, tensor: Tensor, dtypes: tuple[str, ...], *shape: int | str) -> Tensor:
@@ -133,3 +141,11 @@ def paged(given: dict[str, Tensor]) -> Scoring:
         Tensor(address + PAGE_KEYS * dimension, scales),
     )
     return _checked(scoring, "block_table")
+
+
+def search(metric: str, given: dict[str, Tensor]) -> Scoring:
+    q = _shaped("queries", given["queries"], check.FLOATS, "queries", "dimension")
+    queries, dimension = q.layout.shape
+    k = _shaped("corpus", given["corpus"], (q.layout.dtype,), "vectors", dimension)
+    heads, keys = q.split((queries, 1)).split((1, queries)), k.split((1, k.layout.shape[0]))
+    return _checked(Scoring(heads, None, None, None, None, keys, None, metric), "corpus")

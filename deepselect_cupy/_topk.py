@@ -77,18 +77,18 @@ def topk(
     if hint is not None:
         raise ValueError(f"hint is a {type(hint).__name__}; it must be None")
     library, handle, source, scope = _views.first("input", input, stream)
-    arrays = (output_idx, output_val, begin, end, output_idx_offset, page_rows, page_table)
+    arrays = (output_idx, output_val, begin, end, output_idx_offset, page_rows, None, page_table)
     options = (
         topk, sorted, sorted_index, indices_type, idx_oob_fill_value, value_oob_fill_value,
-        return_value, abort_when_nan_found, largest, nan_rank, page_size,
+        return_value, abort_when_nan_found, largest, nan_rank, page_size, None,
     )  # fmt: skip
     if scope is None:
-        return _run(library, handle, input, source, arrays, options)
+        return run(library, handle, input, source, arrays, options)
     with scope:
-        return _run(library, handle, input, source, arrays, options)
+        return run(library, handle, input, source, arrays, options)
 
 
-def _run(
+def run(
     library: Library,
     stream: int | None,
     input: Any,
@@ -96,15 +96,16 @@ def _run(
     arrays: tuple[Any, ...],
     options: tuple[Any, ...],
 ) -> TopK:
+    """`arrays` are the rest of NAMES, and `options` are SCALARS. The stream must be current."""
     address, layout, _ = source
-    addresses: list[int] = [address, 0, 0, 0, 0, 0, 0, 0]
-    layouts: list[Layout | None] = [layout, None, None, None, None, None, None, None]
-    views, borrows = [source], not library.has_streams
+    addresses: list[int] = [address, 0, 0, 0, 0, 0, 0, 0, 0]
+    layouts: list[Layout | None] = [layout, None, None, None, None, None, None, None, None]
+    views, borrows = {0: source}, not library.has_streams
     for place, array in enumerate(arrays, 1):
         if array is not None:
             view, borrowed = _views.other(NAMES[place], array, library, layout.device, stream)
             addresses[place], layouts[place], _ = view
-            views.append(view)
+            views[place] = view
             borrows |= borrowed
     call = checked(library, tuple(layouts), options)
     if call.neighbours:
@@ -118,10 +119,11 @@ def _run(
     if stream is None:
         _host.select(call.request, addresses)
     else:
-        if call.copies_input:
-            addresses[0], _copy = library.contiguous(source)
+        for place in call.copied:
+            addresses[place], copy = library.contiguous(views[place])
+            views[-1 - place] = copy
         gpu = _cuda.gpu(layout.device)
-        _gpu.select(call.request, addresses, gpu, stream)
+        _gpu.select(call.request, addresses, library, gpu, stream)
         if borrows:
             gpu.hold(views, stream)
     if not library.has_streams:

@@ -3,11 +3,22 @@
 import contextlib
 from unittest import mock
 
+import emulator
 import numpy as np
 import reference
 
 import deepselect_cupy as ds
-from deepselect_cupy import _gpu, _gpu_scores, _host, _host_scores, _plan, _planner
+from deepselect_cupy import (
+    _cuda,
+    _fusion,
+    _gpu,
+    _libraries,
+    _plan,
+    _planner,
+    _sample,
+    _scored,
+    _views,
+)
 from deepselect_cupy._plan import H100, Limits, Tuning
 
 GPUS = {
@@ -55,6 +66,30 @@ PATHS = {
 PATH_COLUMNS = 20_000
 
 
+@contextlib.contextmanager
+def replaced(module, **values):
+    """Changes what plans depend on, and forgets those made with the other values."""
+    caches = _gpu._launches, _gpu._general_program, _sample._program, _scored._top_job
+    with mock.patch.multiple(module, **values), contextlib.ExitStack() as stack:
+        for cache in caches:
+            cache.cache_clear()
+            stack.callback(cache.cache_clear)
+        yield
+
+
+SAMPLE_STEP = 13
+# Whatever the size of a call: dense, fused as usual, and fused so that most queries need recovery.
+FUSIONS = {
+    "dense": lambda k: None,
+    "sized": lambda k: _fusion.sized(k, SAMPLE_STEP),
+    "starved": lambda k: _fusion.Fusion(SAMPLE_STEP, 1 + k // SAMPLE_STEP // 2, 32 + k // 32 * 32),
+}
+
+
+def fused(how):
+    return replaced(_fusion, choose=lambda queries, keys, k, *_: FUSIONS[how](k) if keys else None)
+
+
 def memory_of(x):
     """All bytes of the array that `x` is a view of."""
     while isinstance(x.base, np.ndarray):
@@ -80,10 +115,7 @@ class Host:
                 problem, PATHS[how](problem) if how in PATHS else _planner.tune(problem, GPUS[how])
             )
 
-        with (
-            mock.patch.object(_planner, "plan", plan),
-            mock.patch.object(_gpu, "_launches", _gpu._launches.__wrapped__),
-        ):
+        with replaced(_planner, plan=plan):
             yield self
 
     def check(self, x, k, **options):
@@ -115,17 +147,35 @@ class Emulator(Host):
         self.device = device
 
     def call(self, function, *arguments, **options):
-        def select(request, addresses):
-            _gpu.select(request, addresses, self.device, 0)
+        """The GPU's path, where a kernel may touch only these arrays and what the call makes."""
+        allowed = self.device.allowed = []
+        first, empty = _views.first, np.empty
 
-        def score(scoring, out):  # as on a GPU without Hopper's tensor cores
-            out.numpy()[...] = np.nan
-            with mock.patch.object(self.device, "limits", GPUS["sm_80"]):
-                _gpu_scores.score(scoring, out, function is ds.indexer_scores, self.device, 0)
+        def allow(array, writable):
+            allowed.extend(emulator.regions(array, writable))
+            return array
 
+        def on_a_stream(*given):
+            library, _, view, _ = first(*given)
+            return library, 0, view, None
+
+        def poisoned(*shape_and_dtype):
+            array = empty(*shape_and_dtype)
+            array.reshape(-1).view(np.uint8)[:] = 0xFB
+            return allow(array, True)
+
+        def contiguous(library, view):
+            copy = allow(view[1].numpy(view[0]).copy(), False)
+            return copy.ctypes.data, copy
+
+        for name, value in (*(("", value) for value in arguments), *options.items()):
+            if isinstance(value, np.ndarray):
+                allow(value, name in ("output_idx", "output_val"))
         with (
-            mock.patch.object(_host, "select", select),
-            mock.patch.object(_host_scores, "score", score),
+            mock.patch.object(_views, "first", on_a_stream),
+            mock.patch.object(_cuda, "gpu", lambda _: self.device),
+            mock.patch.object(_libraries.Library, "contiguous", contiguous),
+            mock.patch.object(np, "empty", poisoned),
         ):
             return function(*arguments, **options)
 

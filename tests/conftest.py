@@ -7,6 +7,7 @@ import pytest
 from deepselect_cupy import _cuda
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # for shard_map
 NO_GPU = _cuda.why_no_gpu()
 NEEDS_COMPILER = pytest.mark.skipif(not emulator.COMPILER, reason="the emulator needs g++ on Linux")
 _MARKS = {"host": (), "emulator": NEEDS_COMPILER, "gpu": pytest.mark.gpu}
@@ -54,3 +55,23 @@ def path(request):
     name, how = request.param
     with _backend(name).planned(how) as planned:
         yield planned
+
+
+@pytest.fixture(params=[pytest.param(name, marks=_MARKS[name]) for name in ("host", "gpu")])
+def native(request):
+    """The backends that users have."""
+    return _backend(request.param)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param((name, how), marks=marks, id=f"{name}-{how}")
+        for name, marks in _MARKS.items()
+        for how in (["dense"] if name == "host" else backends.FUSIONS)
+    ]
+)
+def fusing(request):
+    """The host, and each way of selecting from computed scores on the other backends."""
+    name, how = request.param
+    with backends.fused(how):
+        yield _backend(name)

@@ -1,3 +1,4 @@
+import functools
 import json
 
 import inputs
@@ -5,7 +6,7 @@ import numpy as np
 import pytest
 from conftest import NO_GPU
 
-from deepselect_cupy._cli import bench, rivals, scores
+from deepselect_cupy._cli import bench, rivals, scores, workloads
 from deepselect_cupy._cli.main import main
 
 SMALL = ["--batch", "3", "--length", "2K", "-k", "16"]
@@ -54,11 +55,23 @@ def test_distributions(deepselect, alone, distribution):
     assert status == 0 and result["right"] and result["dtype"] == "float16"
 
 
+def test_every_workload_with_its_peak_memory(deepselect):
+    status, table, _ = deepselect("bench", "--workload", "all", *SMALL, "--json", "out.json")
+    assert status == 0 and table.count("exact") == len(bench.WORKLOADS) and "peak MB" in table
+    with open("out.json") as file:
+        peaks = {r["workload"]: r["peak_bytes"] for r in json.load(file)["results"]}
+    assert all(3 * 2048 * 4 <= peaks[name] < 512e6 for name in ("prefill", "decode", "knn"))
+
+
 def test_a_wrong_result_fails_the_benchmark(deepselect, alone, monkeypatch):
-    right = bench.topk
-    monkeypatch.setattr(bench, "topk", lambda *a, **options: right(*a, largest=False, **options))
-    status, table, _ = deepselect("bench", *SMALL)
-    assert status == 1 and table.count("WRONG") == 2
+    for name, fault in {
+        **{name: {"largest": False} for name in ("topk", "indexer_topk", "paged_indexer_topk")},
+        "knn": {"metric": "l2"},
+        "sample": {"temperature": 0},
+    }.items():
+        monkeypatch.setattr(workloads, name, functools.partial(getattr(workloads, name), **fault))
+    status, table, _ = deepselect("bench", "--workload", "all", *SMALL)
+    assert status == 1 and table.count("WRONG") == len(bench.WORKLOADS)
 
 
 X = inputs.normal((4, 600), "float32")
@@ -100,7 +113,8 @@ def test_own_scores(deepselect, alone, saved, flags, dtype, batch):
         ("bench --scores nan.npy --json nan.npy", "overwrite"),
         ("bench --json nowhere/out.json", "folder"),
         ("bench --plot out.txt", "image format"),
-        ("info -k 5000", "4096"),
+        ("bench --workload decode --dtype float32", "does not take float32"),
+        ("bench --workload knn --distribution walk", "--distribution"),
     ],
 )
 def test_bad_flags_get_one_line(deepselect, tmp_path, arguments, cause):
@@ -115,6 +129,7 @@ def test_bad_flags_get_one_line(deepselect, tmp_path, arguments, cause):
 def test_info_shows_the_plan(deepselect):
     status, text, _ = deepselect("info", "--batch", "4096", "--length", "128K")
     assert status == 0 and "numpy" in text and "long_rows: 4096 blocks" in text
+    assert "general_rows" in deepselect("info", "-k", "5000")[1]
 
 
 def test_warmup(deepselect):

@@ -15,6 +15,6 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_example(code):
-    if "import torch" in code:
-        pytest.importorskip("torch")
+    for module in re.findall(r"^import (torch|jax)", code, re.MULTILINE):
+        pytest.importorskip(module)
     exec(code, {})

@@ -23,7 +23,7 @@ FAULTS = {
         "",
     ),
     "no barrier after the pick": ("pick.cuh", "ptx::sync_block();", "", "streamed", ""),
-    "no warp barrier in the transpose": ("short_rows.cu", "ptx::sync_warp();", "", "registers", ""),
+    "no warp barrier in the transpose": ("registers.cuh", "ptx::sync_warp();", "", "registers", ""),
     "a barrier for some threads only": (
         "pick.cuh",
         "ptx::sync_block();",
@@ -59,7 +59,13 @@ FAULTS = {
         "streamed",
         "out of bounds",
     ),
-    "a store past k": ("output.cuh", "slot < p_.k", "slot <= p_.k", "registers", "out of bounds"),
+    "a store past k": (
+        "slots.cuh",
+        "slot < (kDraws",
+        "slot <= (kDraws",
+        "registers",
+        "out of bounds",
+    ),
     "a candidate past the buffer": (
         "candidates.cuh",
         "> p_.capacity",

@@ -126,9 +126,9 @@ def _rising(q, k, weights, scale):
 
 @pytest.mark.parametrize("shaping", [None, _identical_keys, _all_negative, _all_zero_relu, _rising])
 @pytest.mark.parametrize("heads", [32, 64, 5])
-def test_topk_equals_topk_of_the_scores_at_any_workspace(backend, heads, shaping):
-    n, queries = keys_for(backend), 29 if backend.name == "gpu" else 5
-    q, k, weights, scale = operands(queries, n, heads)
+def test_topk_equals_topk_of_the_scores_at_any_workspace(fusing, heads, shaping):
+    n, queries = keys_for(fusing), 39 if fusing.name == "gpu" else 5
+    q, k, weights, scale = operands(queries, n, heads, 128 if fusing.name == "gpu" else 2)
     if shaping:
         shaping(q, k, weights, scale)
     # Two requests, each causal, the first with windows shorter than k.
@@ -138,14 +138,14 @@ def test_topk_equals_topk_of_the_scores_at_any_workspace(backend, heads, shaping
         "end": np.where(second, n - queries, 9) + np.arange(queries),
     }
     arguments = stored(q), stored(k), weights
-    scores = backend.call(ds.indexer_scores, *arguments, k_scale=scale, **window)
+    scores = fusing.call(ds.indexer_scores, *arguments, k_scale=scale, **window)
     if shaping is _identical_keys:
         assert len(set(scores[-1, 70:-1].tolist())) == 1
     wanted = reference.topk(scores, 100, sorted=True, **window)
-    for rows in (None, 1, 3, 14)[: 4 if backend.name == "gpu" else 3]:
+    for rows in (None, 1, 3, 14)[: 4 if fusing.name == "gpu" else 3]:
         room = rows and rows * 4 * (n + 31)
         assert_same(
-            backend.call(
+            fusing.call(
                 ds.indexer_topk,
                 *arguments,
                 100,
@@ -158,7 +158,7 @@ def test_topk_equals_topk_of_the_scores_at_any_workspace(backend, heads, shaping
         )
 
 
-def test_output_options_hold_across_parts(backend):
+def test_output_options_hold_across_parts(fusing):
     q, k, weights, _ = operands(5, 300)
     q[3, 7, 9] = np.nan
     arguments = stored(q), stored(k), weights
@@ -171,14 +171,13 @@ def test_output_options_hold_across_parts(backend):
         "page_size": 64,
         "indices_type": "int32",
     }
-    wanted = reference.topk(backend.call(ds.indexer_scores, *arguments), 9, **options)
+    wanted = reference.topk(fusing.call(ds.indexer_scores, *arguments), 9, **options)
     assert wanted[1][3, 0] == reference.NAN_MARK
     buffer = np.full((5, 11), -7, np.int32)
-    result = backend.call(
-        ds.indexer_topk, *arguments, 9, workspace_bytes=2600, output_idx=buffer[:, 1:10], **options
-    )
-    assert_same(result, wanted)
-    assert (buffer[:, [0, 10]] == -7).all()
+    for room in (2600, 9000):
+        outputs = {"workspace_bytes": room, "output_idx": buffer[:, 1:10]}
+        assert_same(fusing.call(ds.indexer_topk, *arguments, 9, **outputs, **options), wanted)
+        assert (buffer[:, [0, 10]] == -7).all()
 
 
 @pytest.mark.parametrize(("queries", "keys", "k"), [(0, 50, 4), (3, 0, 4), (3, 50, 0)])

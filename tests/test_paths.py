@@ -1,14 +1,17 @@
 """A small set that reaches every part of the kernels, for the sanitizers: see tests/sanitize."""
 
+import backends
 import inputs
 import numpy as np
 import pytest
+import reference
 from backends import PATH_COLUMNS, PATHS
-from test_indexer import FLOAT8, assert_scores, operands, paged_operands, stored
+from test_indexer import FLOAT8, assert_same, assert_scores, operands, paged_operands, stored
+from test_knn import assert_exact, integers
 
 import deepselect_cupy as ds
 from benchmarks import adversary
-from deepselect_cupy import _plan
+from deepselect_cupy import _general, _plan
 
 
 @pytest.mark.parametrize("how", PATHS)
@@ -46,7 +49,37 @@ def test_every_scorer(kernels, heads, queries):
         q, k, weights, scale = operands(queries, n, heads, dtype=dtype)
         got = kernels.call(ds.indexer_scores, stored(q), stored(k), weights, k_scale=scale, end=end)
         assert_scores(got, q, k, weights, scale, 0, end)
+    with backends.fused("starved" if queries == 1 else "sized"):
+        top = kernels.call(ds.indexer_topk, q, k, weights, 50, k_scale=scale, end=end)
+    assert_same(top, reference.topk(got, 50, end=end))
     arguments, _, _ = paged_operands(2, queries, 3, heads)
     arguments[3][0, 1:] = -1, 6
     indices = kernels.call(ds.paged_indexer_topk, *arguments, 64, sorted_index=True).indices
     assert (indices[:queries] == np.arange(64)).all()
+
+
+@pytest.mark.parametrize("how", ["sized", "starved"])
+@pytest.mark.parametrize(("dtype", "queries"), [("float16", 130), ("float32", 13), ("float32", 2)])
+def test_every_search(kernels, how, dtype, queries):
+    queries = queries if kernels.name == "gpu" else min(queries, 13)
+    corpus = integers(1501, 72, dtype, 1)
+    corpus[600:900] = corpus[0]
+    with backends.fused(how):
+        assert_exact(kernels, integers(queries, 72, dtype, 2), corpus, 200, "l2")
+
+
+@pytest.mark.parametrize("share", [1000, 1 << 30])
+def test_every_general_stage(kernels, share):
+    x = inputs.row("few values", 9001, "float32")[None]
+    with backends.replaced(_general, _LEAST_SHARE=share):
+        for k in (7, 300, 8500):
+            merged = kernels.call(ds.merge_topk, x, np.arange(9001)[None], k, sorted=True)
+            assert_same(merged, reference.topk(x, k, sorted=True))
+
+
+@pytest.mark.parametrize("how", ["registers-cluster-3", "streamed"])
+def test_every_draw(kernels, how):
+    logits = inputs.placed(inputs.normal((3, 9001), "float16"), 1, 0)
+    rule = {"top_k": np.array([20, 0, 8000]), "top_p": 0.99, "min_p": 1e-4, "uniform": 0.97}
+    with kernels.planned(how):
+        assert (kernels.call(ds.sample, logits, **rule) == ds.sample(logits, **rule)).all()

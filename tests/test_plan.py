@@ -8,7 +8,7 @@ import pytest
 from backends import GPUS
 from inputs import DTYPES
 
-from deepselect_cupy import _kernels, _plan, _planner
+from deepselect_cupy import _fusion, _kernels, _plan, _planner, _score_plan
 from deepselect_cupy._plan import Kernel, Problem
 
 ROWS = (1, 7, 8, 16, 17, 31, 37, 57, 67, 133, 265, 600, 5000, 1 << 26)
@@ -30,6 +30,27 @@ def test_every_plan_fits_its_gpu(gpu):
         assert plan.kernel in compiled, problem
 
 
+@pytest.mark.parametrize("gpu", GPUS)
+def test_every_draw_and_list_fits_its_gpu(gpu):
+    limits, compiled = GPUS[gpu], set(_kernels.specialisations())
+    problems = [
+        Problem(*shape, k, True, draws=True, draws_beyond=k == 4096)
+        for *shape, k in itertools.product(DTYPES, ROWS, COLUMNS, (1, 50, 4096))
+    ]
+    for rows, keys, k in itertools.product((64, 5000), COLUMNS, KS):
+        if fusion := _fusion.choose(rows, keys, k, 256, search=True):
+            problems.append(Problem("float32", rows, fusion.capacity, k, listed=True))
+    for problem in problems:
+        plan = _planner.plan(problem, limits)
+        assert plan.shared_bytes <= limits.shared_bytes and plan.kernel in compiled, problem
+
+
+def test_every_scorer_fits_every_gpu_that_runs_it():
+    for kernel in _score_plan.scorers():
+        gpus = [GPUS["sm_90"]] if _kernels.needs_hopper(kernel) else GPUS.values()
+        assert _score_plan.shared_bytes(kernel) <= min(gpu.shared_bytes for gpu in gpus), kernel
+
+
 @pytest.mark.parametrize(
     ("rows", "columns", "family", "cluster"),
     [
@@ -44,21 +65,30 @@ def test_regimes(rows, columns, family, cluster):
     assert (plan.kernel.family, plan.geometry.cluster) == (family, cluster)
 
 
-def test_k_beyond_the_kernels_is_a_clear_error():
-    with pytest.raises(ValueError, match=r"topk is 4097.*4096"):
-        _planner.plan(Problem("float32", 1, 10_000, 4097), _plan.H100)
-
-
 def some_kernels(family, limits):
-    if family.endswith("scores"):
-        runs = family == "plain_scores" or limits.capability == 90
-        return [kernel for kernel in _kernels.scorers() if kernel.family == family and runs]
-    clustered = limits.max_cluster > 1
-    return [
-        Kernel(family, "bfloat16", 4, False, False, False),
-        Kernel(family, "float16", 1, clustered, False, True),
-        Kernel(family, "float32", 4, clustered, True, False),
-    ]
+    """On Hopper, enough to reach every branch on a constant. Elsewhere one, if it can run there."""
+    kernels = [kernel for kernel in _kernels.every_kernel() if kernel.family == family]
+    if family in ("short_rows", "long_rows"):
+        clustered = limits.max_cluster > 1
+        kernels = [
+            Kernel(family, "bfloat16", 4, False, False, False),
+            Kernel(family, "float16", 1, clustered, False, True),
+            Kernel(family, "float32", 4, clustered, True, False),
+            Kernel(family, "float32", 2, clustered, True, False, draws=True),
+        ]
+    if limits.capability != 90:
+        # The oldest and the newest stand for those between, in all but the planner's own kernels.
+        if limits.capability not in (80, 120):
+            return kernels[2:3] if family in ("short_rows", "long_rows") else []
+        return [] if _kernels.needs_hopper(kernels[0]) else kernels[-1:]
+    if _kernels.needs_hopper(kernels[0]):  # the emulator cannot run them
+        return kernels
+    seen, some = set(), []
+    for kernel in reversed(kernels):
+        if not seen >= set(enumerate(kernel)):
+            seen |= set(enumerate(kernel))
+            some.append(kernel)
+    return some
 
 
 @pytest.mark.parametrize(
@@ -78,7 +108,8 @@ def test_nvrtc_compiles(gpu, family):
             print(log := nvrtc.getProgramLog(program))
         assert "warning" not in log and "Performance Loss" not in log
         if gpu == "sm_90":  # an array of keys in local memory would halve the speed
-            assert int(re.search(r"(\d+) bytes stack frame", log)[1]) <= 64
+            most = 128 if "general" in family or getattr(kernel, "draws", False) else 64
+            assert int(re.search(r"(\d+) bytes stack frame", log)[1]) <= most
         assert family.encode() in nvrtc.getCUBIN(program)
         nvrtc.destroyProgram(program)
 

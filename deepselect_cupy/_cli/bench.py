@@ -5,39 +5,71 @@ import functools
 import itertools
 import json
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _cuda, topk
-from . import info, report, rivals, scores, timing
+from .. import _cuda
+from .._arguments import FLOATS
+from . import info, report, scores, timing, workloads
 from .progress import progress
+from .workloads import Job, Shape
+
+_FLOAT8 = "float8_e4m3fn"
 
 
 class _Workload(NamedTuple):
-    dtype: str
-    by_rank: bool  # sorted, with values and int64 indices; otherwise int32 indices alone
-    lengths: tuple[int, ...]
-    host_lengths: tuple[int, ...]
+    dtypes: tuple[str, ...]  # the first is the default
+    k: int
+    shapes: tuple[tuple[int, ...], tuple[int, ...]]  # batches and lengths
+    host_shapes: tuple[tuple[int, ...], tuple[int, ...]]
+    make: Callable[[Any, Shape], Job] | None = None  # None for `topk` of scores that are given
 
 
+_BATCHES = (1, 8, 64, 512)
 WORKLOADS = {
-    "indexer": _Workload("bfloat16", False, (1 << 14, 1 << 17, 1 << 20), (1 << 12, 1 << 14)),
-    "sampling": _Workload("float32", True, (129280,), (32000,)),
+    "indexer": _Workload(
+        FLOATS, 512, (_BATCHES, (1 << 14, 1 << 17, 1 << 20)), ((1, 8), (1 << 12, 1 << 14))
+    ),
+    "sampling": _Workload(FLOATS[::-1], 512, (_BATCHES, (129280,)), ((1, 8), (32000,))),
+    "prefill": _Workload(
+        (_FLOAT8, "bfloat16"),
+        2048,
+        ((4096,), (1 << 15, 1 << 17, 1 << 20)),
+        ((8,), (1 << 12,)),
+        workloads.prefill,
+    ),
+    "decode": _Workload(
+        (_FLOAT8,), 2048, ((1, 16), (1 << 17,)), ((2,), (1 << 12,)), workloads.decode
+    ),
+    "knn": _Workload(
+        ("float16", "bfloat16", "float32"),
+        10,
+        ((1, 64, 1024), (1 << 20,)),
+        ((8,), (1 << 14,)),
+        workloads.search,
+    ),
+    "sampler": _Workload(
+        FLOATS[::-1], 50, ((1, 64, 256), (129280,)), ((8,), (32000,)), workloads.sampler
+    ),
 }
-_BATCHES, _HOST_BATCHES = (1, 8, 64, 512), (1, 8)
 
 
 class _Case(NamedTuple):
     workload: str
-    rows: int
-    k: int
-    first_rows: Callable[[], np.ndarray]  # the batch repeats them
+    shape: Shape
+    given: np.ndarray | None  # the user's own scores
 
 
-def _cases(arguments: argparse.Namespace, on_gpu: bool) -> list[_Case]:
+def _names(arguments: argparse.Namespace, dtype: str | None) -> list[str]:
+    if arguments.workload:
+        return list(WORKLOADS if "all" in arguments.workload else dict.fromkeys(arguments.workload))
+    return ["sampling" if dtype == "float32" else "indexer"] if dtype else ["indexer", "sampling"]
+
+
+def _cases(arguments: argparse.Namespace, on_gpu: bool) -> Iterator[_Case]:
     given, dtype = None, arguments.dtype
     if arguments.scores:
         for flag in ("batch", "length", "distribution"):
@@ -45,85 +77,52 @@ def _cases(arguments: argparse.Namespace, on_gpu: bool) -> list[_Case]:
                 raise ValueError(f"--scores sets the shape and the values; drop --{flag}")
         given = scores.read(arguments.scores, dtype)
         dtype = given.dtype.name
-    names = list(WORKLOADS)
-    if arguments.workload or dtype:
-        names = [arguments.workload or ("sampling" if dtype == "float32" else "indexer")]
 
-    cases = []
-    for name in names:
+    for name in _names(arguments, dtype):
         workload = WORKLOADS[name]
-        batches = arguments.batch or (_BATCHES if on_gpu else _HOST_BATCHES)
-        lengths = arguments.length or (workload.lengths if on_gpu else workload.host_lengths)
-        shapes = itertools.product(batches, lengths) if given is None else [given.shape]
-        for (rows, columns), k in itertools.product(shapes, arguments.k):
+        for flag in ("scores", "distribution"):
+            if workload.make and getattr(arguments, flag):
+                raise ValueError(f"the {name} workload makes its own inputs; drop --{flag}")
+        if dtype not in (None, *workload.dtypes):
+            raise ValueError(f"the {name} workload does not take {dtype}; drop --dtype")
+        batches, lengths = workload.shapes if on_gpu else workload.host_shapes
+        made = itertools.product(arguments.batch or batches, arguments.length or lengths)
+        shapes = made if given is None else [given.shape]
+        for (rows, columns), k in itertools.product(shapes, arguments.k or [workload.k]):
             if k > columns:
                 raise ValueError(f"k is {k}, but a row has only {columns} scores; lower -k")
-            made = functools.partial(
-                scores.make,
-                arguments.distribution or "normal",
-                rows,
-                columns,
-                dtype or workload.dtype,
-            )
-            cases.append(_Case(name, rows, k, made if given is None else given.view))
-    return cases
+            sizes = rows, columns, k, arguments.heads, arguments.dimension
+            yield _Case(name, Shape(dtype or workload.dtypes[0], *sizes), given)
 
 
-def _is_right(first_rows: np.ndarray, values: np.ndarray | None, indices: np.ndarray) -> bool:
-    """Every row against a stable sort. With values, the order counts too."""
-    k = indices.shape[1]
-    for i, row in enumerate(first_rows):
-        cost = -row.astype(np.float64)
-        reaching = np.flatnonzero(cost <= np.partition(cost, k - 1)[k - 1])
-        want = reaching[np.argsort(cost[reaching], kind="stable")][:k]
-        copies = slice(i, None, len(first_rows))
-        if values is None:
-            right = (np.sort(indices[copies]) == np.sort(want)).all()
-        else:
-            right = (indices[copies] == want).all() and (values[copies] == row[want]).all()
-        if not right:
-            return False
-    return True
+def _job(case: _Case, xp: Any, distribution: str) -> Job:
+    name, shape, first_rows = case
+    if make := WORKLOADS[name].make:
+        return make(xp, shape)
+    if first_rows is None:
+        first_rows = scores.make(distribution, shape.rows, shape.length, shape.dtype)
+    return workloads.selection(xp, shape, first_rows, by_rank=name == "sampling")
 
 
-def _measure(case: _Case, on_gpu: bool) -> dict[str, Any]:
-    xp, by_rank = _cuda.require_cupy() if on_gpu else np, WORKLOADS[case.workload].by_rank
-    first_rows = case.first_rows()
-    x = xp.empty((case.rows, first_rows.shape[1]), first_rows.dtype)
-    pattern = xp.asarray(first_rows)
-    for at in range(0, case.rows, len(pattern)):
-        x[at : at + len(pattern)] = pattern[: case.rows - at]
-
-    indices = xp.empty((case.rows, case.k), "int64" if by_rank else "int32")
-    values = xp.empty(indices.shape, x.dtype) if by_rank else None
-    options = {"output_idx": indices, "output_val": values, "return_value": by_rank}
-    inputs = timing.rotation(x) if on_gpu else [x]
-    calls = [functools.partial(topk, each, case.k, by_rank, **options) for each in inputs]
-    calls[0]()
-    fetch = xp.asnumpy if on_gpu else np.asarray
-    right = _is_right(first_rows, fetch(values) if by_rank else None, fetch(indices))
-
-    if on_gpu:
-        ours = timing.graph_microseconds(calls)
-        floor = timing.graph_microseconds(
-            [functools.partial(timing.read_all, each) for each in inputs]
-        )
-    else:
-        ours = timing.clock_microseconds(calls)
-        floor = timing.clock_microseconds([x.view("uint8").max])
+def _measure(case: _Case, on_gpu: bool, distribution: str) -> dict[str, Any]:
+    job, shape = _job(case, _cuda.require_cupy() if on_gpu else np, distribution), case.shape
+    peak = timing.peak_bytes(job.calls[0], on_gpu)
+    right, ours = job.is_right(), timing.microseconds(job.calls, on_gpu)
+    reads = [
+        functools.partial(timing.read_all, x) if on_gpu else x.view("uint8").max for x in job.inputs
+    ]
     return {
         "workload": case.workload,
-        "dtype": x.dtype.name,
-        "batch": case.rows,
-        "length": x.shape[1],
-        "k": case.k,
+        "dtype": shape.dtype,
+        "batch": shape.rows,
+        "length": shape.length,
+        "k": shape.k,
         "right": right,
         "microseconds": ours,
-        "gigabytes_per_second": x.nbytes / ours / 1e3,
-        "floor_microseconds": floor,
-        "rival_microseconds": {
-            name: time(inputs, case.k, by_rank) for name, time in rivals.installed().items()
-        },
+        "gigabytes_per_second": job.inputs[0].nbytes / ours / 1e3,
+        "floor_microseconds": timing.microseconds(reads, on_gpu),
+        "peak_bytes": peak,
+        "rival_microseconds": job.rivals(),
     }
 
 
@@ -145,7 +144,7 @@ def _check_destinations(arguments: argparse.Namespace) -> None:
 def run(arguments: argparse.Namespace) -> int:
     _check_destinations(arguments)
     reason = _cuda.why_no_gpu()
-    cases = _cases(arguments, not reason)
+    cases = list(_cases(arguments, not reason))
     if reason:
         print(
             f"No GPU, so this times the host path, by default on small shapes. ({reason})",
@@ -154,7 +153,7 @@ def run(arguments: argparse.Namespace) -> int:
     device = "host" if reason else _cuda.current_gpu().name
     results = []
     for case in progress(cases, len(cases), "timing"):
-        results.append(_measure(case, not reason))
+        results.append(_measure(case, not reason, arguments.distribution or "normal"))
         if not reason:
             _cuda.require_cupy().get_default_memory_pool().free_all_blocks()
 

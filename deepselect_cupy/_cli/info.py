@@ -18,6 +18,17 @@ def versions() -> dict[str, str]:
     return found
 
 
+def _describe(problem: _plan.Problem, limits: _plan.Limits) -> str:
+    if problem.need > _plan.MAX_K:
+        return f"general_rows: the general path, since k is above {_plan.MAX_K}"
+    plan = _planner.plan(problem, limits)
+    return (
+        f"{plan.kernel.family}: {plan.blocks} blocks of {plan.threads} threads, "
+        f"{plan.cluster} to a row, {plan.kernel.vectors} vectors a thread, "
+        f"{plan.shared_bytes} bytes of shared memory"
+    )
+
+
 def run(arguments: argparse.Namespace) -> int:
     lines = versions()
     if reason := _cuda.why_no_gpu():
@@ -32,13 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
             f"{limits.shared_bytes // 1024} KiB of shared memory a block"
         )
     shape = arguments.dtype, arguments.batch, arguments.length, arguments.k
-    plan = _planner.plan(_plan.Problem(*shape, arguments.sorted), limits)
     lines["shape"] = "{} {} x {}, k={}".format(*shape) + ", sorted" * arguments.sorted
-    lines["plan"] = (
-        f"{plan.kernel.family}: {plan.blocks} blocks of {plan.threads} threads, "
-        f"{plan.geometry.cluster} to a row, {plan.kernel.vectors} vectors a thread, "
-        f"{plan.shared_bytes} bytes of shared memory"
-    )
+    lines["plan"] = _describe(_plan.Problem(*shape, arguments.sorted), limits)
     for name, text in lines.items():
         print(f"{name:17}{text}")
     return 0

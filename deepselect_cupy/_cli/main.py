@@ -33,17 +33,20 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="{bench,info,warmup}")
 
     add = commands.add_parser(
-        "bench", help="check and time topk beside other libraries"
+        "bench", help="check and time the workloads beside other libraries"
     ).add_argument
     add(
         "--workload",
-        choices=list(bench.WORKLOADS),
-        help="default: both; with --dtype or --scores, the one of that dtype",
+        choices=[*bench.WORKLOADS, "all"],
+        nargs="+",
+        help="default: indexer and sampling; with --dtype or --scores, the one of that dtype",
     )
     add("--dtype", choices=FLOATS, help="default: the workload's, or the file's")
     add("--batch", type=_count, nargs="+", metavar="ROWS")
     add("--length", type=_count, nargs="+", metavar="COLUMNS", help="such as 16K 128K 1M")
-    add("-k", "--k", "--topk", type=_count, nargs="+", default=[512], help="default: 512")
+    add("-k", "--k", "--topk", type=_count, nargs="+", help="default: the workload's")
+    add("--heads", type=_count, default=64, help="for prefill and decode; default: 64")
+    add("--dimension", type=_count, default=128, help="for knn; default: 128")
     add("--distribution", choices=list(scores.DISTRIBUTIONS), help="default: normal")
     add("--scores", type=Path, metavar="FILE", help="your own scores: a .npy of shape [..., n]")
     add(

@@ -8,9 +8,9 @@ Result = dict[str, Any]
 
 
 def table(results: list[Result]) -> str:
-    rivals = list(results[0]["rival_microseconds"])
+    rivals = list(dict.fromkeys(name for r in results for name in r["rival_microseconds"]))
     head = ["workload", "dtype", "batch", "length", "k", "result", "time us", "GB/s", "of floor"]
-    lines = [head + [f"vs {name}" for name in rivals]]
+    lines = [[*head, "peak MB", *(f"vs {name}" for name in rivals)]]
     for r in results:
         time = r["microseconds"]
         lines.append(
@@ -20,10 +20,10 @@ def table(results: list[Result]) -> str:
                 f"{time:.1f}",
                 f"{r['gigabytes_per_second']:.1f}",
             ]
-            + [f"{r['floor_microseconds'] / time:.0%}"]
+            + [f"{r['floor_microseconds'] / time:.0%}", f"{r['peak_bytes'] / 1e6:.0f}"]
             + [
                 f"{theirs / time:.2f}x" if theirs else "-"
-                for theirs in r["rival_microseconds"].values()
+                for theirs in map(r["rival_microseconds"].get, rivals)
             ]
         )
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

@@ -28,16 +28,17 @@ def _argpartition(inputs: Sequence[Any], k: int, by_rank: bool) -> float | None:
     return timing.clock_microseconds([call], lambda result: result.device.synchronize())
 
 
-def _torch(inputs: Sequence[Any], k: int, by_rank: bool) -> float | None:
+def in_torch(function: Callable[..., object], operands: Sequence[tuple[Any, ...]]) -> float | None:
+    """Times a function of tensors, with a call for each tuple of NumPy's or CuPy's arrays."""
     torch = importlib.import_module("torch")
-    on_host = isinstance(inputs[0], np.ndarray)
+    on_host = isinstance(operands[0][0], np.ndarray)
     if not on_host and not torch.cuda.is_available():
         return None
-    tensors = [
-        torch.from_dlpack(x.view(f"i{x.itemsize}")).view(getattr(torch, x.dtype.name))
-        for x in inputs
-    ]
-    calls = [functools.partial(torch.topk, x, k, sorted=by_rank) for x in tensors]
+
+    def tensor(x: Any) -> Any:
+        return torch.from_dlpack(x.view(f"i{x.itemsize}")).view(getattr(torch, x.dtype.name))
+
+    calls = [functools.partial(function, *map(tensor, arrays)) for arrays in operands]
     try:
         return (
             timing.clock_microseconds(calls) if on_host else timing.torch_graph_microseconds(calls)
@@ -46,6 +47,10 @@ def _torch(inputs: Sequence[Any], k: int, by_rank: bool) -> float | None:
         return None
     finally:
         torch.cuda.empty_cache()
+
+
+def _torch(inputs: Sequence[Any], k: int, by_rank: bool) -> float | None:
+    return in_torch(lambda x: x.topk(k, sorted=by_rank), [(x,) for x in inputs])
 
 
 def _jax(inputs: Sequence[Any], k: int, by_rank: bool) -> float | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -55,3 +56,31 @@ def read(path: Path, dtype: str | None) -> np.ndarray:
             f"{path} has NaN in row {rows[0]}; the libraries would rank it differently"
         )
     return x
+
+
+def repeated(xp: Any, first_rows: np.ndarray, rows: int) -> Any:
+    """A batch of NumPy's or CuPy's that repeats its first rows."""
+    x, pattern = xp.empty((rows, first_rows.shape[1]), first_rows.dtype), xp.asarray(first_rows)
+    for at in range(0, rows, len(pattern)):
+        x[at : at + len(pattern)] = pattern[: rows - at]
+    return x
+
+
+def ranked(row: np.ndarray, k: int) -> np.ndarray:
+    """The k best columns, by a stable sort."""
+    cost = -row.astype(np.float64)
+    reaching = np.flatnonzero(cost <= np.partition(cost, k - 1)[k - 1])
+    return reaching[np.argsort(cost[reaching], kind="stable")][:k]
+
+
+def is_top(first_rows: np.ndarray, values: np.ndarray | None, indices: np.ndarray) -> bool:
+    """Checks every row of a batch that repeats its first. With values, the order counts too."""
+    for i, row in enumerate(first_rows):
+        want, copies = ranked(row, indices.shape[1]), slice(i, None, len(first_rows))
+        if values is None:
+            right = (np.sort(indices[copies]) == np.sort(want)).all()
+        else:
+            right = (indices[copies] == want).all() and (values[copies] == row[want]).all()
+        if not right:
+            return False
+    return True

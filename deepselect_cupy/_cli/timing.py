@@ -8,6 +8,7 @@ import functools
 import importlib
 import statistics
 import time
+import tracemalloc
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -54,7 +55,7 @@ def rotation(array: Any) -> list[Any]:
 
 
 def graph_microseconds(calls: Sequence[Call], replays: int = 7) -> float:
-    """Times calls that run on CuPy's current stream and allocate nothing."""
+    """Times calls that run on CuPy's current stream. What they allocate must stay in its pool."""
     cuda = require_cupy().cuda
     _tools()
     cuda.Device().synchronize()
@@ -116,3 +117,24 @@ def clock_microseconds(
         wait(results[-1])
         spans.append(time.perf_counter() - start)
     return statistics.median(spans) * 1e6 / len(calls)
+
+
+def microseconds(calls: Sequence[Call], on_gpu: bool) -> float:
+    return graph_microseconds(calls) if on_gpu else clock_microseconds(calls)
+
+
+def peak_bytes(call: Call, on_gpu: bool) -> int:
+    """The most memory that a call holds at once, from CuPy's allocator or NumPy's."""
+    if on_gpu:
+        cuda = require_cupy().cuda
+        pool = cuda.MemoryPool()
+        with cuda.using_allocator(pool.malloc):
+            call()
+        cuda.Device().synchronize()
+        return int(pool.total_bytes())
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()

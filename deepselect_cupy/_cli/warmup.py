@@ -6,24 +6,28 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from .. import _cuda, _kernels
-from .._plan import Kernel, ScoreKernel
+from .._plan import ITEM_SIZES, AnyKernel, GeneralKernel, Limits, ScoreKernel
 from .progress import progress
+
+
+def _is_wanted(kernel: AnyKernel, arguments: argparse.Namespace, limits: Limits) -> bool:
+    if isinstance(kernel, ScoreKernel):  # whose scores are float32
+        runs = limits.capability == 90 or not _kernels.needs_hopper(kernel)
+        return runs and "float32" in arguments.dtype
+    if isinstance(kernel, GeneralKernel):
+        return kernel.element_bytes not in {2, 4} - {ITEM_SIZES[name] for name in arguments.dtype}
+    return (
+        kernel.dtype in arguments.dtype
+        and (arguments.nan_last or not kernel.nan_last)
+        and (limits.max_cluster > 1 or not kernel.clustered)
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     if reason := _cuda.why_no_gpu():
         raise ValueError(f"there is no GPU to compile for ({reason})")
     gpu, start = _cuda.current_gpu(), time.perf_counter()
-    kernels: list[Kernel | ScoreKernel] = [
-        kernel
-        for kernel in _kernels.specialisations()
-        if kernel.dtype in arguments.dtype
-        and (arguments.nan_last or not kernel.nan_last)
-        and (gpu.limits.max_cluster > 1 or not kernel.clustered)
-    ]
-    if "float32" in arguments.dtype:  # which is what the indexer's scores are
-        hopper = gpu.limits.capability == 90
-        kernels += [kernel for kernel in _kernels.scorers() if hopper or not kernel.heads]
+    kernels = [k for k in _kernels.every_kernel() if _is_wanted(k, arguments, gpu.limits)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(progress(pool.map(gpu.function, kernels), len(kernels), "compiling"))
     seconds = time.perf_counter() - start

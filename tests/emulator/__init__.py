@@ -10,8 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from deepselect_cupy import _gpu_scores, _kernels, _params
-from deepselect_cupy._plan import Plan
+from deepselect_cupy import _kernels
 
 HERE = Path(__file__).resolve().parent
 BUILD = HERE.parents[1] / "build" / "emulator"
@@ -82,61 +81,33 @@ def library(source, flags):
     )
 
 
-def selection_regions(params):
-    fields = _params.ADDRESSES.unpack_from(params) + _params._REST.unpack_from(
-        params, _params.ADDRESSES.size
-    )
-    *operands, (table, table_stride, _) = zip(fields[0:8], fields[8:16], fields[16:24], strict=True)
-    (tables, width, step), (rows, columns, k) = fields[24:27], fields[32:35]
-    widths = (columns, k, k, 1, 1, 1, 1)
-    found = [
-        (at, rows, stride, n * size, i in (1, 2))
-        for i, ((at, stride, size), n) in enumerate(zip(operands, widths, strict=True))
-    ]
-    found += [(table + t * table_stride, width, step, 4, False) for t in range(tables)]
-    return found
-
-
-def scoring_regions(params):
-    """A region for each run along the longest axis of each operand, its last axis if contiguous."""
-    _, *fields, sequences, queries, heads, dimensions, columns, pages, _, _ = (
-        _gpu_scores.PARAMS.unpack(params)
-    )
-    rows, keys = (sequences, queries), 64 if fields[30] else columns
-    shapes = [(*rows, columns), (*rows, heads, dimensions), (*rows, heads), rows, rows]
-    shapes += [(sequences, columns // 64), (pages, keys, dimensions), (pages, keys)]
-    found = []
-    for i, shape in enumerate(shapes):
-        at, size, *strides = fields[6 * i : 6 * i + 6]
-        axes = list(zip(shape, strides, strict=False))
-        if axes[-1][1] == size:
-            size *= axes.pop()[0]
-        *outer, (count, step) = sorted(axes)
-        for index in itertools.product(*(range(n) for n, _ in outer)):
-            start = at + sum(j * stride for j, (_, stride) in zip(index, outer, strict=True))
-            found.append((at and start, count, step, size, i == 0))
-    return found
-
-
-def regions(plan, params):
-    """The bytes that a launch may touch, as `Region`s of machine.cpp."""
-    found = (selection_regions if isinstance(plan, Plan) else scoring_regions)(params)
-    return [
-        (at + min(0, (n - 1) * stride), n, abs(stride), size, writable)
-        for at, n, stride, size, writable in found
-        if at and n
-    ]
+def regions(array, writable):
+    """An array's bytes as `Region`s of machine.cpp: one for each run along its longest axis."""
+    axes, size = [(1, 0), *zip(array.shape, array.strides, strict=True)], array.itemsize
+    if axes[-1][1] == size:
+        size *= axes.pop()[0]
+    *outer, (count, step) = sorted(axes)
+    for index in itertools.product(*(range(n) for n, _ in outer)) if array.size else ():
+        start = array.ctypes.data + sum(i * s for i, (_, s) in zip(index, outer, strict=True))
+        yield start + min(0, (count - 1) * step), count, abs(step), size, writable
 
 
 class Device:
     """Takes the place of a GPU with the given limits."""
 
     def __init__(self, limits, sources=_kernels.SOURCES):
-        self.limits, self.sources = limits, sources
-        self.seed = (
-            0  # of the thread order and the noise in shared memory; each launch takes the next
-        )
+        # A capability above 90 keeps the plans, but not Hopper's tensor cores.
+        self.limits = limits._replace(capability=100) if limits.capability == 90 else limits
+        self.sources = sources
+        self.seed = 0  # of the thread order and shared memory's noise; each launch takes the next
         self.bytes_read = 0
+        self.allowed = []  # the regions that a launch may touch
+
+    def is_capturing(self, stream):
+        return False
+
+    def hold(self, memory, stream):
+        """A launch is done when it returns, so there is nothing to wait for."""
 
     def launch(self, plan, params, stream):
         assert plan.shared_bytes <= self.limits.shared_bytes
@@ -145,7 +116,7 @@ class Device:
         kernel = library(
             self.sources / f"{plan.kernel.family}.cu", KERNEL_FLAGS + _kernels.defines(plan.kernel)
         )
-        allowed = regions(plan, params)
+        allowed = self.allowed
         flat = (ctypes.c_int64 * (5 * len(allowed)))(
             *(field for region in allowed for field in region)
         )

@@ -5,6 +5,7 @@
 
 #define DEVICE inline
 #define COLD inline
+#define BOUNDED_KERNEL(name, threads, blocks) KERNEL(name)
 #define KERNEL(name)                                                                    \
   static void name(const Params& p);                                                    \
   extern "C" __attribute__((visibility("default"))) void kernel(const Params* params) { \
@@ -63,7 +64,22 @@ inline u32 popcount(u32 x) { return __builtin_popcount(x); }
 inline u32 highest_bit(u32 x) { return 31 - __builtin_clz(x); }
 inline u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
 inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline u32 as_bits(float x) { return __builtin_bit_cast(u32, x); }
 inline float relu(float x) { return x <= 0 ? 0 : x; }
+inline bool not_below(float x, float y) { return !(x < y); }
+inline float across_lanes(float x, u32 mask) {
+  return as_float(machine::exchange(as_bits(x))[thread() % 32 ^ mask]);
+}
+
+template <Dtype kType>
+float widen(u32 word) {
+  if (kType != Dtype::float16) return as_float(kType == Dtype::bfloat16 ? word << 16 : word);
+  const u32 shifted = (word & 0x7fff) << 13;
+  const float x =
+      shifted >= 0x7c00 << 13 ? as_float(shifted | 0x7f800000) : as_float(shifted) * 0x1p112f;
+  return word & 0x8000 ? -x : x;
+}
+
 inline float divide(float a, float b) { return a / b; }
 inline float square_root(float x) { return __builtin_sqrtf(x); }
 inline u32 add_halves(u32 a, u32 b) {
@@ -105,6 +121,12 @@ template <class T>
 void store(T* address, T value) {
   machine::check(address, sizeof(T), sizeof(T), Access::write);
   *address = value;
+}
+
+inline u32 global_add(u32* counter, u32 amount) {
+  const u32 old = load(counter);
+  store(counter, old + amount);
+  return old;
 }
 
 // Stale in every other row.

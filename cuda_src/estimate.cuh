@@ -21,7 +21,7 @@ DEVICE const Vec* sampled(const Row& row, u32 index, u32 size) {
 
 // How many of the row's k best vectors a sample of `size` holds: the mean, plus some deviations.
 DEVICE u32 expected_rank(const Params& p, const Row& row, u32 size, float deviations) {
-  const float mean = ptx::divide(float(p.k * size), float(row.vectors));
+  const float mean = ptx::divide(float(row.k(p) * size), float(row.vectors));
   return u32(mean + deviations * ptx::square_root(mean));
 }
 
@@ -69,7 +69,7 @@ COLD u32 certain_bound(const Params& p, const Row& saved_row, u32 from) {
     each([&](u32 i) { raw[i] = ptx::load_vector_once(row.base + (place + i * ptx::threads())); });
     each([&](u32 i) { best.keys[i] = lesser(best.keys[i], best_key(codec.keys(raw[i]))); });
   }
-  return best.bound(p, p.k);
+  return best.bound(p, row.k(p));
 }
 
 // For long rows: a key that somewhat more than k vectors probably beat.
@@ -103,7 +103,7 @@ class Sample {
   template <class F>
   static DEVICE u32 each_address(const Params& p, const Row& row, F f) {
     // About 2k vectors would pass anyway, and a threshold costs as much as 512 more in each block.
-    if (row.vectors <= 2 * lesser(p.k, row.length) + 512 * p.cluster) return 0;
+    if (row.vectors <= 2 * lesser(row.k(p), row.length) + 512 * p.cluster) return 0;
     const u32 each = lesser(divide_up(row.vectors, p.sample_stride * ptx::threads()), kMaxSamples);
 #pragma unroll
     for (u32 i = 0; i < kMaxSamples; ++i) {
@@ -125,7 +125,7 @@ class Probe {
 
   // Starts the loads.
   DEVICE Probe(const Params& p, const Row& row)
-      : active_(kUseful && ptx::threads() >= kSize && row.vectors >= greater(2 * p.k, kSize)) {
+      : active_(kUseful && ptx::threads() >= kSize && row.vectors >= greater(2 * row.k(p), kSize)) {
     if (active_ && ptx::thread() < kSize)
       raw_ = ptx::load_vector(sampled<1>(row, ptx::thread(), kSize));
   }

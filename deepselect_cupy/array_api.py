@@ -1,0 +1,36 @@
+"""`top_k` as NumPy and the array API standard define it."""
+
+from typing import Any, Literal
+
+from . import _any_axis
+from ._arguments import choice
+from ._topk import TopK
+
+__all__ = ["top_k"]
+
+
+def top_k(
+    a: Any,
+    k: int,
+    /,
+    *,
+    axis: int = -1,
+    mode: Literal["largest", "smallest"] = "largest",
+    sorted: bool = True,
+) -> TopK:
+    """The `k` largest or smallest elements along an axis, and their indices.
+
+    NaN ranks last in both modes, and equal values rank by lowest index.
+
+    Args:
+        a: An array of floats, integers or booleans, from any library that `topk` takes. On a GPU
+            it is copied once unless `axis` is contiguous.
+        k: From 0 to the length of the axis.
+        axis: The axis to select along.
+        mode: "largest" or "smallest".
+        sorted: Return them best first.
+    """
+    largest = choice("mode", mode, ("largest", "smallest")) == "largest"
+    return _any_axis.select(
+        a, k, axis, ("a", "axis"), largest=largest, sorted=sorted, nan_rank="last"
+    )

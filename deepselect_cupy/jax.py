@@ -1,0 +1,71 @@
+"""`jax.lax.top_k`, for use inside `jit`, `vmap`, `grad` and `shard_map`."""
+
+import functools
+from typing import Any
+
+import jax
+from jax.experimental.buffer_callback import buffer_callback
+
+from . import _any_axis, _dlpack
+from ._arguments import REALS, array, axis_with
+from ._layout import HOST, Layout
+from ._libraries import Part
+
+__all__ = ["top_k"]
+_NAMES = ("operand", "axis")
+
+
+def _part(buffer: Any) -> Part:
+    """XLA orders the callback on its stream, and keeps the buffers for the work enqueued there."""
+    address, layout, owner = _dlpack.view(buffer, None)
+    return Part(address, layout, owner)
+
+
+def _callback(context: Any, outputs: Any, operand: Any) -> None:
+    source, values, indices = map(_part, (operand, *outputs))
+    _any_axis.select(
+        source,
+        values.layout.shape[-1],
+        -1,
+        _NAMES,
+        sorted=True,
+        nan_rank="first",
+        output_val=values,
+        output_idx=indices,
+        stream=None if source.layout.device == HOST else context.stream,
+    )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _select(operand: Any, k: int) -> tuple[Any, Any]:
+    shape = (*operand.shape[:-1], k)
+    results = jax.ShapeDtypeStruct(shape, operand.dtype), jax.ShapeDtypeStruct(shape, "int32")
+    made = buffer_callback(_callback, results, vmap_method="expand_dims")(operand)
+    # In shard_map, this gives the results the operand's varying axes. XLA compiles it to nothing.
+    like = operand[..., :k]
+    values, indices = (jax.numpy.where(True, a, like.astype(a.dtype)) for a in made)
+    return values, indices
+
+
+def _select_jvp(k: int, primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
+    values, indices = _select(*primals, k)
+    moved = jax.numpy.take_along_axis(*tangents, indices, -1)
+    return (values, indices), (moved, jax.custom_derivatives.zero_from_primal(indices))
+
+
+_select.defjvp(_select_jvp)
+_compiled = jax.jit(_select, static_argnums=1)
+
+
+def top_k(operand: Any, k: int) -> tuple[Any, Any]:
+    """The `k` largest along the last axis, best first, and their int32 indices.
+
+    Equal values rank by lowest index. Every NaN is the largest value, and -0 equals +0.
+    """
+    operand = jax.numpy.asarray(operand)
+    array("operand", Layout.contiguous((), operand.dtype.name, HOST), REALS)
+    axis_with(k, -1, operand.shape, _NAMES)
+    if k == 0 or operand.size == 0:
+        return operand[..., :k], jax.numpy.zeros_like(operand[..., :k], "int32")
+    values, indices = _compiled(operand, int(k))
+    return values, indices

@@ -1,0 +1,74 @@
+"""`torch.topk`, as an operator that autograd, `torch.compile` and `torch.func` understand."""
+
+from typing import Any
+
+import torch
+from torch.autograd.forward_ad import unpack_dual
+
+from . import _any_axis
+from ._arguments import axis_with, flag
+
+__all__ = ["topk"]
+_NAMES = ("input", "dim")
+
+
+def _select(input: Any, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Any, Any]:
+    options = {"largest": largest, "sorted": sorted, "nan_rank": "first" if largest else "last"}
+    values, indices = _any_axis.select(input, k, dim, _NAMES, **options)
+    return values, indices
+
+
+def _fake(input: Any, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Any, Any]:
+    shape = list(input.shape)
+    torch._check(k >= 0, lambda: f"k is {k}; it must not be negative")
+    torch._check(k <= shape[dim], lambda: f"k is {k}; it must be at most {input.shape[dim]}")
+    shape[dim] = k
+    return input.new_empty(shape), input.new_empty(shape, dtype=torch.int64)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
+    ctx.shape, ctx.dim = inputs[0].shape, inputs[2]
+    ctx.save_for_backward(output[1])
+
+
+def _backward(ctx: Any, values: Any, _indices: Any) -> tuple[Any, ...]:
+    (indices,) = ctx.saved_tensors
+    return values.new_zeros(ctx.shape).scatter(ctx.dim, indices, values), None, None, None, None
+
+
+def _batched(_info: Any, dims: tuple[Any, ...], input: Any, k: int, dim: int, *order: bool) -> Any:
+    return _operator(input.movedim(dims[0], 0), k, dim + (dim >= 0), *order), (0, 0)
+
+
+_operator = torch.library.custom_op(
+    "deepselect_cupy::topk",
+    _select,
+    mutates_args=(),
+    schema="(Tensor input, SymInt k, int dim, bool largest, bool sorted) -> (Tensor, Tensor)",
+)
+_operator.register_fake(_fake)
+_operator.register_autograd(_backward, setup_context=_save)
+_operator.register_vmap(_batched)
+
+
+def topk(input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    """`torch.topk`, with equal values ranked by lowest index. NaN is the largest value.
+
+    Returns:
+        A `torch.return_types.topk` of `values` and int64 `indices`.
+    """
+    if not isinstance(input, torch.Tensor):
+        raise TypeError(f"input is a {type(input).__name__}; it must be a torch tensor")
+    source = input if input.dim() else input[None]
+    if not torch.compiler.is_compiling():  # there, sizes may be symbols, and `_fake` checks them
+        axis_with(k, dim, tuple(source.shape), _NAMES)
+        largest, sorted = flag("largest", largest), flag("sorted", sorted)
+    if torch._C._are_functorch_transforms_active() or unpack_dual(source).tangent is not None:
+        # A custom operator has no derivative for torch.func or in forward mode, but gather has.
+        indices = _operator(source.detach(), k, dim, largest, sorted)[1]
+        values = source.gather(dim, indices)
+    else:
+        values, indices = _operator(source, k, dim, largest, sorted)
+    if not input.dim() and k:
+        values, indices = values[0], indices[0]
+    return torch.return_types.topk((values, indices))

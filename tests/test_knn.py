@@ -1,0 +1,162 @@
+"""Vector search, on small integers whose scores are exact, and on real numbers against float64."""
+
+import re
+
+import backends
+import numpy as np
+import pytest
+import reference
+from test_indexer import assert_same
+
+import deepselect_cupy as ds
+from deepselect_cupy import _pipeline
+
+# Of |query| * |vector|, or for l2 of the sum of their squares.
+TOLERANCE = 2e-6
+
+
+def integers(count, dimension, dtype, seed):
+    return np.random.default_rng(seed).integers(-2, 3, (count, dimension)).astype(dtype)
+
+
+def exact_scores(queries, corpus, metric):
+    q, c = queries.astype(np.float64), corpus.astype(np.float64)
+    squares = (q * q).sum(1)[:, None], (c * c).sum(1)
+    with np.errstate(invalid="ignore"):
+        if metric == "cosine":
+            return np.nan_to_num(q @ c.T / np.sqrt(squares[0] * squares[1]))
+        return q @ c.T if metric == "ip" else squares[0] + squares[1] - 2 * q @ c.T
+
+
+def assert_exact(backend, queries, corpus, k, metric, workspace_bytes=None, **options):
+    scores = exact_scores(queries, corpus, metric).astype(np.float32)
+    order = {
+        "largest": metric != "l2",
+        "value_oob_fill_value": np.inf if metric == "l2" else -np.inf,
+    }
+    wanted = reference.topk(scores, k, **{"sorted": True} | order | options)
+    got = backend.call(
+        ds.knn, queries, corpus, k, metric=metric, workspace_bytes=workspace_bytes, **options
+    )
+    np.testing.assert_array_equal(got.indices, wanted[1])
+    np.testing.assert_array_equal(got.values, wanted[0])
+
+
+def sizes(backend):
+    return (150, 20_003) if backend.name == "gpu" else (14, 1203)
+
+
+@pytest.mark.parametrize("metric", ["ip", "l2"])
+@pytest.mark.parametrize(
+    ("dtype", "dimension"), [("float16", 128), ("bfloat16", 200), ("float16", 7), ("float32", 40)]
+)
+def test_small_integers(fusing, metric, dtype, dimension):
+    queries, keys = sizes(fusing)
+    corpus = integers(keys, dimension, dtype, 1)
+    for count in (1, queries):
+        assert_exact(fusing, integers(count, dimension, dtype, 2), corpus, 30, metric)
+
+
+@pytest.mark.parametrize("metric", ["ip", "cosine", "l2"])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_real_numbers(backend, metric, dtype):
+    random, (count, keys) = np.random.default_rng(0), sizes(backend)
+    queries, corpus = (random.standard_normal((n, 72)).astype(dtype) for n in (count, keys))
+    corpus[3], queries[2] = 0, corpus[700]
+    everything = backend.call(ds.knn, queries, corpus, keys, metric=metric, sorted=False).values
+    scale = 1 if metric == "cosine" else 2 * 72
+    assert abs(everything - exact_scores(queries, corpus, metric)).max() <= TOLERANCE * scale
+    assert metric != "l2" or everything.min() >= 0
+    wanted = reference.topk(everything, 20, sorted=True, largest=metric != "l2")
+    with backends.fused("sized"):
+        assert_same(backend.call(ds.knn, queries, corpus, 20, metric=metric), wanted)
+    assert wanted[1][2, 0] == 700
+
+
+@pytest.mark.parametrize("metric", ["ip", "l2"])
+def test_duplicates_and_clusters(fusing, metric):
+    count, keys = sizes(fusing)
+    queries, corpus = integers(count, 64, "float16", 1), integers(keys, 64, "float16", 2)
+    corpus[keys // 2 : keys // 2 + 400] = queries[0]
+    assert_exact(fusing, queries, corpus, 50, metric)
+    assert_exact(fusing, queries, corpus[:1].repeat(keys, 0), 50, metric)
+    assert_exact(fusing, queries, corpus[:20], 50, metric, sorted=False)
+
+
+@pytest.mark.parametrize("nan_rank", [None, "first", "last"])
+def test_nan(fusing, nan_rank):
+    queries, corpus = integers(3, 8, "float16", 1), integers(sizes(fusing)[1], 8, "float16", 2)
+    options = {"nan_rank": nan_rank, "abort_when_nan_found": False}
+    queries[1, 0] = np.nan
+    assert_exact(fusing, queries, corpus, 30, "l2", **options)
+    corpus[1:400:13, 0] = np.nan  # which the sample misses
+    assert_exact(fusing, queries, corpus, 30, "ip", **options)
+
+
+@pytest.mark.parametrize("slab", [1 << 24, 500])
+@pytest.mark.parametrize("metric", ["ip", "l2"])
+def test_any_workspace_from_the_least(backend, metric, slab):
+    queries, corpus = integers(5, 16, "bfloat16", 1), integers(1510, 16, "bfloat16", 2)
+    offsets = {"output_idx_offset": np.arange(5) * 1000}
+    with backends.replaced(_pipeline, SLAB_KEYS=slab), backends.fused("sized"):
+        with pytest.raises(ValueError, match="at least") as refusal:
+            backend.call(ds.knn, queries, corpus, 12, metric=metric, workspace_bytes=0)
+        least = int(str(refusal.value).split()[-1])
+        for room in (least, least + 500, 3 * least, None):
+            assert_exact(backend, queries, corpus, 12, metric, room, **offsets)
+
+
+def test_strided_and_empty_operands(backend):
+    queries, corpus = integers(10, 80, "float16", 1), integers(600, 80, "float16", 2)
+    for dimensions in (slice(8, 72), slice(1, 65), slice(0, 80, 2), slice(0)):
+        assert_exact(backend, queries[::2, dimensions], corpus[::2, dimensions], 9, "l2")
+    assert_exact(backend, queries, corpus[::-1], 9, "ip")
+    for count, keys, k in ((0, 9, 4), (3, 0, 4), (3, 9, 0)):
+        assert_exact(backend, queries[:count], corpus[:keys], k, "l2")
+
+
+VECTORS = np.zeros((4, 8), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"queries": VECTORS[0]}, ValueError, "queries has shape (8,); it must be [queries, dim"),
+        (
+            {"corpus": VECTORS[:, 1:]},
+            ValueError,
+            "corpus has shape (4, 7); it must be [vectors, 8]",
+        ),
+        (
+            {"corpus": VECTORS.astype("f2")},
+            TypeError,
+            "corpus has dtype float16; it must be float32",
+        ),
+        ({"queries": VECTORS.astype("f8")}, TypeError, "queries has dtype float64"),
+        ({"k": -1}, ValueError, "k is -1"),
+        ({"metric": "dot"}, ValueError, """metric is 'dot'; it must be "ip", "cosine" or "l2\""""),
+        ({"largest": False}, TypeError, "largest is no option"),
+        ({"workspace_bytes": 1e9}, TypeError, "workspace_bytes is a float"),
+    ],
+)
+def test_bad_argument(arguments, error, message):
+    with pytest.raises(error, match=re.escape(message)):
+        ds.knn(**{"queries": VECTORS, "corpus": VECTORS, "k": 2} | arguments)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("keys", "metric"), [(10_000_000, "ip"), (40_000_000, "l2")])
+def test_millions_of_vectors_in_bounded_memory(keys, metric):
+    cupy = pytest.importorskip("cupy")
+    random = cupy.random.default_rng(0)
+    queries, corpus = (random.integers(-9, 9, (n, 32), "int8").astype("f2") for n in (1024, keys))
+    pool = cupy.cuda.MemoryPool()
+    with cupy.cuda.using_allocator(pool.malloc):
+        values, indices = ds.knn(queries, corpus, 100, metric=metric)
+    assert pool.total_bytes() - values.nbytes - indices.nbytes <= 512e6
+    for row in (0, 777):
+        query = queries[row]
+        terms = corpus * query if metric == "ip" else -((corpus - query) ** 2)
+        wanted = ds.topk(terms.sum(1, "f4"), 100, sorted=True)
+        assert (indices[row] == wanted.indices).all()
+        assert (abs(values[row]) == abs(wanted.values)).all()
