@@ -2,8 +2,9 @@
 
     python -m benchmarks.bundle
 
-Needs pip and nvcc 13 but no GPU. The machine that runs them needs Python 3.12, torch 2.11 (CUDA 13)
-and CuPy, but no network. Wheels and compiled kernels are kept in ~/.cache/deepselect_cupy.
+Needs pip and nvcc 13 but no GPU. The machine that runs them needs Python 3.12, torch 2.11 for
+CUDA 13, CuPy, Triton and nvcc, but no network. Wheels and compiled kernels are kept in
+~/.cache/deepselect_cupy.
 """
 
 import argparse
@@ -28,7 +29,9 @@ ARCHIVE = Path(__file__).resolve().parents[1] / "build" / "peers.zip"
 WHEELS = {
     "apache-tvm-ffi": "0.1.16",
     "flashinfer-python": "0.7.8",
+    "flashlib": "0.4.0",
     "nvidia-curand": "10.4.0.35",
+    "sgl-deep-gemm": "0.1.5",  # the last for torch 2.11
     "sglang": "1.0.1",
 }
 DEEPSELECT = "sglang/kernels/ops/attention/deep_select.py"
@@ -38,10 +41,13 @@ PACKED = {
     "flashinfer-python": [
         f"flashinfer/{p}.py" for p in ("*", "jit/**/*", "trace/**/*", "cute_dsl/availability")
     ],
+    "flashlib": ["flashlib/**/*.py"],
+    "sgl-deep-gemm": ["deep_gemm/**/*"],
     "sglang": [DEEPSELECT],
 }
 FLASHINFER = {
     "topk": ("cub_topk", "topk", "flashinfer_topk_binding"),
+    "sampling": ("sampling", "renorm", "flashinfer_sampling_binding"),
 }
 ARCH = "-gencode=arch=compute_90a,code=sm_90a"
 

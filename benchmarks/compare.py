@@ -1,4 +1,4 @@
-"""Times topk beside its peers and the read floor, in one run, after checking each selection.
+"""Times the library beside its peers and the read floor, in one run, after checking each result.
 
     python -m benchmarks.compare [SUITE ...] [--json FILE]
 
@@ -24,8 +24,8 @@ import deepselect_cupy as ds
 from deepselect_cupy import _cuda, _plan, _planner
 from deepselect_cupy._cli import info, scores, timing
 
-from . import adversary, bundle
-from .suites import SOLO_SUITES, SUITES, Cell
+from . import adversary, bundle, operations
+from .suites import OPERATION_SUITES, SOLO_SUITES, SUITES, Cell
 
 
 def _scores(cell: Cell) -> Any:
@@ -139,8 +139,11 @@ def _run(suite: str) -> list[dict[str, Any]]:
         return _host()
     torch.manual_seed(0)
     results = []
-    for cell in (SUITES | SOLO_SUITES)[suite]:
-        results.append(_measure(cell, suite in SUITES))
+    for cell in (SUITES | OPERATION_SUITES | SOLO_SUITES)[suite]:
+        selects = suite not in OPERATION_SUITES
+        results.append(
+            _measure(cell, suite in SUITES) if selects else operations.measure(suite, cell)
+        )
         freed = torch.cuda.memory_reserved()
         torch.cuda.empty_cache()
         cupy.get_default_memory_pool().free_all_blocks()
@@ -164,7 +167,7 @@ def _show(suite: str, results: list[dict[str, Any]]) -> None:
 
 
 def main() -> int:
-    names = [*SUITES, "host", *SOLO_SUITES]
+    names = [*SUITES, *OPERATION_SUITES, "host", *SOLO_SUITES]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
@@ -173,7 +176,11 @@ def main() -> int:
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(names):
         parser.error(f"no such suite: {', '.join(unknown)}")
-    if not bundle.ARCHIVE.exists() and set(arguments.suites or names) & set(SUITES):
+    if not bundle.ARCHIVE.exists() and set(arguments.suites or names) - {
+        "host",
+        "general",
+        *SOLO_SUITES,
+    }:
         parser.error(f"{bundle.ARCHIVE} is missing: run python -m benchmarks.bundle")
     suites: dict[str, list[dict[str, Any]]] = {}
     for suite in arguments.suites or names:

@@ -14,6 +14,8 @@ from typing import Any
 from deepselect_cupy._cli import report
 from deepselect_cupy._plan import ITEM_SIZES
 
+from .suites import F8, OPERATION_SUITES, SUITES
+
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 _PEERS = {
     "sglang": "SGLang",
@@ -30,7 +32,10 @@ def _table(head: list[str], rows: Iterable[list[str]]) -> str:
 
 def _name(r: Result) -> str:
     extras = "".join(f", {word}" for word in (r["kind"], r["option"]) if word not in ("", "normal"))
-    return f"{r['dtype']} {r['batch']} x {r['length']}, k={r['k']}{extras}"
+    if r["width"]:
+        extras += f", {r['width']} {'heads' if r['dtype'] == F8 else 'dimensions'}"
+    k = f", k={r['k']}" if r["k"] else ""
+    return f"{r['dtype']} {r['batch']} x {r['length']}{k}{extras}"
 
 
 def _time(span: float | None) -> str:
@@ -60,6 +65,20 @@ def _against_peers(results: list[Result]) -> str:
         for r in results
     )
     return _table(["Cell", "Ours", "Floor", *_PEERS.values(), "Ratio"], rows)
+
+
+def _operation(results: list[Result]) -> str:
+    peers = list(dict.fromkeys(peer for r in results for peer in r["peers"]))
+    rows = (
+        [
+            _name(r),
+            *map(_time, (r["ours"], r["floor"], *map(r["peers"].get, peers))),
+            f"{_ratio(r):.2f}",
+            f"{r['peak_bytes'] / 1e6:.0f}",
+        ]
+        for r in results
+    )
+    return _table(["Cell", "Ours", "Floor", *peers, "Ratio", "Peak MB"], rows)
 
 
 def _alone(results: list[Result]) -> str:
@@ -113,12 +132,13 @@ def main() -> None:
     suites: dict[str, list[Result]] = figures["suites"]
     compared = {name: results for name, results in suites.items() if results[0]["peers"]}
     lost = [
-        r for name, results in compared.items() if name != "host" for r in results if _ratio(r) < 1
+        r for name, results in compared.items() if name in SUITES for r in results if _ratio(r) < 1
     ]
     tables = {
         name: (_against_peers if name in compared else _alone)(results)
         for name, results in suites.items()
     }
+    tables |= {name: _operation(suites[name]) for name in OPERATION_SUITES}
     tables |= {
         "summary": _summary(compared),
         "lost": _against_peers(lost),

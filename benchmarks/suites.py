@@ -18,6 +18,7 @@ class Cell(NamedTuple):
     kind: str = "normal"
     # "sorted" also returns values and int64 indices. With no option: int32 indices alone.
     option: str = ""
+    width: int = 0  # an indexer's heads, or a vector's dimensions
 
 
 _INDEXER = [(n, 512) for n in (1024, 4096, 16384, 65536, K128, M1)] + [(16384, 1024), (K128, 1024)]
@@ -53,6 +54,33 @@ SUITES = {
             )
         ),
     ],
+}
+
+F8 = "float8_e4m3fn"
+_GENERAL = [
+    (F32, 64, K128, 8192),
+    (F32, 4, M1, 100_000),
+    (BF16, 1024, 65536, 16384),
+    (F32, 1, 10**8, 100),
+    (F32, 1, 10**8, 10**6),
+    ("float64", 1, 10**8, 100),
+    *((dtype, 256, K128, 512) for dtype in ("float64", "int64", "int32", "uint8")),
+    ("int32", 4096, 4096, 64),
+    *((dtype, 10**6, n, k) for dtype in (F32, "float64") for n, k in ((8, 2), (64, 6), (256, 8))),
+]
+
+# The functions other than topk, timed beside their own peers.
+OPERATION_SUITES = {
+    "prefill": [Cell(F8, 4096, n, 2048, width=h) for n, h in product((32768, K128), (32, 64))],
+    "decode": [Cell(F8, batch, K128, 2048, width=64) for batch in (1, 16, 64)],
+    "knn": [
+        Cell(F16, b, M1, k, width=d) for d, b, k in product((128, 768), (1, 64, 1024), (10, 2048))
+    ],
+    "sampler": [Cell(F32, batch, 129280, 50) for batch in (1, 64, 256)],
+    "nucleus": [
+        Cell(F32, b, 129280, 0, kind) for kind, b in product(("peaked", "normal"), (1, 64, 256))
+    ],
+    "general": [Cell(*shape, option=order) for shape, order in product(_GENERAL, ("sorted", ""))],
 }
 
 # Timed alone.
