@@ -26,8 +26,11 @@ struct Header {
   Vec edges[2];                 // drafts of the window's first and last vector
   Cut cut;
   union {
-    Vec probe[32];  // the best key of each vector that a Probe read
-    u64 spot[2];    // later, a Spot of mass.cuh
+    Vec probe[32];      // the best key of each vector that a Probe read
+    struct {            // later, for a draw
+      u64 spot[2];      // see mass.cuh
+      Vec question[2];  // see whole_row.cuh
+    } draw;
   };
   u32 per_warp[2][32];  // used in turn, so that one barrier is enough for each use
   struct {

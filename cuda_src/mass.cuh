@@ -33,8 +33,6 @@ DEVICE float seeded_uniform(u64 seed, u64 row) {
 // Weighs tokens against the row's best.
 class Scale {
  public:
-  Scale() = default;
-
   DEVICE Scale(const Params& p, u32 row, u32 best_key) : best_(Codec::value(best_key)) {
     const float temperature = real_setting(p.sampling.temperature, row);
     factor_ = 1.4426950408889634 * (1 << kFractionBits) / greater(0x1p-60f, temperature);
@@ -122,10 +120,10 @@ class RunningSum {
       for (u64 weight; spot.before + (weight = weight_(spot.index)) <= place; ++spot.index) {
         spot.before += weight;
       }
-      header().spot[0] = spot.index, header().spot[1] = spot.before;
+      header().draw.spot[0] = spot.index, header().draw.spot[1] = spot.before;
     }
     ptx::sync_block();
-    const Spot spot = {u32(header().spot[0]), header().spot[1]};
+    const Spot spot = {u32(header().draw.spot[0]), header().draw.spot[1]};
     ptx::sync_block();
     return spot;
   }

@@ -42,13 +42,14 @@ class Output {
       u64* items = sort_items(p_);
       if constexpr (kClustered) {
         cluster.gather(items, cut.first_slot, count, need(), fetch);
-        if (Cluster::rank() != 0) return;
-        Sorter(p_, need()).sort(cut.key, block, [&](u32 i) { return items[i]; });
+        if (!kDraws && Cluster::rank() != 0) return;
+        if (!kDraws || Cluster::rank() == 0)
+          Sorter(p_, need()).sort(cut.key, block, [&](u32 i) { return items[i]; });
       } else {
         Sorter(p_, count).sort(cut.key, block, fetch);
       }
 #if DRAWS
-      return write_token(p_, need(), block);
+      return finish_draw(p_, need(), block);
 #endif
       write_run(
           0, need(), [&](u32 i) { return column_of(items[i]); },

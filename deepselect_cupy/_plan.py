@@ -17,7 +17,7 @@ MAX_SAMPLES = 4  # to a thread: kMaxSamples in estimate.cuh
 _HISTOGRAM_BYTES = 512  # 256 16-bit counts
 _FINALISTS_BYTES = 2 * 4 * 512  # two lists of kMaxFinalists in cluster.cuh
 SORT_ITEMS = 8
-_MASS_BYTES = 2 * 256 * 16 * 4  # the bins of whole_row.cuh
+_MASS_BYTES, _ANSWER_BYTES = 2 * 256 * 16 * 4, 256 * 8  # MassMemory in whole_row.cuh
 
 
 class Limits(NamedTuple):
@@ -194,7 +194,8 @@ def build(problem: Problem, tuning: Tuning) -> Plan:
     # The sort reuses the candidates' memory, unless other blocks send items while it is in use.
     items_at = end if clustered else candidates_at
     counters_at, sort_end = sort_layout(items_at, need, threads)
-    end = max(end, sort_end * problem.sorts, (counters_at + _MASS_BYTES) * problem.draws_beyond)
+    mass_end = counters_at + _MASS_BYTES + cluster * _ANSWER_BYTES
+    end = max(end, sort_end * problem.sorts, mass_end * problem.draws_beyond)
 
     offsets = inbox_at, picked_at, candidates_at, items_at, counters_at
     wave = max(1, resident // cluster)
