@@ -88,6 +88,11 @@ def array(name: str, layout: Layout, dtypes: tuple[str, ...]) -> Layout:
     return layout
 
 
+def rows(name: str, layout: Layout, dtypes: tuple[str, ...]) -> None:
+    if not array(name, layout, dtypes).shape or layout.shape[-1] >= 2**31:
+        raise ValueError(f"{name} has shape {layout.shape}; it must be [..., n] with n < 2**31")
+
+
 def per_row(
     name: str, layout: Layout | None, leading: Shape, dtypes: tuple[str, ...] = INTEGERS
 ) -> Layout | None:

@@ -3,28 +3,20 @@
 import functools
 import inspect
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from . import _arguments as check
 from ._arguments import FLOATS, INTEGERS
 from ._layout import HOST, Layout
 from ._libraries import Allocator, Library
+from ._overlap import Overlaps
 from ._request import Operands, Request
 
 INT32_MAX = 2**31 - 1
 _INDEX_MAX = {"int32": INT32_MAX, "int64": 2**63 - 1}
 NAMES = Operands._fields
 NO_VALUE = -math.inf
-
-
-def check_apart(name: str, output: np.ndarray, other_name: str, other: np.ndarray) -> None:
-    """An output may interleave with the call's other arrays, but share no byte with them."""
-    if np.shares_memory(output, other):
-        raise ValueError(f"{name} overlaps {other_name}; it must have memory of its own")
 
 
 class Role(NamedTuple):
@@ -43,15 +35,7 @@ class Call:
     make_indices: Allocator | None
     make_values: Allocator | None
     copied: tuple[int, ...]  # the places of inputs whose rows a kernel cannot read as they are
-    # An output's place among the operands and another array's, and the distances from the first's
-    # address to the second's between which their spans meet.
-    neighbours: tuple[tuple[int, int, int, int], ...]
-
-    def check_apart(self, layouts: Sequence[Any], addresses: Sequence[int]) -> None:
-        for output, other, least, most in self.neighbours:
-            if least < addresses[other] - addresses[output] < most:
-                ours, theirs = (layouts[i].numpy(addresses[i]) for i in (output, other))
-                check_apart(NAMES[output], ours, NAMES[other], theirs)
+    overlaps: Overlaps
 
 
 def _call(
@@ -74,9 +58,7 @@ def _call(
 ) -> Call:
     source, indices, values, *per_row, ids, table = layouts
     name, k_name, dtypes, base, absent_id = role or Role()
-    check.array(name, source, dtypes)
-    if not source.shape or source.shape[-1] > INT32_MAX:
-        raise ValueError(f"{name} has shape {source.shape}; it must be [..., n] with n < 2**31")
+    check.rows(name, source, dtypes)
     if ids and check.array("indices", ids, INTEGERS).shape != source.shape:
         raise ValueError(
             f"indices has shape {ids.shape}; it must be that of {name}, {source.shape}"
@@ -140,14 +122,7 @@ def _call(
         base=base,
         absent_id=fill if absent_id is None else absent_id,
     )
-    reach = {place: layout.reach() for place, layout in enumerate(layouts) if layout}
-    neighbours = tuple(
-        (output, other, reach[output][0] - high, reach[output][1] - low)
-        for output in reach.keys() & {1, 2}
-        for other, (low, high) in reach.items()
-        if other != output
-    )
-    return Call(request, make_indices, make_values, copied, neighbours)
+    return Call(request, make_indices, make_values, copied, Overlaps(NAMES, layouts))
 
 
 _cached = functools.lru_cache(maxsize=4096, typed=True)(_call)

@@ -1,17 +1,22 @@
 """The arrays of a call that is planned as a Program, and their library, device and stream."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from . import _cuda, _views
-from ._call import check_apart
 from ._layout import Layout
+from ._overlap import Overlaps
 from ._plan import VECTOR_BYTES
 from ._program import Tensor, bases_of, symbol
 
 # Each array's name, layout and misalignment: all that checks and plans may depend on.
 Signature = tuple[tuple[str, Layout, int], ...]
+
+
+def present(optional: dict[str, Any]) -> dict[str, Any]:
+    return {name: array for name, array in optional.items() if array is not None}
 
 
 def tensors_of(signature: Signature) -> dict[str, Tensor]:
@@ -21,19 +26,23 @@ def tensors_of(signature: Signature) -> dict[str, Tensor]:
     }
 
 
+@functools.lru_cache(maxsize=256)
+def _overlaps(signature: Signature) -> Overlaps:
+    names, layouts, _ = zip(*signature, strict=True)
+    return Overlaps(names, layouts)
+
+
 class Context:
-    def __init__(self, arrays: dict[str, Any], required: int, stream: Any) -> None:
-        """Of `arrays`, those after the first `required` may be None."""
+    def __init__(self, arrays: dict[str, Any], stream: Any) -> None:
         (name, self._like), *others = arrays.items()
         self.library, self.stream, view, self._scope = _views.first(name, self._like, stream)
         self.device = view[1].device
         self.views, self._borrows = {name: view}, not self.library.has_streams
-        for place, (name, array) in enumerate(others, 1):
-            if array is not None or place < required:
-                self.views[name], borrowed = _views.other(
-                    name, array, self.library, self.device, self.stream
-                )
-                self._borrows |= borrowed
+        for name, array in others:
+            self.views[name], borrowed = _views.other(
+                name, array, self.library, self.device, self.stream
+            )
+            self._borrows |= borrowed
 
     @property
     def signature(self) -> Signature:
@@ -53,13 +62,8 @@ class Context:
             packed = Layout.contiguous(layout.shape, layout.dtype, self.device)
             self.views[name] = address, packed, (view, copy)
 
-    def check_apart(self, output: str) -> None:
-        address, layout, _ = self.views[output]
-        low, high = layout.reach()
-        for name, (other_address, other, _) in self.views.items():
-            least, most = other.reach()
-            if name != output and low - most < other_address - address < high - least:
-                check_apart(output, layout.numpy(address), name, other.numpy(other_address))
+    def check_overlaps(self) -> None:
+        _overlaps(self.signature).check([view[0] for view in self.views.values()])
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

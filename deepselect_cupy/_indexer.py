@@ -4,6 +4,7 @@ from typing import Any
 
 from . import _options, _scored, _scoring
 from ._call import Role
+from ._context import present
 from ._topk import TopK
 
 
@@ -31,8 +32,9 @@ def indexer_scores(
     Returns:
         `[Q, S]`, an array of `q`'s library and device.
     """
-    arrays = {"q": q, "k": k, "weights": weights, "k_scale": k_scale, "begin": begin, "end": end}
-    return _scored.scores(_scoring.contiguous, arrays, 3, stream)
+    arrays = {"q": q, "k": k, "weights": weights}
+    arrays |= present({"k_scale": k_scale, "begin": begin, "end": end})
+    return _scored.scores(_scoring.contiguous, arrays, stream)
 
 
 def indexer_topk(
@@ -55,9 +57,10 @@ def indexer_topk(
         workspace_bytes: The most memory to use beyond inputs and outputs. The default is 480 MiB.
         options: Those of `topk`, other than `hint`.
     """
-    arrays = {"q": q, "k": k, "weights": weights, "k_scale": k_scale, "begin": begin, "end": end}
+    arrays = {"q": q, "k": k, "weights": weights}
+    arrays |= present({"k_scale": k_scale, "begin": begin, "end": end})
     gathered = _options.gather(Role(), topk, options)
-    return _scored.top(_scoring.contiguous, arrays, 3, gathered, workspace_bytes)
+    return _scored.top(_scoring.contiguous, arrays, gathered, workspace_bytes)
 
 
 def paged_indexer_topk(
@@ -92,4 +95,4 @@ def paged_indexer_topk(
         "context_lens": context_lens,
     }
     gathered = _options.gather(Role(), topk, options)
-    return _scored.top(_scoring.paged, arrays, len(arrays), gathered, workspace_bytes)
+    return _scored.top(_scoring.paged, arrays, gathered, workspace_bytes)

@@ -43,4 +43,4 @@ def knn(
     given = options if largest else {"value_oob_fill_value": float("inf")} | options
     gathered = _options.gather(_ROLE, k, given, ("largest",), sorted=sorted, largest=largest)
     arrays = {"queries": queries, "corpus": corpus}
-    return _scored.top(_CHECKS[metric], arrays, 2, gathered, workspace_bytes)
+    return _scored.top(_CHECKS[metric], arrays, gathered, workspace_bytes)

@@ -66,7 +66,7 @@ def sample(
     )
     if seed is not None and uniform is not None:
         raise ValueError("uniform and seed were both given; choose one source of randomness")
-    context = Context({"logits": logits} | arrays, 1, stream)
+    context = Context({"logits": logits} | arrays, stream)
     make_tokens, copied = _checked(context.signature, context.library)
     if seed is not None:
         seed = check.integer("seed", seed, 0, 2**64 - 1)
@@ -116,8 +116,7 @@ def _scalar(name: str, value: Any) -> float:
 def _checked(signature: Signature, library: Library) -> tuple[Allocator, list[str]]:
     """What makes the output, and the arrays whose rows a kernel cannot step through."""
     (_, logits, _), *settings = signature
-    if not check.array("logits", logits, check.FLOATS).shape or logits.shape[-1] > INT32_MAX:
-        raise ValueError(f"logits has shape {logits.shape}; it must be [..., n] with n < 2**31")
+    check.rows("logits", logits, check.FLOATS)
     leading = logits.shape[:-1]
     copied = [] if logits.has_contiguous_rows() and logits.merged(len(leading)) else ["logits"]
     for name, layout, _ in settings:

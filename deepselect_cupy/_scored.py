@@ -8,7 +8,7 @@ from typing import Any
 from . import _cuda, _gpu, _gpu_scores, _host, _host_scores
 from ._arguments import integer
 from ._call import NAMES, Call, checked
-from ._context import Context, Signature, tensors_of
+from ._context import Context, Signature, present, tensors_of
 from ._layout import Layout
 from ._libraries import Allocator, Library
 from ._options import Options
@@ -80,8 +80,8 @@ def _scores_job(
     return _Job([task], 0, {"scores": library.allocator(layout)}, device, limits)
 
 
-def scores(check: Check, arrays: dict[str, Any], required: int, stream: Any) -> Any:
-    context = Context(arrays, required, stream)
+def scores(check: Check, arrays: dict[str, Any], stream: Any) -> Any:
+    context = Context(arrays, stream)
     job = _scores_job(check, context.signature, context.library, _limits(context))
     return job.run(context)["scores"]
 
@@ -114,16 +114,13 @@ def _top_job(
     return _Job(pipeline.tasks, pipeline.memory.peak, makers, scoring.q.layout.device, limits)
 
 
-def top(
-    check: Check, arrays: dict[str, Any], required: int, options: Options, workspace_bytes: Any
-) -> TopK:
+def top(check: Check, arrays: dict[str, Any], options: Options, workspace_bytes: Any) -> TopK:
     outputs = dict(zip(NAMES[1:], options.arrays, strict=True))
-    others = {name: array for name, array in outputs.items() if array is not None}
-    context = Context(arrays | others, required, options.stream)
+    context = Context(arrays | present(outputs), options.stream)
     signature = context.signature
     call = checked(context.library, _checked(check, signature)[1], options.scalars)
-    for name in context.views.keys() & {"output_idx", "output_val"}:
-        context.check_apart(name)
+    if outputs["output_idx"] is not None or outputs["output_val"] is not None:
+        context.check_overlaps()
     room = WORKSPACE_BYTES if workspace_bytes is None else workspace_bytes
     job = _top_job(
         check, signature, call, integer("workspace_bytes", room, 0, 2**63), _limits(context)

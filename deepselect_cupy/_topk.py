@@ -108,8 +108,8 @@ def run(
             views[place] = view
             borrows |= borrowed
     call = checked(library, tuple(layouts), options)
-    if call.neighbours:
-        call.check_apart(layouts, addresses)
+    if call.overlaps.pairs:
+        call.overlaps.check(addresses)
 
     indices, values = arrays[0], arrays[1]
     if call.make_indices:

@@ -69,7 +69,7 @@ def _checked(
     ]
     addresses, layouts, _ = zip(*views, strict=True)
     call = checked(library, layouts, options.scalars)
-    call.check_apart(layouts, addresses)
+    call.overlaps.check(addresses)
     return call.request
 
 

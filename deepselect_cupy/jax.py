@@ -15,14 +15,9 @@ __all__ = ["top_k"]
 _NAMES = ("operand", "axis")
 
 
-def _part(buffer: Any) -> Part:
-    """XLA orders the callback on its stream, and keeps the buffers for the work enqueued there."""
-    address, layout, owner = _dlpack.view(buffer, None)
-    return Part(address, layout, owner)
-
-
 def _callback(context: Any, outputs: Any, operand: Any) -> None:
-    source, values, indices = map(_part, (operand, *outputs))
+    # XLA orders the callback on its stream, so the buffers need no stream of their own.
+    source, values, indices = (Part(*_dlpack.view(a, None)) for a in (operand, *outputs))
     _any_axis.select(
         source,
         values.layout.shape[-1],

@@ -43,13 +43,15 @@ def kernels(request):
     return _backend(request.param)
 
 
-@pytest.fixture(
-    params=[
+def _each_way(on_host, on_kernels):
+    return [
         pytest.param((name, how), marks=marks, id=f"{name}-{how}")
         for name, marks in _MARKS.items()
-        for how in (["sm_90"] if name == "host" else backends.PATHS)
+        for how in ([on_host] if name == "host" else on_kernels)
     ]
-)
+
+
+@pytest.fixture(params=_each_way("sm_90", backends.PATHS))
 def path(request):
     """The host, and each path through the kernels on each backend that runs them."""
     name, how = request.param
@@ -63,13 +65,7 @@ def native(request):
     return _backend(request.param)
 
 
-@pytest.fixture(
-    params=[
-        pytest.param((name, how), marks=marks, id=f"{name}-{how}")
-        for name, marks in _MARKS.items()
-        for how in (["dense"] if name == "host" else backends.FUSIONS)
-    ]
-)
+@pytest.fixture(params=_each_way("dense", backends.FUSIONS))
 def fusing(request):
     """The host, and each way of selecting from computed scores on the other backends."""
     name, how = request.param
