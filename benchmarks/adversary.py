@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from deepselect_cupy._plan import MAX_SAMPLES, VECTOR_BYTES, Plan
+from deepselect_cupy._topk.plan import MAX_SAMPLES, VECTOR_BYTES, Plan
 
 _RUN = 4
 

@@ -21,8 +21,11 @@ import numpy as np
 import torch
 
 import deepselect_cupy as ds
-from deepselect_cupy import _cuda, _plan, _planner
-from deepselect_cupy._cli import info, scores, timing
+from deepselect_cupy._bench import scores, timing
+from deepselect_cupy._cli import info
+from deepselect_cupy._runtime import driver as _cuda
+from deepselect_cupy._topk import plan as _plan
+from deepselect_cupy._topk import tuning as _planner
 
 from . import adversary, bundle, operations
 from .suites import OPERATION_SUITES, SOLO_SUITES, SUITES, Cell

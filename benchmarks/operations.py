@@ -9,7 +9,7 @@ import cupy
 import torch
 
 import deepselect_cupy as ds
-from deepselect_cupy._cli import timing
+from deepselect_cupy._bench import timing
 
 from .suites import Cell
 

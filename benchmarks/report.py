@@ -11,8 +11,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from deepselect_cupy._cli import report
-from deepselect_cupy._plan import ITEM_SIZES
+from deepselect_cupy._bench import report
+from deepselect_cupy._topk.plan import ITEM_SIZES
 
 from .suites import F8, OPERATION_SUITES, SUITES
 

@@ -13,9 +13,12 @@ from unittest import mock
 import cupy
 
 import deepselect_cupy as ds
-from deepselect_cupy import _cuda, _gpu, _plan, _planner
-from deepselect_cupy._cli import scores, timing
-from deepselect_cupy._plan import Limits, Plan, Problem, Tuning
+from deepselect_cupy._bench import scores, timing
+from deepselect_cupy._runtime import driver as _cuda
+from deepselect_cupy._topk import gpu as _gpu
+from deepselect_cupy._topk import plan as _plan
+from deepselect_cupy._topk import tuning as _planner
+from deepselect_cupy._topk.plan import Limits, Plan, Problem, Tuning
 
 
 def _plans(problem: Problem, limits: Limits) -> Iterator[tuple[Tuning, Plan]]:

@@ -1,11 +1,12 @@
 """Exact top-k on NVIDIA GPUs for CuPy, torch and JAX arrays, and on the host for NumPy's."""
 
 from . import array_api, distributed
-from ._indexer import indexer_scores, indexer_topk, paged_indexer_topk
-from ._knn import knn
-from ._merge import merge_topk
-from ._sample import sample
-from ._topk import TopK, get_stride_requirement, topk
+from ._sample.api import sample
+from ._score.indexer import indexer_scores, indexer_topk, paged_indexer_topk
+from ._score.knn import knn
+from ._topk import TopK
+from ._topk.api import get_stride_requirement, topk
+from ._topk.merge import merge_topk
 
 __version__ = "0.2.0"
 __all__ = [

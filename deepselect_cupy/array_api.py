@@ -2,9 +2,9 @@
 
 from typing import Any, Literal
 
-from . import _any_axis
-from ._arguments import choice
+from ._core.checks import choice
 from ._topk import TopK
+from ._topk import any_axis as _any_axis
 
 __all__ = ["top_k"]
 

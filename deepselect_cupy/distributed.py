@@ -5,14 +5,17 @@ import importlib
 import math
 from typing import Any
 
-from . import _cuda, _options, _views
-from ._arguments import integer
-from ._call import INT32_MAX, NAMES, Role, checked
-from ._layout import HOST, Layout, View
-from ._libraries import Library, Part, library_of
-from ._plan import VECTOR_BYTES, round_up
-from ._request import Request
-from ._topk import TopK, run
+from ._core.checks import integer
+from ._core.layout import HOST, Layout, View
+from ._runtime import driver as _cuda
+from ._runtime import views as _views
+from ._runtime.libraries import Library, Part, library_of
+from ._topk import TopK
+from ._topk import options as _options
+from ._topk.api import run
+from ._topk.checks import INT32_MAX, NAMES, Role, checked
+from ._topk.plan import VECTOR_BYTES, round_up
+from ._topk.request import Request
 
 __all__ = ["topk"]
 _ABSENT = -1  # the index of a slot that a short shard leaves over

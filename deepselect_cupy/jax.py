@@ -6,10 +6,11 @@ from typing import Any
 import jax
 from jax.experimental.buffer_callback import buffer_callback
 
-from . import _any_axis, _dlpack
-from ._arguments import REALS, array, axis_with
-from ._layout import HOST, Layout
-from ._libraries import Part
+from ._core import dlpack as _dlpack
+from ._core.checks import REALS, array, axis_with
+from ._core.layout import HOST, Layout
+from ._runtime.libraries import Part
+from ._topk import any_axis as _any_axis
 
 __all__ = ["top_k"]
 _NAMES = ("operand", "axis")

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.autograd.forward_ad import unpack_dual
 
-from . import _any_axis
-from ._arguments import axis_with, flag
+from ._core.checks import axis_with, flag
+from ._topk import any_axis as _any_axis
 
 __all__ = ["topk"]
 _NAMES = ("input", "dim")

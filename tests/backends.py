@@ -8,18 +8,16 @@ import numpy as np
 import reference
 
 import deepselect_cupy as ds
-from deepselect_cupy import (
-    _cuda,
-    _fusion,
-    _gpu,
-    _libraries,
-    _plan,
-    _planner,
-    _sample,
-    _scored,
-    _views,
-)
-from deepselect_cupy._plan import H100, Limits, Tuning
+from deepselect_cupy._runtime import driver as _cuda
+from deepselect_cupy._runtime import libraries as _libraries
+from deepselect_cupy._runtime import views as _views
+from deepselect_cupy._sample import api as _sample
+from deepselect_cupy._score import api as _scored
+from deepselect_cupy._score import fusion as _fusion
+from deepselect_cupy._topk import gpu as _gpu
+from deepselect_cupy._topk import plan as _plan
+from deepselect_cupy._topk import tuning as _planner
+from deepselect_cupy._topk.plan import H100, Limits, Tuning
 
 GPUS = {
     "sm_80": Limits(80, 108, 166912, 1),

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from conftest import NO_GPU
 
-from deepselect_cupy._cli import bench, rivals, scores, workloads
+from deepselect_cupy._bench import rivals, scores, workloads
+from deepselect_cupy._cli import bench
 from deepselect_cupy._cli.main import main
 
 SMALL = ["--batch", "3", "--length", "2K", "-k", "16"]

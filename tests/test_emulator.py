@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from conftest import NEEDS_COMPILER
 
-from deepselect_cupy import _kernels
+from deepselect_cupy import _catalog as _kernels
 
 pytestmark = NEEDS_COMPILER
 

@@ -12,7 +12,7 @@ from conftest import NEEDS_COMPILER
 from test_indexer import assert_same, operands, stored
 
 import deepselect_cupy as ds
-from deepselect_cupy import _fusion
+from deepselect_cupy._score import fusion as _fusion
 
 
 @pytest.mark.parametrize("k", [1, 10, 2048, 4096])

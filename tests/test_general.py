@@ -10,8 +10,8 @@ import reference
 from test_indexer import assert_same
 
 import deepselect_cupy as ds
-from deepselect_cupy import _general
-from deepselect_cupy._arguments import REALS
+from deepselect_cupy._core.checks import REALS
+from deepselect_cupy._topk import general as _general
 from deepselect_cupy.array_api import top_k
 
 

@@ -161,7 +161,7 @@ def test_devices_do_not_mix():
     ids=["cupy", "torch", "jax", "bare"],
 )
 def test_the_kernel_reads_the_callers_own_memory(convert, monkeypatch):
-    from deepselect_cupy import _cuda
+    from deepselect_cupy._runtime import driver as _cuda
 
     array = convert(inputs.normal((4, 3000), "float32"), True)
     address = importlib.import_module("cupy").from_dlpack(getattr(array, "_array", array)).data.ptr

@@ -9,7 +9,7 @@ import reference
 from test_indexer import assert_same
 
 import deepselect_cupy as ds
-from deepselect_cupy import _pipeline
+from deepselect_cupy._score import pipeline as _pipeline
 
 # Of |query| * |vector|, or for l2 of the sum of their squares.
 TOLERANCE = 2e-6

@@ -11,7 +11,8 @@ from test_knn import assert_exact, integers
 
 import deepselect_cupy as ds
 from benchmarks import adversary
-from deepselect_cupy import _general, _plan
+from deepselect_cupy._topk import general as _general
+from deepselect_cupy._topk import plan as _plan
 
 
 @pytest.mark.parametrize("how", PATHS)

@@ -8,8 +8,12 @@ import pytest
 from backends import GPUS
 from inputs import DTYPES
 
-from deepselect_cupy import _fusion, _kernels, _plan, _planner, _score_plan
-from deepselect_cupy._plan import Kernel, Problem
+from deepselect_cupy import _catalog as _kernels
+from deepselect_cupy._score import fusion as _fusion
+from deepselect_cupy._score import plan as _score_plan
+from deepselect_cupy._topk import plan as _plan
+from deepselect_cupy._topk import tuning as _planner
+from deepselect_cupy._topk.plan import Kernel, Problem
 
 ROWS = (1, 7, 8, 16, 17, 31, 37, 57, 67, 133, 265, 600, 5000, 1 << 26)
 COLUMNS = (0, 1, 100, 1024, 4097, 16384, 16385, 33000, 65537, 129280, 262145, 1 << 20, 2**31 - 1)

@@ -8,7 +8,8 @@ from backends import GPUS, PATH_COLUMNS, PATHS
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from deepselect_cupy import _plan, _planner
+from deepselect_cupy._topk import plan as _plan
+from deepselect_cupy._topk import tuning as _planner
 
 EXAMPLES = {"host": 150, "emulator": 150, "gpu": 1200}
 MOST_ELEMENTS = {"host": 300_000, "emulator": 600_000, "gpu": 3_000_000}

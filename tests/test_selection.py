@@ -8,7 +8,7 @@ from backends import PATH_COLUMNS, PATHS
 from inputs import DTYPES
 
 from benchmarks import adversary
-from deepselect_cupy import _plan
+from deepselect_cupy._topk import plan as _plan
 
 N = PATH_COLUMNS
 every_dtype = pytest.mark.parametrize("dtype", DTYPES)

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _cuda
-from .._arguments import FLOATS
-from . import info, report, scores, timing, workloads
+from .._bench import report, scores, timing, workloads
+from .._bench.workloads import Job, Shape
+from .._core.checks import FLOATS
+from .._runtime import driver as _cuda
+from . import info
 from .progress import progress
-from .workloads import Job, Shape
 
 _FLOAT8 = "float8_e4m3fn"
 

@@ -5,7 +5,10 @@ import contextlib
 import importlib.metadata
 import platform
 
-from .. import __version__, _cuda, _plan, _planner
+from .. import __version__
+from .._runtime import driver as _cuda
+from .._topk import plan as _plan
+from .._topk import tuning as _planner
 
 _PACKAGES = ("numpy", "ml_dtypes", "cupy-cuda12x", "cupy-cuda13x", "cuda-bindings", "torch", "jax")
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from .. import __version__
-from .._arguments import FLOATS
-from . import bench, info, scores, warmup
+from .._bench import scores
+from .._core.checks import FLOATS
+from . import bench, info, warmup
 
 
 class _Parser(argparse.ArgumentParser):

@@ -5,8 +5,9 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from .. import _cuda, _kernels
-from .._plan import ITEM_SIZES, AnyKernel, GeneralKernel, Limits, ScoreKernel
+from .. import _catalog as _kernels
+from .._runtime import driver as _cuda
+from .._topk.plan import ITEM_SIZES, AnyKernel, GeneralKernel, Limits, ScoreKernel
 from .progress import progress
 
 

@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from deepselect_cupy import _kernels
+from deepselect_cupy import _catalog as _kernels
 
 HERE = Path(__file__).resolve().parent
 BUILD = HERE.parents[1] / "build" / "emulator"

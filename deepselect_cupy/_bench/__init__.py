@@ -1,0 +1,1 @@
+"""The one timer, and the workloads and reports that use it."""

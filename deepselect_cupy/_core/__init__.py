@@ -1,0 +1,1 @@
+"""Arrays as layouts, and checks of arguments. Nothing here knows of CUDA."""

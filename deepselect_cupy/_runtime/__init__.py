@@ -1,0 +1,1 @@
+"""The way from a call's arrays to its launches."""

@@ -1,0 +1,1 @@
+"""The operations that compute their own scores: the indexer and the vector search."""

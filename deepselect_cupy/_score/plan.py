@@ -1,0 +1,129 @@
+"""Chooses a scoring kernel and its grid. It is pure."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .._topk.plan import (
+    ITEM_SIZES,
+    METRICS,
+    PAGE_KEYS,
+    Launch,
+    Limits,
+    ScoreKernel,
+    divide_up,
+    round_up,
+)
+
+TENSOR_HEADS, TENSOR_DIMENSION = (32, 64), 128
+TENSOR_OPERANDS = {"": ("float8_e4m3fn", "bfloat16"), "knn": ("bfloat16", "float16")}
+_SETS = 4  # of 128 heads, in a block with many queries
+KNN_GROUP_QUERIES, KNN_TILE_KEYS = 64, 256
+_PLAIN_KNN_QUERIES = (4, 64)
+_ANY = 1 << 30
+
+
+class ScoreProblem(NamedTuple):
+    metric: str  # empty for the indexer
+    operand: str
+    sequences: int
+    queries: int  # in each sequence
+    heads: int
+    dimension: int
+    columns: int
+    aligned: bool  # each key and head is contiguous, and starts on a vector boundary
+    gated: bool
+    windowed: bool
+
+
+def shared_bytes(kernel: ScoreKernel) -> int:
+    """Enough for the kernel's `Shared`, as it checks when it compiles."""
+    if kernel.family == "tensor_scores":
+        slabs = 2 if kernel.operand == "bfloat16" else 1
+        rows = 8 * PAGE_KEYS + kernel.queries * kernel.heads * slabs
+        return 128 * rows + ((64 // slabs if kernel.gated else 4) + 3 << 10)
+    return {"tensor_knn": 225, "plain_knn": 41, "plain_scores": 8, "norms": 0}[kernel.family] << 10
+
+
+def block_queries(metric: str, heads: int) -> int:
+    """A multiple of this many queries leaves no tensor-core block partly idle."""
+    if metric:
+        return 2 * KNN_GROUP_QUERIES
+    return _SETS * 128 // heads if heads in TENSOR_HEADS else 1
+
+
+def scorers() -> Iterator[ScoreKernel]:
+    """Every kernel that `plan` can choose, and those for the metrics' terms."""
+    for operand, gated in itertools.product(TENSOR_OPERANDS[""], (False, True)):
+        yield ScoreKernel("plain_scores", operand, gated)
+        for heads in TENSOR_HEADS:
+            yield ScoreKernel("tensor_scores", operand, gated, block_queries("", heads), heads)
+            if not gated:
+                yield from (
+                    ScoreKernel("tensor_scores", operand, gated, n // heads, heads)
+                    for n in (64, 128)
+                )
+    for operand, metric, gated in itertools.product(ITEM_SIZES, METRICS, (False, True)):
+        for queries in _PLAIN_KNN_QUERIES:
+            yield ScoreKernel("plain_knn", operand, gated, queries, metric=metric)
+        if operand in TENSOR_OPERANDS["knn"]:
+            yield ScoreKernel("tensor_knn", operand, gated, block_queries(metric, 1), metric=metric)
+        if metric != "ip" and not gated:
+            yield ScoreKernel("norms", operand, metric=metric)
+
+
+class _Blocks(NamedTuple):
+    """How a kernel's blocks work."""
+
+    threads: int
+    resident: int  # on a multiprocessor at once
+    tile_keys: int
+    start: float  # a block takes as long to start as to score so many tiles
+    most_tiles: int  # small blocks let the hardware balance ragged windows and uneven bandwidth
+
+
+def _kernel(problem: ScoreProblem, limits: Limits) -> tuple[ScoreKernel, _Blocks]:
+    metric, operand, _, queries, heads, dimension, _, aligned, gated, windowed = problem
+    hopper = limits.capability == 90 and aligned and operand in TENSOR_OPERANDS[metric and "knn"]
+    if metric and hopper:
+        kernel = ScoreKernel("tensor_knn", operand, gated, block_queries(metric, 1), metric=metric)
+        # A pass with windows is a recovery, whose blocks as a rule only start and leave.
+        streams = queries <= KNN_GROUP_QUERIES and not gated and not windowed
+        most = max(1, 512 // dimension) if streams else _ANY
+        return kernel, _Blocks(384, 1, KNN_TILE_KEYS, 512 / dimension, most)
+    if metric:
+        few, many = _PLAIN_KNN_QUERIES
+        each = few if queries <= 3 * few else many
+        kernel = ScoreKernel("plain_knn", operand, gated, each, metric=metric)
+        return kernel, _Blocks(256, 2, 256, 0.1, _ANY)
+    if not (hopper and heads in TENSOR_HEADS and dimension == TENSOR_DIMENSION):
+        return ScoreKernel("plain_scores", operand, gated), _Blocks(256, 4, 256, 0.1, 16)
+    if queries <= 128 // heads and not gated:
+        kernel = ScoreKernel(
+            "tensor_scores", operand, gated, round_up(queries * heads, 64) // heads, heads
+        )
+        return kernel, _Blocks(384, 2, PAGE_KEYS, 3, 128)
+    kernel = ScoreKernel("tensor_scores", operand, gated, block_queries(metric, heads), heads)
+    return kernel, _Blocks(128 * _SETS + 128, 1, PAGE_KEYS, 6, 384)
+
+
+@functools.lru_cache(maxsize=4096)
+def plan(problem: ScoreProblem, limits: Limits) -> tuple[Launch, int]:
+    """The launch, and how many blocks share the columns of the same queries.
+
+    That number is chosen so that the last wave of blocks is nearly full.
+    """
+    kernel, blocks = _kernel(problem, limits)
+    units = problem.sequences * divide_up(problem.queries, kernel.queries)
+    tiles, at_once = (
+        divide_up(problem.columns, blocks.tile_keys),
+        blocks.resident * limits.multiprocessors,
+    )
+    least = max(1, divide_up(tiles, blocks.most_tiles))
+
+    def duration(splits: int) -> float:
+        return divide_up(units * splits, at_once) * (divide_up(tiles, splits) + blocks.start)
+
+    splits = min(range(least, least + at_once + 1), key=duration)
+    return Launch(kernel, units * splits, blocks.threads, shared_bytes(kernel)), splits
