@@ -1,4 +1,4 @@
-"""Rows built against the places that cuda_src/estimate.cuh samples. The tests use them too."""
+"""Rows built against the places that cuda_src/topk/estimate.cuh samples. The tests use them too."""
 
 import numpy as np
 

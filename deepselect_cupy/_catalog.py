@@ -25,12 +25,13 @@ _VECTORS = {"short_rows": (1, 2, 4, 8), "long_rows": (1, 2, 4)}
 def digest(folder: Path) -> str:
     """CuPy's disk cache does not look at included headers, so their hash goes in as an option."""
     return hashlib.sha256(
-        b"".join(p.read_bytes() for p in sorted(folder.glob("*.cu*")))
+        b"".join(p.read_bytes() for p in sorted(folder.rglob("*.cu*")))
     ).hexdigest()[:16]
 
 
 _DIGEST = digest(SOURCES)
-CODE = {path.stem: path.read_text() for path in sorted(SOURCES.glob("*.cu"))}
+PATHS = {path.stem: path.relative_to(SOURCES) for path in sorted(SOURCES.rglob("*.cu"))}
+CODE = {family: (SOURCES / path).read_text() for family, path in PATHS.items()}
 
 
 def specialisations() -> Iterator[Kernel]:
@@ -84,7 +85,7 @@ def defines(kernel: AnyKernel) -> tuple[str, ...]:
 
 
 def needs_hopper(kernel: AnyKernel) -> bool:
-    return kernel.family.startswith("tensor_")
+    return kernel.family.startswith("sm90_")
 
 
 def options(kernel: AnyKernel) -> tuple[str, ...]:

@@ -122,6 +122,6 @@ def test_editing_a_header_changes_the_cache_key(tmp_path):
     sources = shutil.copytree(_kernels.SOURCES, tmp_path / "cuda_src")
     options = " ".join(_kernels.options(next(_kernels.specialisations())))
     assert _kernels.digest(sources) in options
-    with (sources / "keys.cuh").open("a") as header:
+    with (sources / "common/keys.cuh").open("a") as header:
         header.write("\n")
     assert _kernels.digest(sources) not in options

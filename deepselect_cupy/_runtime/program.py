@@ -83,7 +83,7 @@ Step = tuple[Launch, Sequence[Part]]
 
 
 def strided(tensor: Tensor | None) -> tuple[Part, Part]:
-    """`Strided` in cuda_src/array.cuh."""
+    """`Strided` in cuda_src/common/array.cuh."""
     sizes = (tensor.layout.item_size, *tensor.layout.strides) if tensor else ()
     return tensor.address if tensor else 0, struct.pack("=5q", *sizes, *[0] * (5 - len(sizes)))
 

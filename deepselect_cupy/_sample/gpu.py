@@ -12,7 +12,7 @@ from .._topk import tuning as _planner
 from .._topk.plan import MAX_K, Limits
 from .._topk.request import Operands, Request, batches
 
-SETTINGS = ("top_k", "top_p", "min_p", "temperature", "uniform")  # `Sampling` in params.cuh
+SETTINGS = ("top_k", "top_p", "min_p", "temperature", "uniform")  # `Sampling` in topk/params.cuh
 
 
 def _flat(tensor: Tensor, axes: int) -> Tensor:

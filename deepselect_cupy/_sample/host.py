@@ -1,4 +1,4 @@
-"""`sample` in NumPy, a row at a time, in the integer steps of cuda_src/mass.cuh."""
+"""`sample` in NumPy, a row at a time, in the integer steps of cuda_src/sample/mass.cuh."""
 
 import math
 from typing import Any

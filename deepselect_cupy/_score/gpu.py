@@ -1,4 +1,4 @@
-"""Scores on a GPU: plans one launch, and packs `Params` of cuda_src/scoring.cuh."""
+"""Scores on a GPU: plans one launch, and packs `Params` of cuda_src/score/scoring.cuh."""
 
 import math
 import struct
@@ -61,9 +61,9 @@ def score(scoring: Scoring, target: Target, limits: Limits) -> Iterator[Step]:
     )
     launch, splits = _score_plan.plan(_score_plan.ScoreProblem._make(problem), limits)
     maps: list[Part] = [bytes(MAP_BYTES)] * 2
-    if launch.kernel.family == "tensor_scores":
+    if launch.kernel.family == "sm90_indexer":
         maps[0] = _map(k, PAGE_KEYS)
-    elif launch.kernel.family == "tensor_knn":
+    elif launch.kernel.family == "sm90_knn":
         maps[0] = _map(k, _score_plan.KNN_TILE_KEYS)
         maps[1] = _map(scoring.query_vectors, _score_plan.KNN_GROUP_QUERIES)
     yield launch, maps + _parts(scoring, target, columns, splits)

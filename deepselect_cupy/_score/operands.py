@@ -13,7 +13,7 @@ _FLOAT8 = ("float8_e4m3fn", "uint8")  # CuPy has no float8, so its bytes stand f
 class Scoring(NamedTuple):
     """Queries come in sequences, and a sequence's queries share their keys.
 
-    Contiguous keys are one sequence and one page. The order is that of `Params` in scoring.cuh.
+    Contiguous keys are one sequence and one page. The order is that of the kernels.
     A vector search has one head, and on a GPU its metric's terms in `weights` and `scale`.
     """
 
@@ -57,7 +57,7 @@ class Scoring(NamedTuple):
 
 
 class Target(NamedTuple):
-    """Where a launch's scores go: see `Params` in scoring.cuh."""
+    """Where a launch's scores go: see `Params` in score/scoring.cuh."""
 
     scores: Tensor
     tally: Tensor | None = None

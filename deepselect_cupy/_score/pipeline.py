@@ -20,7 +20,7 @@ from . import plan as _score_plan
 from .operands import Scoring, Target
 from .tasks import Measure, Score, Task, Wanted
 
-_TALLY_WORDS, _REDO_END = 4, 2  # `Tally` in array.cuh
+_TALLY_WORDS, _REDO_END = 4, 2  # `Tally` in common/array.cuh
 SLAB_KEYS = 1 << 24  # a larger corpus is searched in slabs, so that a row of scores stays small
 
 

@@ -39,11 +39,11 @@ class ScoreProblem(NamedTuple):
 
 def shared_bytes(kernel: ScoreKernel) -> int:
     """Enough for the kernel's `Shared`, as it checks when it compiles."""
-    if kernel.family == "tensor_scores":
+    if kernel.family == "sm90_indexer":
         slabs = 2 if kernel.operand == "bfloat16" else 1
         rows = 8 * PAGE_KEYS + kernel.queries * kernel.heads * slabs
         return 128 * rows + ((64 // slabs if kernel.gated else 4) + 3 << 10)
-    return {"tensor_knn": 225, "plain_knn": 41, "plain_scores": 8, "norms": 0}[kernel.family] << 10
+    return {"sm90_knn": 225, "simt_knn": 41, "simt_indexer": 8, "norms": 0}[kernel.family] << 10
 
 
 def block_queries(metric: str, heads: int) -> int:
@@ -56,19 +56,19 @@ def block_queries(metric: str, heads: int) -> int:
 def scorers() -> Iterator[ScoreKernel]:
     """Every kernel that `plan` can choose, and those for the metrics' terms."""
     for operand, gated in itertools.product(TENSOR_OPERANDS[""], (False, True)):
-        yield ScoreKernel("plain_scores", operand, gated)
+        yield ScoreKernel("simt_indexer", operand, gated)
         for heads in TENSOR_HEADS:
-            yield ScoreKernel("tensor_scores", operand, gated, block_queries("", heads), heads)
+            yield ScoreKernel("sm90_indexer", operand, gated, block_queries("", heads), heads)
             if not gated:
                 yield from (
-                    ScoreKernel("tensor_scores", operand, gated, n // heads, heads)
+                    ScoreKernel("sm90_indexer", operand, gated, n // heads, heads)
                     for n in (64, 128)
                 )
     for operand, metric, gated in itertools.product(ITEM_SIZES, METRICS, (False, True)):
         for queries in _PLAIN_KNN_QUERIES:
-            yield ScoreKernel("plain_knn", operand, gated, queries, metric=metric)
+            yield ScoreKernel("simt_knn", operand, gated, queries, metric=metric)
         if operand in TENSOR_OPERANDS["knn"]:
-            yield ScoreKernel("tensor_knn", operand, gated, block_queries(metric, 1), metric=metric)
+            yield ScoreKernel("sm90_knn", operand, gated, block_queries(metric, 1), metric=metric)
         if metric != "ip" and not gated:
             yield ScoreKernel("norms", operand, metric=metric)
 
@@ -87,7 +87,7 @@ def _kernel(problem: ScoreProblem, limits: Limits) -> tuple[ScoreKernel, _Blocks
     metric, operand, _, queries, heads, dimension, _, aligned, gated, windowed = problem
     hopper = limits.capability == 90 and aligned and operand in TENSOR_OPERANDS[metric and "knn"]
     if metric and hopper:
-        kernel = ScoreKernel("tensor_knn", operand, gated, block_queries(metric, 1), metric=metric)
+        kernel = ScoreKernel("sm90_knn", operand, gated, block_queries(metric, 1), metric=metric)
         # A pass with windows is a recovery, whose blocks as a rule only start and leave.
         streams = queries <= KNN_GROUP_QUERIES and not gated and not windowed
         most = max(1, 512 // dimension) if streams else _ANY
@@ -95,16 +95,16 @@ def _kernel(problem: ScoreProblem, limits: Limits) -> tuple[ScoreKernel, _Blocks
     if metric:
         few, many = _PLAIN_KNN_QUERIES
         each = few if queries <= 3 * few else many
-        kernel = ScoreKernel("plain_knn", operand, gated, each, metric=metric)
+        kernel = ScoreKernel("simt_knn", operand, gated, each, metric=metric)
         return kernel, _Blocks(256, 2, 256, 0.1, _ANY)
     if not (hopper and heads in TENSOR_HEADS and dimension == TENSOR_DIMENSION):
-        return ScoreKernel("plain_scores", operand, gated), _Blocks(256, 4, 256, 0.1, 16)
+        return ScoreKernel("simt_indexer", operand, gated), _Blocks(256, 4, 256, 0.1, 16)
     if queries <= 128 // heads and not gated:
         kernel = ScoreKernel(
-            "tensor_scores", operand, gated, round_up(queries * heads, 64) // heads, heads
+            "sm90_indexer", operand, gated, round_up(queries * heads, 64) // heads, heads
         )
         return kernel, _Blocks(384, 2, PAGE_KEYS, 3, 128)
-    kernel = ScoreKernel("tensor_scores", operand, gated, block_queries(metric, heads), heads)
+    kernel = ScoreKernel("sm90_indexer", operand, gated, block_queries(metric, heads), heads)
     return kernel, _Blocks(128 * _SETS + 128, 1, PAGE_KEYS, 6, 384)
 
 

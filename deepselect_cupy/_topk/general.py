@@ -22,11 +22,11 @@ from .plan import (
 )
 from .request import Batch, Request, batches
 
-_TAIL = struct.Struct("=3Qq4I")  # `General` in params.cuh, behind its array
-_SHARE_BYTES = 2096  # Scratch::Share in general.cuh
+_TAIL = struct.Struct("=3Qq4I")  # `General` in topk/params.cuh, behind its array
+_SHARE_BYTES = 2096  # Scratch::Share in topk/general.cuh
 _LEAST_SHARE = 8192  # elements for a block that shares its row
 _SPLIT_THREADS, _MERGE_THREADS = 512, 256
-_MERGED = 4  # kMerged in general_sort.cu
+_MERGED = 4  # kMerged in topk/general_sort.cu
 _MOST_SCRATCH = 256 << 20  # unless one row needs more
 
 

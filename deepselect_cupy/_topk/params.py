@@ -1,4 +1,4 @@
-"""The kernels' one argument: `Params` in cuda_src/params.cuh, field for field."""
+"""The kernels' one argument: `Params` in cuda_src/topk/params.cuh, field for field."""
 
 import struct
 

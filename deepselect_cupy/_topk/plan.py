@@ -12,12 +12,12 @@ CANDIDATE_BYTES = VECTOR_BYTES + 4  # and its place in the row
 ITEM_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4}
 # The size of `Params` in each kind of kernel, as it checks when it compiles.
 PARAMS_BYTES = {"select": 304, "draw": 592, "general": 400, "scoring": 896}
-HEADER_BYTES = 2048  # Header in block.cuh, and what long_rows.cu saves behind it
-MAX_SAMPLES = 4  # to a thread: kMaxSamples in estimate.cuh
+HEADER_BYTES = 2048  # Header in common/block.cuh, and what topk/long_rows.cu saves behind it
+MAX_SAMPLES = 4  # to a thread: kMaxSamples in topk/estimate.cuh
 _HISTOGRAM_BYTES = 512  # 256 16-bit counts
-_FINALISTS_BYTES = 2 * 4 * 512  # two lists of kMaxFinalists in cluster.cuh
+_FINALISTS_BYTES = 2 * 4 * 512  # two lists of kMaxFinalists in topk/cluster.cuh
 SORT_ITEMS = 8
-_MASS_BYTES, _ANSWER_BYTES = 2 * 256 * 16 * 4, 256 * 8  # MassMemory in whole_row.cuh
+_MASS_BYTES, _ANSWER_BYTES = 2 * 256 * 16 * 4, 256 * 8  # MassMemory in sample/whole_row.cuh
 
 
 class Limits(NamedTuple):
@@ -164,7 +164,7 @@ def round_up(a: int, b: int) -> int:
 
 
 def share(problem: Problem, cluster: int) -> int:
-    """The most vectors that one block gets, as `Row` in row.cuh deals them."""
+    """The most vectors that one block gets, as `Row` in topk/row.cuh deals them."""
     return problem.vectors if cluster == 1 else round_up(divide_up(problem.vectors, cluster), 8)
 
 

@@ -33,7 +33,7 @@ class Operands(NamedTuple):
 
 
 class Ranking(NamedTuple):
-    """How an element's bits become a key: see `Elements::key` in general.cuh."""
+    """How an element's bits become a key: see `Elements::key` in topk/general.cuh."""
 
     infinity: int
     flip: int
@@ -53,7 +53,7 @@ class Request:
     first_row: int = 0  # the caller's number for row 0, if these are only some of its rows
     base: int = 0  # added to the indices, unless there is an output_idx_offset
     absent_id: int = 0  # among `operands.indices`, the mark of no element
-    from_gate: bool = False  # the rows are a gate's lists: see list_rows.cu
+    from_gate: bool = False  # the rows are a gate's lists: see topk/list_rows.cu
     skips_empty: bool = False  # a row with an empty window keeps the output that it has
 
     @functools.cached_property

@@ -109,7 +109,7 @@ def _sample_stride(problem: Problem) -> int:
 
 
 def _hits(problem: Problem, threads: int) -> int:
-    """How many vectors pass the threshold of estimate.cuh: the mean, plus three deviations."""
+    """How many vectors pass the threshold of topk/estimate.cuh: the mean, plus three deviations."""
     stride = max(_sample_stride(problem), problem.vectors / (MAX_SAMPLES * threads))
     mean = problem.need / stride
     rank = mean + 4 * math.sqrt(mean) + 3

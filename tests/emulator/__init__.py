@@ -58,27 +58,23 @@ class Launch(ctypes.Structure):
 
 
 @functools.cache
-def library(source, flags):
+def library(root, source, flags):
     """Compiled once for each state of the sources, and shared between test processes."""
     texts = [
-        path.read_bytes()
-        for folder in (HERE, source.parent)
-        for path in sorted(folder.glob("*.[ch]*"))
+        path.read_bytes() for folder in (HERE, root) for path in sorted(folder.rglob("*.[ch]*"))
     ]
     built = (
-        BUILD / f"{hashlib.sha256(repr((source.name, flags, texts)).encode()).hexdigest()[:20]}.so"
+        BUILD / f"{hashlib.sha256(repr((str(source), flags, texts)).encode()).hexdigest()[:20]}.so"
     )
     if not built.exists():
         BUILD.mkdir(parents=True, exist_ok=True)
         part = built.with_suffix(f".{os.getpid()}")
-        includes = (f"-I{HERE}", f"-I{source.parent}")
+        includes = (f"-I{HERE}", f"-I{root}")
         subprocess.run(
-            [COMPILER, *FLAGS, *flags, *includes, "-xc++", source, "-o", part], check=True
+            [COMPILER, *FLAGS, *flags, *includes, "-xc++", root / source, "-o", part], check=True
         )
         part.rename(built)
-    return ctypes.CDLL(
-        str(built), ctypes.RTLD_GLOBAL if source.parent == HERE else ctypes.RTLD_LOCAL
-    )
+    return ctypes.CDLL(str(built), ctypes.RTLD_GLOBAL if root == HERE else ctypes.RTLD_LOCAL)
 
 
 def regions(array, writable):
@@ -112,9 +108,11 @@ class Device:
     def launch(self, plan, params, stream):
         assert plan.shared_bytes <= self.limits.shared_bytes
         assert plan.cluster <= self.limits.max_cluster
-        machine = library(HERE / "machine.cpp", ("-O2",))
+        machine = library(HERE, "machine.cpp", ("-O2",))
         kernel = library(
-            self.sources / f"{plan.kernel.family}.cu", KERNEL_FLAGS + _kernels.defines(plan.kernel)
+            self.sources,
+            _kernels.PATHS[plan.kernel.family],
+            KERNEL_FLAGS + _kernels.defines(plan.kernel),
         )
         allowed = self.allowed
         flat = (ctypes.c_int64 * (5 * len(allowed)))(

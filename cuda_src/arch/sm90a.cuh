@@ -1,0 +1,206 @@
+// The instructions of sm_90a that only the tensor-core kernels use. Unlike those in sm90.cuh, the
+// tests cannot run them on a CPU.
+#pragma once
+
+#include "arch/sm90.cuh"
+
+namespace ptx {
+
+DEVICE u32 from_lane(u32 x, u32 lane) { return __shfl_sync(~0u, x, lane); }
+
+// Unless `wanted` is 0, stores x and then a tag at a shared address, and moves that on. As C++,
+// this would compile to a branch.
+template <u32 kStride>
+DEVICE void append_if(u32 wanted, u32& address, const float (&x)[8], u32 tag) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0;"
+      "  @p st.shared.v2.f32 [%0], {%2, %3}; @p st.shared.v2.f32 [%0 + 8], {%4, %5};"
+      "  @p st.shared.v2.f32 [%0 + 16], {%6, %7}; @p st.shared.v2.f32 [%0 + 24], {%8, %9};"
+      "  @p st.shared.u32 [%0 + 32], %10; @p add.u32 %0, %0, %11; }"
+      : "+r"(address)
+      : "r"(wanted), "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]), "f"(x[4]), "f"(x[5]), "f"(x[6]),
+        "f"(x[7]), "r"(tag), "n"(kStride)
+      : "memory");
+}
+
+// A warpgroup sets its registers a thread. What one gives up, the others can take.
+template <u32 kCount>
+DEVICE void give_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <u32 kCount>
+DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// A barrier of the first `threads` threads of the block.
+DEVICE void sync_first(u32 threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
+
+// Makes this thread's shared stores visible to the tensor cores and the copy engine.
+DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// ---- Barriers in shared memory. A phase ends with its last arrival and expected byte. ----
+
+DEVICE void open_barrier(u64* barrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals)
+               : "memory");
+}
+
+DEVICE void arrive(u64* barrier, u32 arrivals) {
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+               "r"(arrivals)
+               : "memory");
+}
+
+DEVICE void await_phase(u64* barrier, u32 parity) {
+  asm volatile(
+      "{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }"
+      :
+      : "r"(shared_address(barrier)), "r"(parity)
+      : "memory");
+}
+
+// ---- Asynchronous copies ----
+
+DEVICE void copy_float_async(float* shared, const float* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
+               : "memory");
+}
+
+// Arrives once this thread's copy_float_async calls are done.
+DEVICE void arrive_after_copies(u64* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier))
+               : "memory");
+}
+
+DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
+
+// Copies the box of a tensor map that starts at (x, y, z). What lies outside the tensor is zero.
+// Data that is read `once` is the first to leave L2.
+DEVICE void copy_box(void* shared, const void* map, u32 x, u32 y, u32 z, u64* barrier, bool once) {
+  u64 policy;
+  if (once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(policy));
+  }
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+      :
+      : "r"(shared_address(shared)), "l"(map), "r"(x), "r"(y), "r"(z), "r"(shared_address(barrier)),
+        "l"(policy)
+      : "memory");
+}
+
+// ---- Tensor cores. All four warps of a warpgroup must take part. ----
+
+// Describes a matrix in shared memory: rows of 128 bytes, swizzled as by a tensor map's 128B mode.
+DEVICE u64 matrix(const void* shared) {
+  return 1ull << 62 | 64ull << 32 | 1 << 16 | shared_address(shared) >> 4;
+}
+
+#define SUMS_8(i)                                                                             \
+  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
+      "+f"(d[i + 6]), "+f"(d[i + 7])
+#define SUMS_32(i) SUMS_8(i), SUMS_8(i + 8), SUMS_8(i + 16), SUMS_8(i + 24)
+#define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
+#define FIRST_32                                                           \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FIRST_64                                                                     \
+  FIRST_32                                                                           \
+  ", "                                                                               \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define SECOND_64                                                                                \
+  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "             \
+  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "             \
+  "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
+  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define PRODUCT(kind, sums, a_and_b, adds, layout, ...)                                         \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, " adds ", 0; wgmma.mma_async.sync.aligned." kind \
+               " {" sums "}, " a_and_b ", p, 1, 1" layout "; }"                                 \
+               : __VA_ARGS__                                                                    \
+               : "l"(a), "l"(b), "r"(add))
+#define PRODUCT_64(kind, layout) \
+  PRODUCT("m64n64" kind, FIRST_32, "%32, %33", "%34", layout, SUMS_32(0))
+#define PRODUCT_128(kind, layout) \
+  PRODUCT("m64n128" kind, FIRST_64, "%64, %65", "%66", layout, SUMS_64(0))
+#define PRODUCT_256(kind)                                                                      \
+  PRODUCT("m64n256" kind, FIRST_64 ", " SECOND_64, "%128, %129", "%130", ", 0, 0", SUMS_64(0), \
+          SUMS_64(64))
+
+// Over 32 bytes of each row.
+template <Dtype kType, u32 kSums>
+DEVICE void product(float (&d)[kSums], u64 a, u64 b, u32 add) {
+  if constexpr (kSums == 32 && kType == Dtype::float8_e4m3fn) {
+    PRODUCT_64("k32.f32.e4m3.e4m3", "");
+  } else if constexpr (kSums == 32 && kType == Dtype::bfloat16) {
+    PRODUCT_64("k16.f32.bf16.bf16", ", 0, 0");
+  } else if constexpr (kSums == 64 && kType == Dtype::float8_e4m3fn) {
+    PRODUCT_128("k32.f32.e4m3.e4m3", "");
+  } else if constexpr (kSums == 64 && kType == Dtype::bfloat16) {
+    PRODUCT_128("k16.f32.bf16.bf16", ", 0, 0");
+  } else if constexpr (kType == Dtype::bfloat16) {
+    PRODUCT_256("k16.f32.bf16.bf16");
+  } else {
+    static_assert(kSums == 128 && kType == Dtype::float16);
+    PRODUCT_256("k16.f32.f16.f16");
+  }
+}
+
+// Starts d = a * transpose(b), or with `add`, d += that: 64 rows of a by 2 * kSums of b.
+// A thread's d[4 * j + 2 * h + e] is the product of
+//   row 16 * warp + lane / 4 + 8 * h of a, and row 8 * j + 2 * (lane % 4) + e of b.
+template <Dtype kType, u32 kSums>
+DEVICE void multiply(float (&d)[kSums], const void* a, const void* b, u32 add) {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (u32 step = 0; step < 4; ++step) {
+    product<kType>(d, matrix(a) + 2 * step, matrix(b) + 2 * step, add | step);
+  }
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits for all but the last kPending calls of `multiply`.
+template <u32 kPending>
+DEVICE void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Also keeps the compiler from reading d any earlier.
+template <u32 kPending, u32 kSums>
+DEVICE void await_products(float (&d)[kSums]) {
+  await_products<kPending>();
+  for_each(d, [](float& x) { asm volatile("" : "+f"(x)::"memory"); });
+}
+
+}  // namespace ptx
+
+// The barriers of a ring of stages, which a producer fills in turn and warps of consumers release.
+template <u32 kStages>
+class Ring {
+ public:
+  DEVICE void open(u32 filling_arrivals, u32 releases) {
+    for_each(full_, [&](u64& barrier) { ptx::open_barrier(&barrier, filling_arrivals); });
+    for_each(empty_, [&](u64& barrier) { ptx::open_barrier(&barrier, releases); });
+    ptx::publish_shared();
+  }
+
+  // Returns the barrier at which to report the stage full.
+  DEVICE u64* await_empty(u32 turn) {
+    ptx::await_phase(&empty_[turn % kStages], (turn / kStages & 1) ^ 1);
+    return &full_[turn % kStages];
+  }
+
+  DEVICE void await_full(u32 stage, u32 lap_parity) { ptx::await_phase(&full_[stage], lap_parity); }
+
+  DEVICE void release(u32 stage, u32 arrivals = 1) {
+    ptx::sync_warp();
+    if (ptx::thread() % 32 == 0) ptx::arrive(&empty_[stage], arrivals);
+  }
+
+ private:
+  u64 full_[kStages], empty_[kStages];
+};

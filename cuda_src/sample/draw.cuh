@@ -1,0 +1,73 @@
+// Draws a token, given a row's best in rank order.
+#pragma once
+
+#include "sample/whole_row.cuh"
+#include "topk/sort.cuh"
+
+// The mass of a row's top k, and that of its tokens of at least some weight.
+struct Masses {
+  u64 top, likely;
+};
+
+DEVICE Masses masses_of(WholeRow& row, const Params& p, u32 k, const Scale& scale, u64 least) {
+  Spot last = {kAbsent, k};  // the k-th key, and how many are better
+  if (k < p.columns) last = row.key_spanning(k - 1, Question::counts);
+  Masses masses;
+  row.masses(last.index, least, masses.top, masses.likely);
+  masses.top += (k - last.before) * scale(last.index);
+  return masses;
+}
+
+// Draws among the top k, of which `count` are sorted. kBeyond: those are not all of them. Even
+// then they hold most of the mass as a rule, so the row is searched only for a place behind them.
+template <bool kBeyond>
+DEVICE i32 draw(const Params& p, u32 count, u32 k, WholeRow& row, Block& block) {
+  const u64* items = sort_items(p);
+  const Rule rule(p, Cluster::row());
+  const Scale scale(p, Cluster::row(), key_of(items[0]));
+  if (scale.is_empty()) return -1;
+  const auto weight = [&](u32 i) { return scale(key_of(items[i])); };
+  const auto sorted = running_sum(count, block, weight);
+
+  const u64 least = rule.least_weight(scale);
+  Masses masses = {sorted.total(), sorted.total()};
+  if constexpr (kBeyond) {
+    masses = masses_of(row, p, k, scale, least);
+  } else if (least) {
+    const auto if_likely = [&](u32 i) { return weight(i) >= least ? weight(i) : 0; };
+    masses.likely = running_sum(count, block, if_likely).total();
+  }
+  const u64 place = rule.place(masses.top, masses.likely, [&](u64 at) {
+    if (kBeyond && at >= sorted.total()) {
+      const Spot spot = row.key_spanning(at, Question::weights);
+      return at - (at - spot.before) % scale(spot.index) + scale(spot.index);
+    }
+    const Spot spot = sorted.find(at);
+    return spot.before + weight(spot.index);
+  });
+  if (kBeyond && place >= sorted.total()) return row.token_spanning(place, scale);
+  return column_of(items[sorted.find(place).index]);
+}
+
+template <bool kBeyond>
+DEVICE void write_token(const Params& p, u32 count, u32 k, Block& block) {
+  WholeRow row(p, key_of(sort_items(p)[0]), block);
+  const i32 token = draw<kBeyond>(p, count, k, row, block);
+  if (kBeyond) row.dismiss();
+  if (ptx::thread() == 0) ptx::store(p.row<i32>(kIndices, Cluster::row()), token);
+}
+
+COLD void draw_beyond(const Params& p, u32 count, u32 k, Block block) {
+  if (Cluster::rank() == 0) {
+    write_token<true>(p, count, k, block);
+  } else if constexpr (kClustered) {
+    answer_questions(p);
+  }
+}
+
+// Every block of the row calls it, the first with `count` items sorted.
+DEVICE void finish_draw(const Params& p, u32 count, Block& block) {
+  const u32 k = top_k_of(p, Cluster::row());
+  if (k > count) return draw_beyond(p, count, k, block);
+  if (Cluster::rank() == 0) write_token<false>(p, count, k, block);
+}

@@ -1,0 +1,145 @@
+// The gate of sm90_knn.cu, where a thread has 128 products a tile and little time for each.
+#pragma once
+
+#include "arch/sm90a.cuh"
+#include "score/metric.cuh"
+#include "score/threshold.cuh"
+
+constexpr u32 kTileKeys = 256;
+constexpr u32 kRun = 8, kRuns = 64 / kRun;  // a thread's products of one query, tested together
+constexpr u32 kStashed = 64;                // runs that a warp can put aside
+constexpr u32 kWorthListing = 26;           // runs: nearly one for each lane
+
+struct alignas(16) Query {
+  Gate gate;
+  u32 end;
+  float term;
+
+  DEVICE Query(const Params& p, u32 query)
+      : gate(p, query), end(window_of(p, 0, query).to), term(query_term(p, query)) {}
+};
+
+struct alignas(8) Run {
+  float close[kRun];
+  u32 origin;  // its tile, its number in its thread, and that thread's lane
+};
+
+// What a warp has to itself, and so needs no barrier for.
+struct WarpMemory {
+  float key_terms[kTileKeys];
+  Query queries[16];
+  Run stash[kStashed];
+};
+
+// A thread has two queries. Run r belongs to query r % 2, and these locate its element i.
+DEVICE u32 product_of(u32 run, u32 i) {
+  return run / 2 * 2 * kRun + i / 2 * 4 + run % 2 * 2 + i % 2;
+}
+DEVICE u32 key_of(u32 run, u32 i, u32 lane) {
+  return run / 2 * 4 * kRun + i / 2 * 8 + lane % 4 * 2 + i % 2;
+}
+DEVICE u32 query_of(u32 run, u32 lane) { return run % 2 * 8 + lane / 4; }
+
+// A warp's runs whose best score passed the gate. They are put aside whole, without a branch, and
+// looked into later, a lane to each.
+class Stash {
+ public:
+  DEVICE Stash(const Params& p, WarpMemory& memory, u32 first_query)
+      : p_(p), memory_(memory), first_query_(first_query) {}
+
+  // Takes the runs whose bits are set in `hits`.
+  DEVICE void take(const float (&close)[128], u32 hits, u32 column) {
+#pragma unroll 1
+    while (ptx::ballot(hits)) {
+      const u32 own = ptx::popcount(hits), stop = count_ + inclusive_warp_sum(own);
+      const u32 taken = stop <= kStashed ? hits : 0;
+      const u32 origin = column / kTileKeys << 9 | lane();
+      u32 address = ptx::shared_address(memory_.stash + (stop - own));
+#pragma unroll
+      for (u32 run = 0; run < 2 * kRuns; ++run) {
+        const auto at = [&](u32 i) { return close[product_of(run, i)]; };
+        ptx::append_if<sizeof(Run)>(taken & 1 << run, address,
+                                    {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)},
+                                    origin | run << 5);
+      }
+      count_ = ptx::warp_max(stop <= kStashed ? stop : count_);
+      if (!ptx::ballot(hits ^= taken)) break;
+      list_all();
+    }
+    if (count_ >= kWorthListing) start_listing();
+  }
+
+  DEVICE void list_all() {
+#pragma unroll 1
+    while (count_) start_listing(), finish_listing();
+  }
+
+  // Call it before the next `take`, and as late as can be: it waits for L2's answer.
+  DEVICE void finish_listing() {
+    if (passed_) {
+      const Examined run = examine();
+#pragma unroll 1
+      do {
+        const u32 i = ptx::highest_bit(passed_);
+        list(p_, first_query_ + run.number, place_++, run.score(i), run.key_at(i));
+        passed_ ^= 1 << i;
+      } while (passed_);
+    }
+    ptx::sync_warp();
+  }
+
+ private:
+  struct Examined {
+    const Run& run;
+    u32 number, column, key;  // of its query in the warp, its tile, and its first element
+    float term;
+
+    DEVICE float score(u32 i) const { return score_of(run.close[i], term); }
+    DEVICE u32 key_at(u32 i) const { return key + key_of(0, i, 0); }
+  };
+
+  // This lane's run among those being listed.
+  DEVICE Examined examine() const {
+    const Run& run = memory_.stash[count_ + lane()];
+    const u32 column = (run.origin >> 9) * kTileKeys,
+              number = query_of(run.origin >> 5, run.origin % 32);
+    const u32 key = column + key_of(run.origin >> 5 & 15, 0, run.origin % 32);
+    return {run, number, column, key, memory_.queries[number].term};
+  }
+
+  // Tests the last 32 runs, and asks for slots in their queries' lists.
+  DEVICE void start_listing() {
+    const u32 taken = lesser(count_, 32u);
+    count_ -= taken;
+    ptx::sync_warp();
+    if (lane() >= taken) return;
+    const Examined run = examine();
+    Query query = memory_.queries[run.number];
+    query.gate.reach(run.column);
+#pragma unroll
+    for (u32 i = 0; i < kRun; ++i) {
+      passed_ |= (query.gate.passes(run.score(i), kFlip) & (run.key_at(i) < query.end)) << i;
+    }
+    if (passed_) place_ = reserve(p_, first_query_ + run.number, ptx::popcount(passed_));
+  }
+
+  const Params& p_;
+  WarpMemory& memory_;
+  const u32 first_query_;
+  u32 count_ = 0;
+  u32 passed_ = 0, place_ = 0;  // this lane's scores to list, and the first slot for them
+};
+
+// A bit for each run whose best score passes.
+DEVICE u32 hits_among(const float (&close)[128], const Query (&queries)[2]) {
+  u32 hits = 0;
+#pragma unroll
+  for (u32 run = 0; run < 2 * kRuns; ++run) {
+    float best = close[product_of(run, 0)];
+#pragma unroll
+    for (u32 i = 1; i < kRun; ++i) best = ptx::maximum(best, close[product_of(run, i)]);
+    const Query& query = queries[run % 2];
+    if (query.gate.passes(score_of(best, query.term), kFlip)) hits |= 1 << run;
+  }
+  return hits;
+}

@@ -1,0 +1,147 @@
+// What the kernels of the general path share: elements of any real dtype, which may carry their own
+// indices, and any number of winners.
+//
+// An element ranks by its key, then by its id, then by its position in the row.
+#pragma once
+
+#include "topk/slots.cuh"
+#include "topk/sort.cuh"
+
+using Element = Unsigned<ELEMENT_BYTES>;
+using Key = Unsigned<ELEMENT_BYTES == 8 ? 8 : 4>;  // in its highest bytes
+constexpr bool kListed = LISTED;                   // there are ids
+constexpr u32 kRunLength = 4096;                   // the most that one block sorts
+
+class Elements {
+ public:
+  DEVICE Elements(const Params& p, u32 row)
+      : p_(p), row_(row), data_(p.row<Element>(kInput, row)) {}
+
+  DEVICE Element bits(u32 position) const { return ptx::load(data_ + position); }
+
+  DEVICE i64 id(u32 position) const {
+    if constexpr (!kListed) return position;
+    return load_integer(p_.row<u8>(kIds, row_) + u64(position) * p_.item_size[kIds],
+                        p_.is_wide(kIds));
+  }
+
+  DEVICE bool is_nan(Element bits) const {
+    return p_.general.infinity && Element(bits & ~kSignBit) > Element(p_.general.infinity);
+  }
+
+  // The lower, the better.
+  DEVICE Key key(Element bits) const {
+    Element key = bits;
+    if (p_.general.infinity) key = bits & kSignBit ? 0 - bits : bits | kSignBit;
+    key = is_nan(bits) ? p_.general.nan_key : key ^ p_.general.flip;
+    return Key(key) << 8 * (sizeof(Key) - sizeof(Element));
+  }
+
+  // In the ids' order, and in its highest bytes.
+  DEVICE u64 id_key(i64 id) const { return (u64(id) << (p_.is_wide(kIds) ? 0 : 32)) ^ 1ull << 63; }
+
+  // What the output is ordered by before the id.
+  DEVICE Key order_key(u32 position) const { return p_.general.by_rank ? key(bits(position)) : 0; }
+
+  DEVICE Slots<Element> slots() const { return {p_, row_}; }
+
+  DEVICE void output(u32 slot, u32 position) const {
+    const i64 index = p_.translated ? slots().translate(id(position)) : id(position);
+    slots().put(slot, index, p_.has(kValues) ? bits(position) : 0);
+  }
+
+  // Puts up to kRunLength ascending positions in the output's order, by stable sorts from the least
+  // significant word to the most.
+  DEVICE void sort(u32* positions, u32 count, Block& block) const {
+    const u32 first = !kListed ? 2 : !p_.is_wide(kIds),
+              stop = p_.general.by_rank ? 2 + sizeof(Key) / 4 : 2;
+    u64* items = sort_items(p_);
+    if (count <= kFew) return sort_few(positions, count);
+#pragma unroll 1
+    for (u32 word = first; word < stop; ++word) {
+      u32 least = ~0u, most = 0;
+#pragma unroll 2
+      for (u32 i = ptx::thread(); i < count; i += ptx::threads()) {
+        const u64 whole = word < 2 ? id_key(id(positions[i])) : key(bits(positions[i]));
+        const u32 part = whole >> 32 * (word % 2);
+        least = lesser(least, part), most = greater(most, part);
+        items[i] = make_item(part, i);
+      }
+      most = ~block.min_threads(~most);
+      if (block.min_threads(least) == most) continue;
+      Sorter(p_, count).sort(most, block, [&](u32 i) { return items[i]; });
+#pragma unroll 1
+      for (u32 i = ptx::thread(); i < count; i += ptx::threads())
+        items[i] = positions[column_of(items[i])];
+      ptx::sync_block();
+#pragma unroll 1
+      for (u32 i = ptx::thread(); i < count; i += ptx::threads()) positions[i] = items[i];
+    }
+  }
+
+ private:
+  static constexpr Element kSignBit = Element(1) << (8 * sizeof(Element) - 1);
+  static constexpr u32 kFew = 32;
+
+  // Each of the first threads counts the elements before its own.
+  DEVICE void sort_few(u32* positions, u32 count) const {
+    const u32 own = ptx::thread(), position = own < count ? positions[own] : 0;
+    u64* keys = sort_items(p_);
+    i64* ids = shared_at<i64>(p_.counters_at);
+    if (own < count) keys[own] = order_key(position), ids[own] = id(position);
+    ptx::sync_block();
+    if (own < count) {
+      u32 rank = 0;
+#pragma unroll 1
+      for (u32 i = 0; i < count; ++i) {
+        rank += keys[i] != keys[own] ? keys[i] < keys[own]
+                : ids[i] != ids[own] ? ids[i] < ids[own]
+                                     : i < own;
+      }
+      positions[rank] = position;
+    }
+    ptx::sync_block();
+  }
+
+  const Params& p_;
+  const u32 row_;
+  const Element* data_;
+};
+
+// How far a row's search has come: the digits that its k-th element is known to start with.
+struct Progress {
+  u64 key, id;
+  u32 digits;
+  u32 ties;                         // how many of the elements that start so are winners
+  u32 earlier_ahead, earlier_ties;  // the elements before and with that start, in earlier blocks
+};
+
+// A row's scratch memory, whose size deepselect_cupy/_general.py knows: this, a Share for each of
+// its blocks if they are several, and two arrays of entries if its winners are sorted there.
+struct Scratch {
+  struct alignas(16) Share {
+    Progress progress;
+    u32 done, nans;
+    u32 bins[2][kBins];  // used in turn
+  };
+  struct alignas(2 * sizeof(Key)) Entry {
+    Key key;
+    u32 position;
+  };
+
+  alignas(16) u32 winners;
+
+  static DEVICE Scratch& of(const Params& p, u32 row) {
+    return *p.general.scratch.at<Scratch>(row);
+  }
+  DEVICE Share* shares() { return reinterpret_cast<Share*>(this + 1); }
+
+  DEVICE Entry* entries(const Params& p, u32 turn) {
+    Share* end = shares() + (p.general.splits > 1 ? p.general.splits : 0);
+    return reinterpret_cast<Entry*>(end) + u64(turn % 2) * p.general.most;
+  }
+
+  // The search leaves the winners' positions in the second array.
+  DEVICE u32* positions(const Params& p) { return reinterpret_cast<u32*>(entries(p, 1)); }
+};
+static_assert(sizeof(Scratch::Share) == 2096);

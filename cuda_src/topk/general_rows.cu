@@ -1,0 +1,231 @@
+// The search of the general path: the rounds of radix_select.cuh, over a row that is read again for
+// each.
+//
+// A block that has a row to itself does it all in one launch. Blocks that share a row get a launch
+// for each round, and exchange their histograms through scratch memory in between.
+#include "topk/general.cuh"
+#include "topk/radix_select.cuh"
+
+constexpr u32 kAtOnce = kListed || sizeof(Element) == 8 ? 4 : 8;  // elements that a thread holds
+
+template <class T>
+DEVICE T first_digits(T x, u32 digits) {
+  return digits >= sizeof(T) ? x : x & ~(~T(0) >> 8 * digits);
+}
+
+class Selection {
+ public:
+  DEVICE explicit Selection(const Params& p)
+      : p_(p),
+        row_(ptx::block() / p.general.splits),
+        split_(ptx::block() % p.general.splits),
+        elements_(p, row_) {
+    const Window window = p.window(row_);
+    const u32 each = divide_up(window.length(), 32 * p.general.splits) * 32;
+    from_ = window.from + lesser(u64(split_) * each, u64(window.length()));
+    to_ = from_ + lesser(each, window.to - from_);
+    at_ = {0, 0, 0, p.k, 0, 0};
+  }
+
+  DEVICE void run() {
+    bool resuming = p_.general.stage > 0;
+    if (resuming && share(split_).done) return;
+    if (resuming) at_ = share(split_).progress;
+    bool picks = true;
+#pragma unroll 1
+    for (;; resuming = false) {
+      u32 earlier = 0, nans = resuming ? gather(earlier) : count();
+      if (at_.digits == 0) nans = block_.total(nans);
+      if (p_.general.splits > 1 && !resuming) return pause(nans);
+      if (at_.digits == 0) picks = !refuses(nans);
+      if (!picks || advance(earlier)) break;
+    }
+    if (p_.general.splits > 1 && ptx::thread() == 0) share(split_).done = true;
+    if (picks) pick();
+  }
+
+ private:
+  struct Held {
+    Key bits;  // widened: the compiler would spend registers on packing bytes
+    i64 id;
+    bool present;
+  };
+
+  // Calls f(held, position) for each tile, where element i is at position + 32 * i.
+  template <class F>
+  DEVICE void each_tile(F f) const {
+#pragma unroll 1
+    for (u32 first = from_; first < to_; first += kAtOnce * ptx::threads()) {
+      const u32 position = first + warp() * 32 * kAtOnce + lane();
+      Held held[kAtOnce] = {};
+#pragma unroll
+      for (u32 i = 0; i < kAtOnce; ++i) {
+        if (position + 32 * i < to_) {
+          held[i] = {elements_.bits(position + 32 * i),
+                     kListed ? elements_.id(position + 32 * i) : 0, true};
+        }
+      }
+      for_each(held, [&](Held& x) { x.present &= !kListed || x.id != p_.general.absent_id; });
+      f(held, position);
+    }
+  }
+
+  DEVICE u32 id_digits() const {
+    return greater(at_.digits, u32(sizeof(Element))) - sizeof(Element);
+  }
+
+  // Whether an element starts before the known digits, and whether with them.
+  struct Standing {
+    bool ahead, tied;
+  };
+
+  DEVICE Standing standing(const Held& x) const {
+    const Key key = first_digits(elements_.key(x.bits), at_.digits), known = at_.key;
+    const u64 id = kListed ? first_digits(elements_.id_key(x.id), id_digits()) : at_.id;
+    return {x.present && (key < known || (key == known && id < at_.id)),
+            x.present && key == known && id == at_.id};
+  }
+
+  // Counts the next digit of the tied elements, and returns this thread's number of NaNs.
+  DEVICE u32 count() const {
+    u32 nans = 0;
+    each_tile([&](const Held(&held)[kAtOnce], u32) {
+      for_each(held, [&](const Held& x) {
+        const u32 digit = kListed && at_.digits >= sizeof(Element)
+                              ? elements_.id_key(x.id) >> (56 - 8 * id_digits())
+                              : elements_.key(x.bits) >> 8 * (sizeof(Key) - 1 - at_.digits);
+        nans += x.present && elements_.is_nan(x.bits);
+        count_from(0, 0, standing(x).tied ? digit % kBins : kBins);
+      });
+    });
+    return nans;
+  }
+
+  DEVICE Scratch::Share& share(u32 split) const { return Scratch::of(p_, row_).shares()[split]; }
+
+  // Leaves this block's counts for the next launch.
+  DEVICE void pause(u32 nans) const {
+    Scratch::Share& own = share(split_);
+    ptx::sync_block();
+    if (ptx::thread() < kBins) {
+      ptx::store(&own.bins[p_.general.stage % 2][ptx::thread()], header().bins[ptx::thread()]);
+    }
+    if (ptx::thread() != 0) return;
+    own.progress = at_, own.done = false;
+    if (at_.digits == 0) own.nans = nans;
+  }
+
+  // Takes the place of `count`, with all blocks' counts from the launch before.
+  DEVICE u32 gather(u32& earlier) const {
+    const u32 bin = ptx::thread() % kBins, splits = p_.general.splits;
+    u32 all = 0, nans = 0;
+#pragma unroll 8
+    for (u32 split = ptx::thread() / kBins; split < splits; split += ptx::threads() / kBins) {
+      const u32 theirs = ptx::load(&share(split).bins[(p_.general.stage - 1) % 2][bin]);
+      all += theirs, earlier += split < split_ ? theirs : 0;
+    }
+    ptx::shared_add(header().bins + bin, all);
+#pragma unroll 1
+    for (u32 split = ptx::thread(); at_.digits == 0 && split < splits; split += ptx::threads()) {
+      nans += ptx::load(&share(split).nans);
+    }
+    return nans;
+  }
+
+  // Ends a round, and says whether it was the last. `earlier` is this thread's part of the earlier
+  // blocks' count in bin thread % kBins.
+  DEVICE bool advance(u32 earlier) {
+    Cluster cluster(p_);
+    const Cut cut = end_round({0, at_.ties, 0, Cut::searching}, 8, false, {0, kAbsent}, cluster);
+    const u64 digit = cut.key >> 8;
+    if (p_.general.splits > 1) {
+      at_.earlier_ahead += block_.total(ptx::thread() % kBins < digit ? earlier : 0);
+      at_.earlier_ties = block_.total(ptx::thread() % kBins == digit ? earlier : 0);
+    }
+    if (cut.state == Cut::missed) return true;  // fewer than k: with no digit known, all are tied
+    if (at_.digits < sizeof(Element)) {
+      at_.key |= digit << 8 * (sizeof(Key) - 1 - at_.digits);
+    } else {
+      at_.id |= digit << (56 - 8 * id_digits());
+    }
+    at_.ties = cut.ties;
+    return ++at_.digits == sizeof(Element) + p_.item_size[kIds] || cut.state == Cut::found;
+  }
+
+  DEVICE bool is_last() const { return split_ == p_.general.splits - 1; }
+  DEVICE bool needs_sort() const { return kListed || p_.general.by_rank; }
+  DEVICE bool sorts_here() const { return p_.general.splits == 1 && p_.general.most <= kRunLength; }
+
+  DEVICE void note_winners(u32 count) const {
+    if (needs_sort() && !sorts_here() && ptx::thread() == 0) {
+      ptx::store(&Scratch::of(p_, row_).winners, count);
+    }
+  }
+
+  DEVICE bool refuses(u32 nans) const {
+    if (nans == 0 || p_.on_nan == OnNan::rank) return false;
+    if (is_last()) elements_.slots().report_nan(), note_winners(0);
+    return true;
+  }
+
+  // Takes the winners in the row's order, to the output or to be sorted.
+  DEVICE void pick() {
+    u32* positions =
+        sorts_here() ? shared_at<u32>(p_.picked_at) : Scratch::of(p_, row_).positions(p_);
+    u32 ties = at_.ties - lesser(at_.ties, at_.earlier_ties);
+    u32 next = at_.earlier_ahead + at_.ties - ties;
+    each_tile([&](const Held(&held)[kAtOnce], u32 position) {
+      // Counts of those ahead and those tied share a word. So do marks for this thread's own.
+      u32 marks = 0, in_warp = 0;
+#pragma unroll
+      for (u32 i = 0; i < kAtOnce; ++i) {
+        const Standing is = standing(held[i]);
+        marks |= (is.ahead | is.tied << 16) << i;
+        in_warp += is.ahead | is.tied << 16;
+      }
+      const Sums sums = block_.sum_warps(in_warp = ptx::warp_sum(in_warp));
+      const auto taken = [&](u32 counts) { return (counts & 0xffff) + lesser(counts >> 16, ties); };
+#pragma unroll 1
+      for (u32 i = 0, before = sums.before; before < sums.before + in_warp; ++i) {
+        const bool is_ahead = marks >> i & 1, is_tied = marks >> 16 >> i & 1;
+        const u32 ahead = ptx::ballot(is_ahead), tied = ptx::ballot(is_tied);
+        const auto among = [&](u32 lanes) {
+          return ptx::popcount(ahead & lanes) + (ptx::popcount(tied & lanes) << 16);
+        };
+        const u32 counts = before + among(lanes_below());
+        before += among(~0u);
+        if (!is_ahead && !(is_tied && counts >> 16 < ties)) continue;
+        if (needs_sort()) {
+          positions[next + taken(counts)] = position + 32 * i;
+        } else {
+          elements_.output(next + taken(counts), position + 32 * i);
+        }
+      }
+      next += taken(sums.total);
+      ties -= lesser(sums.total >> 16, ties);
+    });
+    if (is_last()) elements_.slots().fill_from(next), note_winners(next);
+    if (!needs_sort() || !sorts_here()) return;
+    ptx::sync_block();
+    elements_.sort(positions, next, block_);
+#pragma unroll 1
+    for (u32 i = ptx::thread(); i < next; i += ptx::threads()) elements_.output(i, positions[i]);
+  }
+
+  const Params& p_;
+  const u32 row_, split_;
+  const Elements elements_;
+  u32 from_, to_;  // this block's share of the window
+  Progress at_;
+  Block block_;
+};
+
+KERNEL(general_rows) {
+  if (warp() == 0) clear_bins();
+  ptx::await_previous_kernel();
+  ptx::admit_next_kernel();
+  Selection selection(p);
+  prepare_slots(p, ptx::block() / p.general.splits);
+  ptx::sync_block();
+  selection.run();
+}

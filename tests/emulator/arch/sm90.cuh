@@ -1,0 +1,162 @@
+// Stands in for cuda_src/arch/sm90.cuh, which documents each function.
+#pragma once
+
+#include "machine.h"
+
+#define DEVICE inline
+#define COLD inline
+#define BOUNDED_KERNEL(name, threads, blocks) KERNEL(name)
+#define KERNEL(name)                                                                    \
+  static void name(const Params& p);                                                    \
+  extern "C" __attribute__((visibility("default"))) void kernel(const Params* params) { \
+    name(*params);                                                                      \
+  }                                                                                     \
+  static void name(const Params& p)
+
+#include "common/types.cuh"
+
+namespace ptx {
+
+using machine::Access;
+using machine::await_copies;
+using machine::await_mail;
+using machine::await_previous_kernel;
+using machine::cluster_arrive;
+using machine::cluster_wait;
+using machine::expect_mail;
+using machine::open_mailbox;
+using machine::sync_block;
+
+inline u32 thread() { return machine::here.thread; }
+inline u32 threads() { return machine::here.threads; }
+inline u32 block() { return machine::here.block; }
+inline u32 cluster_index() { return machine::here.cluster; }
+inline u32 cluster_rank() { return machine::here.rank; }
+inline u8* shared_memory() { return machine::here.shared; }
+
+template <class F>
+u32 fold_lanes(u32 x, F f) {
+  const u32* lanes = machine::exchange(x);
+  u32 result = lanes[0];
+  for (u32 i = 1; i < 32; ++i) result = f(result, lanes[i]);
+  return result;
+}
+
+inline void sync_warp() { machine::exchange(0); }
+inline u32 warp_sum(u32 x) {
+  return fold_lanes(x, [](u32 a, u32 b) { return a + b; });
+}
+inline u32 warp_min(u32 x) { return fold_lanes(x, lesser<u32>); }
+inline u32 warp_max(u32 x) { return fold_lanes(x, greater<u32>); }
+inline u32 ballot(bool vote) { return warp_sum(u32(vote) << thread() % 32); }
+
+inline u32 add_lane_below(u32 x, u32 distance) {
+  const u32* lanes = machine::exchange(x);
+  return thread() % 32 < distance ? x : x + lanes[thread() % 32 - distance];
+}
+
+template <class F>
+u32 by_halves(u32 a, u32 b, F f) {
+  return (f(a & 0xffff, b & 0xffff) & 0xffff) | f(a >> 16, b >> 16) << 16;
+}
+
+inline u32 popcount(u32 x) { return __builtin_popcount(x); }
+inline u32 highest_bit(u32 x) { return 31 - __builtin_clz(x); }
+inline u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
+inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline u32 as_bits(float x) { return __builtin_bit_cast(u32, x); }
+inline float relu(float x) { return x <= 0 ? 0 : x; }
+inline bool not_below(float x, float y) { return !(x < y); }
+inline float across_lanes(float x, u32 mask) {
+  return as_float(machine::exchange(as_bits(x))[thread() % 32 ^ mask]);
+}
+
+template <Dtype kType>
+float widen(u32 word) {
+  if (kType != Dtype::float16) return as_float(kType == Dtype::bfloat16 ? word << 16 : word);
+  const u32 shifted = (word & 0x7fff) << 13;
+  const float x =
+      shifted >= 0x7c00 << 13 ? as_float(shifted | 0x7f800000) : as_float(shifted) * 0x1p112f;
+  return word & 0x8000 ? -x : x;
+}
+
+inline float divide(float a, float b) { return a / b; }
+inline float square_root(float x) { return __builtin_sqrtf(x); }
+inline u32 add_halves(u32 a, u32 b) {
+  return by_halves(a, b, [](u32 x, u32 y) { return x + y; });
+}
+inline u32 min_halves(u32 a, u32 b) { return by_halves(a, b, lesser<u32>); }
+inline u32 max_halves(u32 a, u32 b) { return by_halves(a, b, greater<u32>); }
+inline u32 spread_half_signs(u32 x) { return (x >> 15 & 0x10001) * 0xffff; }
+
+template <Dtype kType>
+u32 canonical(u32 word, u32 units) {
+  constexpr u32 kSign = kType == Dtype::float32 ? 0x80000000 : 0x8000;
+  constexpr u32 kInfinity = kType == Dtype::float32   ? 0x7f800000
+                            : kType == Dtype::float16 ? 0x7c00
+                                                      : 0x7f80;
+  const auto one = [](u32 x, u32 unit) {
+    const u32 magnitude = x & ~kSign;
+    return magnitude > kInfinity ? kSign - 1 : magnitude == 0 ? 0 : x ^ (unit & kSign);
+  };
+  return kType == Dtype::float32 ? one(word, units) : by_halves(word, units, one);
+}
+
+inline u32 shared_add(u32* counter, u32 amount) { return (*counter += amount) - amount; }
+
+inline void count_at(u32* base, u32 word, u32 weights) {
+  i32 offset = 0;
+  for (u32 at = 0; at < 32; at += 8)
+    offset += u8(word >> at) * static_cast<signed char>(weights >> at);
+  ++*reinterpret_cast<u32*>(reinterpret_cast<u8*>(base) + offset);
+}
+
+template <class T>
+T load(const T* address) {
+  machine::check(address, sizeof(T), sizeof(T), Access::read);
+  return *address;
+}
+
+template <class T>
+void store(T* address, T value) {
+  machine::check(address, sizeof(T), sizeof(T), Access::write);
+  *address = value;
+}
+
+inline u32 global_add(u32* counter, u32 amount) {
+  const u32 old = load(counter);
+  store(counter, old + amount);
+  return old;
+}
+
+// Stale in every other row.
+template <class T>
+T peek(const T* address) {
+  machine::check(address, sizeof(T), sizeof(T), Access::hint);
+  return cluster_index() % 2 ? *address : *address / 3 + 5;
+}
+
+inline Vec load_vector(const Vec* address) { return load(address); }
+inline Vec load_vector_once(const Vec* address) { return load(address); }
+
+inline void copy_vector_async(Vec* shared, const Vec* global) {
+  machine::check(global, sizeof(Vec), sizeof(Vec), Access::read);
+  machine::copy_later(shared, global, sizeof(Vec));
+}
+
+inline void prefetch(const Vec* address, u32 vectors) {
+  machine::check(address, vectors * sizeof(Vec), sizeof(Vec), Access::hint);
+}
+
+inline void prefetch_vector(const Vec* address) { prefetch(address, 1); }
+
+inline void abort_for_nan(i64 row) { machine::fail("abort: NaN in row %lld", row); }
+inline void admit_next_kernel() {}
+inline void check_shared_memory() {}
+
+template <class T>
+void send(u32 rank, T* slot, T value, u64* mailbox) {
+  machine::send(rank, slot, &value, sizeof(T), mailbox);
+}
+
+}  // namespace ptx
