@@ -60,3 +60,8 @@ def topk(
             if limits.min <= index <= limits.max:
                 indices[at][slot] = index
     return values if return_value else None, indices
+
+
+def assert_same(result, wanted):
+    np.testing.assert_array_equal(result.indices, wanted[1])
+    np.testing.assert_array_equal(bits(result.values), bits(wanted[0]))

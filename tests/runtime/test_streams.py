@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import inputs
 import numpy as np
 import pytest
-from test_interop import Modern, assert_right, to_jax, to_torch
+from producers import Modern, assert_right, to_jax, to_torch
 
 import deepselect_cupy as ds
 

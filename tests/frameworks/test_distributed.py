@@ -9,8 +9,8 @@ import inputs
 import numpy as np
 import pytest
 import reference
-from test_indexer import assert_same
-from test_interop import to_torch
+from producers import to_torch
+from reference import assert_same
 
 import deepselect_cupy as ds
 

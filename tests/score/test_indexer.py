@@ -5,49 +5,14 @@ import re
 import numpy as np
 import pytest
 import reference
-from test_interop import on_both, to_jax, to_torch
+from producers import on_both, to_jax, to_torch
+from reference import assert_same
+from scoring import FLOAT8, assert_scores, operands, paged_operands, stored
 
 import deepselect_cupy as ds
 
-FLOAT8 = "float8_e4m3fn"
-# A share of sum(|weights| * |q| . |k|) * |scale|. Hopper adds float8 products with about 13 bits.
-TOLERANCE = 2**-10
 # Heads and dimension. On Hopper the first two take tensor cores.
 SHAPES = [(32, 128), (64, 128), (3, 20), (17, 131)]
-
-
-def stored(x):
-    return x.view(np.uint8) if x.dtype == FLOAT8 else x
-
-
-def operands(queries, keys, heads=32, dimension=128, dtype=FLOAT8):
-    random = np.random.default_rng(0)
-    q, k = (
-        random.standard_normal(s, np.float32).astype(dtype)
-        for s in ((queries, heads, dimension), (keys, dimension))
-    )
-    return (
-        q,
-        k,
-        random.standard_normal((queries, heads), np.float32),
-        0.5 + random.random(keys, np.float32),
-    )
-
-
-def assert_scores(got, q, k, weights, scale, begin=0, end=2**31):
-    def formula(q, k, weights, scale):
-        return np.einsum("qhs,qh->qs", np.maximum(q @ k.T, 0), weights) * scale
-
-    wide = [np.asarray(a).astype(np.float64) for a in (q, k, weights, scale)]
-    columns = np.arange(len(k))
-    inside = np.broadcast_to((columns >= np.c_[begin]) & (columns < np.c_[end]), got.shape)
-    assert got.dtype == np.float32 and (got[~inside] == -np.inf).all()
-    assert (abs(got - formula(*wide)) <= TOLERANCE * formula(*map(abs, wide)))[inside].all()
-
-
-def assert_same(result, wanted):
-    np.testing.assert_array_equal(result.indices, wanted[1])
-    np.testing.assert_array_equal(reference.bits(result.values), reference.bits(wanted[0]))
 
 
 def keys_for(backend):
@@ -188,28 +153,6 @@ def test_nothing_to_do(backend, queries, keys, k):
         backend.call(ds.indexer_topk, *arguments, k).indices.tolist()
         == [[reference.FILL] * k] * queries
     )
-
-
-def paged_operands(batch, next_n, pages, heads=64, dimension=128):
-    """Also the keys and scales of each sequence in order."""
-    random = np.random.default_rng(1)
-    q, k, weights, scale = operands(batch * next_n, batch * pages * 64, heads, dimension)
-    table = random.permutation(batch * pages).astype(np.int32).reshape(batch, pages)
-    cache = np.empty((batch * pages, 64 * (dimension + 4)), np.uint8)
-    cache[table.ravel()] = np.concatenate(
-        [a.reshape(len(cache), -1).view(np.uint8) for a in (k, scale)], 1
-    )
-    lengths = np.linspace(pages * 64 + 5, 0, batch).astype(np.int32)[:, None] - np.arange(
-        next_n, dtype=np.int32
-    )
-    arguments = (
-        stored(q).reshape(batch, next_n, heads, -1),
-        cache.reshape(-1, 64, 1, dimension + 4),
-        weights,
-        table,
-        lengths,
-    )
-    return arguments, stored(k).reshape(batch, -1, dimension), scale.reshape(batch, -1)
 
 
 @pytest.mark.parametrize(("heads", "dimension"), SHAPES[:3])

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import reference
 from conftest import NEEDS_COMPILER
-from test_indexer import assert_same, operands, stored
+from reference import assert_same
+from scoring import operands, stored
 
 import deepselect_cupy as ds
 from deepselect_cupy._score import fusion as _fusion

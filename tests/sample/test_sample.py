@@ -6,7 +6,7 @@ import inputs
 import numpy as np
 import pytest
 import reference
-from test_interop import on_both, to_jax, to_torch
+from producers import on_both, to_jax, to_torch
 
 import deepselect_cupy as ds
 

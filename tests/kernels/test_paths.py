@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import reference
 from backends import PATH_COLUMNS, PATHS
-from test_indexer import FLOAT8, assert_same, assert_scores, operands, paged_operands, stored
-from test_knn import assert_exact, integers
+from reference import assert_same
+from scoring import FLOAT8, assert_exact, assert_scores, integers, operands, paged_operands, stored
 
 import deepselect_cupy as ds
 from benchmarks import adversary

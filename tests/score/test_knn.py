@@ -6,40 +6,14 @@ import backends
 import numpy as np
 import pytest
 import reference
-from test_indexer import assert_same
+from reference import assert_same
+from scoring import assert_exact, exact_scores, integers
 
 import deepselect_cupy as ds
 from deepselect_cupy._score import pipeline as _pipeline
 
 # Of |query| * |vector|, or for l2 of the sum of their squares.
 TOLERANCE = 2e-6
-
-
-def integers(count, dimension, dtype, seed):
-    return np.random.default_rng(seed).integers(-2, 3, (count, dimension)).astype(dtype)
-
-
-def exact_scores(queries, corpus, metric):
-    q, c = queries.astype(np.float64), corpus.astype(np.float64)
-    squares = (q * q).sum(1)[:, None], (c * c).sum(1)
-    with np.errstate(invalid="ignore"):
-        if metric == "cosine":
-            return np.nan_to_num(q @ c.T / np.sqrt(squares[0] * squares[1]))
-        return q @ c.T if metric == "ip" else squares[0] + squares[1] - 2 * q @ c.T
-
-
-def assert_exact(backend, queries, corpus, k, metric, workspace_bytes=None, **options):
-    scores = exact_scores(queries, corpus, metric).astype(np.float32)
-    order = {
-        "largest": metric != "l2",
-        "value_oob_fill_value": np.inf if metric == "l2" else -np.inf,
-    }
-    wanted = reference.topk(scores, k, **{"sorted": True} | order | options)
-    got = backend.call(
-        ds.knn, queries, corpus, k, metric=metric, workspace_bytes=workspace_bytes, **options
-    )
-    np.testing.assert_array_equal(got.indices, wanted[1])
-    np.testing.assert_array_equal(got.values, wanted[0])
 
 
 def sizes(backend):

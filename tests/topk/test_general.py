@@ -7,7 +7,7 @@ import inputs
 import numpy as np
 import pytest
 import reference
-from test_indexer import assert_same
+from reference import assert_same
 
 import deepselect_cupy as ds
 from deepselect_cupy._core.checks import REALS
