@@ -58,7 +58,7 @@ def _constants(kernel: AnyKernel) -> dict[str, int | str]:
     if isinstance(kernel, ScoreKernel):
         sizes = {"PARAMS_BYTES": PARAMS_BYTES["scoring"], "SHARED_BYTES": shared_bytes(kernel)}
         return {name.upper(): value for name, value in kernel._asdict().items()} | sizes
-    if isinstance(kernel, GeneralKernel):  # its search and sort work on 32-bit words
+    if isinstance(kernel, GeneralKernel):  # its radix select and sort work on 32-bit words
         return _constants(Kernel(kernel.family, "float32", 1, False, True, False)) | {
             "ELEMENT_BYTES": kernel.element_bytes,
             "LISTED": kernel.listed,

@@ -72,7 +72,7 @@ def _checked(
     ]
     addresses, layouts, _ = zip(*views, strict=True)
     call = checked(library, layouts, options.scalars)
-    call.overlaps.check(addresses)
+    call.aliasing.check(addresses)
     return call.request
 
 

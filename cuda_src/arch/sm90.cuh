@@ -140,7 +140,7 @@ DEVICE void count_at(u32* base, u32 word, u32 weights) {
   asm volatile("red.shared.add.u32 [%0], 1;" ::"r"(address) : "memory");
 }
 
-// ---- Global memory. Nothing is read through the non-coherent path: with overlapped launches, the
+// ---- Global memory. Nothing is read through the non-coherent path: with PDL, the
 // kernel before may still be writing when this one starts. ----
 
 template <class T>
@@ -203,22 +203,23 @@ DEVICE void abort_for_nan(i64 row) {
   __builtin_unreachable();
 }
 
-// ---- Overlapped launches and bulk prefetch: sm_90 and later, and harmless to omit before. ----
+// ---- Programmatic dependent launch (PDL) and bulk prefetch: sm_90 and later, and harmless to omit
+// before. ----
 
 #if __CUDA_ARCH__ >= 900
-DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-DEVICE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 DEVICE void prefetch(const Vec* address, u32 vectors) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(vectors * 16));
 }
 #else
-DEVICE void await_previous_kernel() {}
-DEVICE void admit_next_kernel() {}
+DEVICE void pdl_wait() {}
+DEVICE void pdl_launch_dependents() {}
 DEVICE void prefetch(const Vec*, u32) {}
 #endif
 
-// ---- Clusters: sm_90 and later. A mailbox is an mbarrier that counts arriving bytes. ----
+// ---- Clusters: sm_90 and later. An mbarrier is an mbarrier that counts arriving bytes. ----
 
 DEVICE u32 cluster_index() {
   u32 index;
@@ -235,30 +236,30 @@ DEVICE u32 cluster_rank() {
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-DEVICE void open_mailbox(u64* mailbox) {
+DEVICE void mbarrier_init(u64* mbarrier) {
   asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;"
                :
-               : "r"(shared_address(mailbox))
+               : "r"(shared_address(mbarrier))
                : "memory");
 }
 
-// One thread says how many bytes complete the mailbox's current delivery.
-DEVICE void expect_mail(u64* mailbox, u32 bytes) {
+// One thread says how many bytes complete the mbarrier's current delivery.
+DEVICE void mbarrier_expect(u64* mbarrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
                :
-               : "r"(shared_address(mailbox)), "r"(bytes)
+               : "r"(shared_address(mbarrier)), "r"(bytes)
                : "memory");
 }
 
-// Waits for the mailbox's delivery number `delivery`, counted from 0.
-DEVICE void await_mail(u64* mailbox, u32 delivery) {
+// Waits for the mbarrier's delivery number `delivery`, counted from 0.
+DEVICE void mbarrier_wait(u64* mbarrier, u32 delivery) {
   u32 done;
   do {
     asm volatile(
         "{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [%1], %2;"
         "  selp.u32 %0, 1, 0, p; }"
         : "=r"(done)
-        : "r"(shared_address(mailbox)), "r"(delivery & 1)
+        : "r"(shared_address(mbarrier)), "r"(delivery & 1)
         : "memory");
   } while (!done);
 }
@@ -271,27 +272,27 @@ DEVICE u32 address_in(u32 rank, const void* pointer) {
   return address;
 }
 
-// Stores to `slot` in block `rank` of the cluster, and counts the bytes in that block's mailbox.
-DEVICE void send(u32 rank, Vec* slot, Vec v, u64* mailbox) {
+// Stores to `slot` in block `rank` of the cluster, and counts the bytes in that block's mbarrier.
+DEVICE void store_remote(u32 rank, Vec* slot, Vec v, u64* mbarrier) {
   asm volatile(
       "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.u32 [%0], {%2, %3, %4, %5}, [%1];"
       :
-      : "r"(address_in(rank, slot)), "r"(address_in(rank, mailbox)), "r"(v.word[0]), "r"(v.word[1]),
-        "r"(v.word[2]), "r"(v.word[3])
+      : "r"(address_in(rank, slot)), "r"(address_in(rank, mbarrier)), "r"(v.word[0]),
+        "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3])
       : "memory");
 }
 
-DEVICE void send(u32 rank, u32* slot, u32 value, u64* mailbox) {
+DEVICE void store_remote(u32 rank, u32* slot, u32 value, u64* mbarrier) {
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %2, [%1];"
                :
-               : "r"(address_in(rank, slot)), "r"(address_in(rank, mailbox)), "r"(value)
+               : "r"(address_in(rank, slot)), "r"(address_in(rank, mbarrier)), "r"(value)
                : "memory");
 }
 
-DEVICE void send(u32 rank, u64* slot, u64 value, u64* mailbox) {
+DEVICE void store_remote(u32 rank, u64* slot, u64 value, u64* mbarrier) {
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.u64 [%0], %2, [%1];"
                :
-               : "r"(address_in(rank, slot)), "r"(address_in(rank, mailbox)), "l"(value)
+               : "r"(address_in(rank, slot)), "r"(address_in(rank, mbarrier)), "l"(value)
                : "memory");
 }
 

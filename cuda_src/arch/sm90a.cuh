@@ -36,23 +36,23 @@ DEVICE void take_registers() {
 // A barrier of the first `threads` threads of the block.
 DEVICE void sync_first(u32 threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
 
-// Makes this thread's shared stores visible to the tensor cores and the copy engine.
+// Makes this thread's shared stores visible to the tensor cores and TMA.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // ---- Barriers in shared memory. A phase ends with its last arrival and expected byte. ----
 
-DEVICE void open_barrier(u64* barrier, u32 arrivals) {
+DEVICE void mbarrier_init(u64* barrier, u32 arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals)
                : "memory");
 }
 
-DEVICE void arrive(u64* barrier, u32 arrivals) {
+DEVICE void mbarrier_arrive(u64* barrier, u32 arrivals) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
                "r"(arrivals)
                : "memory");
 }
 
-DEVICE void await_phase(u64* barrier, u32 parity) {
+DEVICE void mbarrier_wait_phase(u64* barrier, u32 parity) {
   asm volatile(
       "{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again; }"
       :
@@ -77,7 +77,7 @@ DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0
 
 // Copies the box of a tensor map that starts at (x, y, z). What lies outside the tensor is zero.
 // Data that is read `once` is the first to leave L2.
-DEVICE void copy_box(void* shared, const void* map, u32 x, u32 y, u32 z, u64* barrier, bool once) {
+DEVICE void tma_load(void* shared, const void* map, u32 x, u32 y, u32 z, u64* barrier, bool once) {
   u64 policy;
   if (once) {
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
@@ -183,22 +183,24 @@ template <u32 kStages>
 class Ring {
  public:
   DEVICE void open(u32 filling_arrivals, u32 releases) {
-    for_each(full_, [&](u64& barrier) { ptx::open_barrier(&barrier, filling_arrivals); });
-    for_each(empty_, [&](u64& barrier) { ptx::open_barrier(&barrier, releases); });
+    for_each(full_, [&](u64& barrier) { ptx::mbarrier_init(&barrier, filling_arrivals); });
+    for_each(empty_, [&](u64& barrier) { ptx::mbarrier_init(&barrier, releases); });
     ptx::publish_shared();
   }
 
   // Returns the barrier at which to report the stage full.
   DEVICE u64* await_empty(u32 turn) {
-    ptx::await_phase(&empty_[turn % kStages], (turn / kStages & 1) ^ 1);
+    ptx::mbarrier_wait_phase(&empty_[turn % kStages], (turn / kStages & 1) ^ 1);
     return &full_[turn % kStages];
   }
 
-  DEVICE void await_full(u32 stage, u32 lap_parity) { ptx::await_phase(&full_[stage], lap_parity); }
+  DEVICE void await_full(u32 stage, u32 lap_parity) {
+    ptx::mbarrier_wait_phase(&full_[stage], lap_parity);
+  }
 
   DEVICE void release(u32 stage, u32 arrivals = 1) {
     ptx::sync_warp();
-    if (ptx::thread() % 32 == 0) ptx::arrive(&empty_[stage], arrivals);
+    if (ptx::thread() % 32 == 0) ptx::mbarrier_arrive(&empty_[stage], arrivals);
   }
 
  private:

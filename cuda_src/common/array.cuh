@@ -43,8 +43,8 @@ struct Window {
 };
 
 // What the launches of a fused selection note about one query. See score/threshold.cuh.
-struct alignas(16) Tally {
-  u32 passed;    // scores that passed the gate, whether or not their list had room
+struct alignas(16) Counters {
+  u32 passed;    // scores that passed the threshold, whether or not their list had room
   u32 length;    // of the query's window
   u32 redo_end;  // the window's end, until the query has its result; then 0
 };

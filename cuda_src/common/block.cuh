@@ -17,7 +17,7 @@ struct alignas(16) Cut {
 };
 
 // Two for histograms, used in turn.
-enum Mailbox : u32 { kFinalistMail = 2, kWinnerMail, kMailboxes };
+enum Mbarrier : u32 { kFinalistMbarrier = 2, kWinnerMbarrier, kMbarriers };
 
 // The start of shared memory. The plan places the buffers whose sizes vary behind it.
 struct Header {
@@ -36,7 +36,7 @@ struct Header {
   struct {
     u32 total, earlier, own;
   } finalists;  // keys in the bin that a round chose: the cluster's, earlier blocks', this one's
-  u64 mailboxes[kMailboxes];
+  u64 mbarriers[kMbarriers];
   i64 offset, table;  // the row's output_idx_offset and row of the page table
 };
 

@@ -91,8 +91,8 @@ struct MassMemory {
   }
 };
 
-// The winners have all come by now, so their mailbox is free.
-DEVICE u64* mass_mail() { return &header().mailboxes[kWinnerMail]; }
+// The winners have all come by now, so their mbarrier is free.
+DEVICE u64* mass_mbarrier() { return &header().mbarriers[kWinnerMbarrier]; }
 
 // Answers the question in the header.
 COLD void answer(const Params& p) {
@@ -122,7 +122,7 @@ COLD void answer(const Params& p) {
     if (Cluster::rank() == 0) {
       memory.answer(0, bin) = memory.sum(bin);
     } else if constexpr (kClustered) {
-      ptx::send(0, &memory.answer(Cluster::rank(), bin), memory.sum(bin), mass_mail());
+      ptx::store_remote(0, &memory.answer(Cluster::rank(), bin), memory.sum(bin), mass_mbarrier());
     }
   }
 }
@@ -131,8 +131,8 @@ COLD void answer(const Params& p) {
 DEVICE void answer_questions(const Params& p) {
 #pragma unroll 1
   for (u32 asked = 0;; ++asked) {
-    if (ptx::thread() == 0) ptx::expect_mail(mass_mail(), sizeof(Question));
-    ptx::await_mail(mass_mail(), asked);
+    if (ptx::thread() == 0) ptx::mbarrier_expect(mass_mbarrier(), sizeof(Question));
+    ptx::mbarrier_wait(mass_mbarrier(), asked);
     if (reinterpret_cast<Question*>(header().draw.question)->kind == Question::none) return;
     answer(p);
     ptx::sync_block();
@@ -186,7 +186,7 @@ class WholeRow {
     if constexpr (kClustered) {
       const u32 to = ptx::thread() / 2;
       Vec* half = header().draw.question + ptx::thread() % 2;
-      if (to > 0 && to < p_.cluster) ptx::send(to, half, *half, mass_mail());
+      if (to > 0 && to < p_.cluster) ptx::store_remote(to, half, *half, mass_mbarrier());
     }
   }
 
@@ -194,8 +194,9 @@ class WholeRow {
     post(question);
     answer(p_);
     if constexpr (kClustered) {
-      if (ptx::thread() == 0) ptx::expect_mail(mass_mail(), (p_.cluster - 1) * kBins * sizeof(u64));
-      ptx::await_mail(mass_mail(), ++asked_);
+      if (ptx::thread() == 0)
+        ptx::mbarrier_expect(mass_mbarrier(), (p_.cluster - 1) * kBins * sizeof(u64));
+      ptx::mbarrier_wait(mass_mbarrier(), ++asked_);
     }
     ptx::sync_block();
   }

@@ -1,4 +1,5 @@
-// The gate of sm90_knn.cu, where a thread has 128 products a tile and little time for each.
+// The threshold epilogue of sm90_knn.cu, where a thread has 128 products a tile and little time for
+// each.
 #pragma once
 
 #include "arch/sm90a.cuh"
@@ -7,16 +8,16 @@
 
 constexpr u32 kTileKeys = 256;
 constexpr u32 kRun = 8, kRuns = 64 / kRun;  // a thread's products of one query, tested together
-constexpr u32 kStashed = 64;                // runs that a warp can put aside
+constexpr u32 kCandidateRuns = 64;          // runs that a warp can put aside
 constexpr u32 kWorthListing = 26;           // runs: nearly one for each lane
 
 struct alignas(16) Query {
-  Gate gate;
+  Threshold threshold;
   u32 end;
   float term;
 
   DEVICE Query(const Params& p, u32 query)
-      : gate(p, query), end(window_of(p, 0, query).to), term(query_term(p, query)) {}
+      : threshold(p, query), end(window_of(p, 0, query).to), term(query_term(p, query)) {}
 };
 
 struct alignas(8) Run {
@@ -28,7 +29,7 @@ struct alignas(8) Run {
 struct WarpMemory {
   float key_terms[kTileKeys];
   Query queries[16];
-  Run stash[kStashed];
+  Run candidates[kCandidateRuns];
 };
 
 // A thread has two queries. Run r belongs to query r % 2, and these locate its element i.
@@ -40,11 +41,11 @@ DEVICE u32 key_of(u32 run, u32 i, u32 lane) {
 }
 DEVICE u32 query_of(u32 run, u32 lane) { return run % 2 * 8 + lane / 4; }
 
-// A warp's runs whose best score passed the gate. They are put aside whole, without a branch, and
-// looked into later, a lane to each.
-class Stash {
+// A warp's runs whose best score passed the threshold. They are put aside whole, without a branch,
+// and looked into later, a lane to each.
+class CandidateBuffer {
  public:
-  DEVICE Stash(const Params& p, WarpMemory& memory, u32 first_query)
+  DEVICE CandidateBuffer(const Params& p, WarpMemory& memory, u32 first_query)
       : p_(p), memory_(memory), first_query_(first_query) {}
 
   // Takes the runs whose bits are set in `hits`.
@@ -52,9 +53,9 @@ class Stash {
 #pragma unroll 1
     while (ptx::ballot(hits)) {
       const u32 own = ptx::popcount(hits), stop = count_ + inclusive_warp_sum(own);
-      const u32 taken = stop <= kStashed ? hits : 0;
+      const u32 taken = stop <= kCandidateRuns ? hits : 0;
       const u32 origin = column / kTileKeys << 9 | lane();
-      u32 address = ptx::shared_address(memory_.stash + (stop - own));
+      u32 address = ptx::shared_address(memory_.candidates + (stop - own));
 #pragma unroll
       for (u32 run = 0; run < 2 * kRuns; ++run) {
         const auto at = [&](u32 i) { return close[product_of(run, i)]; };
@@ -62,7 +63,7 @@ class Stash {
                                     {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)},
                                     origin | run << 5);
       }
-      count_ = ptx::warp_max(stop <= kStashed ? stop : count_);
+      count_ = ptx::warp_max(stop <= kCandidateRuns ? stop : count_);
       if (!ptx::ballot(hits ^= taken)) break;
       list_all();
     }
@@ -100,7 +101,7 @@ class Stash {
 
   // This lane's run among those being listed.
   DEVICE Examined examine() const {
-    const Run& run = memory_.stash[count_ + lane()];
+    const Run& run = memory_.candidates[count_ + lane()];
     const u32 column = (run.origin >> 9) * kTileKeys,
               number = query_of(run.origin >> 5, run.origin % 32);
     const u32 key = column + key_of(run.origin >> 5 & 15, 0, run.origin % 32);
@@ -115,10 +116,10 @@ class Stash {
     if (lane() >= taken) return;
     const Examined run = examine();
     Query query = memory_.queries[run.number];
-    query.gate.reach(run.column);
+    query.threshold.reach(run.column);
 #pragma unroll
     for (u32 i = 0; i < kRun; ++i) {
-      passed_ |= (query.gate.passes(run.score(i), kFlip) & (run.key_at(i) < query.end)) << i;
+      passed_ |= (query.threshold.passes(run.score(i), kFlip) & (run.key_at(i) < query.end)) << i;
     }
     if (passed_) place_ = reserve(p_, first_query_ + run.number, ptx::popcount(passed_));
   }
@@ -139,7 +140,7 @@ DEVICE u32 hits_among(const float (&close)[128], const Query (&queries)[2]) {
 #pragma unroll
     for (u32 i = 1; i < kRun; ++i) best = ptx::maximum(best, close[product_of(run, i)]);
     const Query& query = queries[run % 2];
-    if (query.gate.passes(score_of(best, query.term), kFlip)) hits |= 1 << run;
+    if (query.threshold.passes(score_of(best, query.term), kFlip)) hits |= 1 << run;
   }
   return hits;
 }

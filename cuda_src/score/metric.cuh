@@ -16,7 +16,7 @@ DEVICE float closeness(float dot, float key_term) {
   return kMetric == Metric::l2 ? 2 * dot - key_term : kHasTerms ? dot * key_term : dot;
 }
 
-// A greater closeness never has a worse score, so a gate may test the greatest of several.
+// A greater closeness never has a worse score, so the epilogue may test the greatest of several.
 DEVICE float score_of(float closeness, float query_term) {
   if (kMetric == Metric::l2) return ptx::relu(query_term - closeness);
   return kHasTerms ? closeness * query_term : closeness;

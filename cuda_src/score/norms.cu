@@ -5,8 +5,8 @@
 constexpr u32 kLanes = 8, kPerVector = sizeof(Vec) / kOperandBytes;
 
 KERNEL(norms) {
-  ptx::await_previous_kernel();
-  ptx::admit_next_kernel();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   const u32 key = ptx::block() * (ptx::threads() / kLanes) + ptx::thread() / kLanes;
   const u32 dimensions = key < p.columns ? p.dimensions : 0;
   float sum = 0;

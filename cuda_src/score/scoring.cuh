@@ -3,7 +3,8 @@
 // Queries come in sequences, and a sequence's queries share their keys. Contiguous keys are one
 // sequence and one page; a paged cache has a block table, and kPageKeys keys to a page.
 //
-// A kernel stores its scores densely, or lists those that pass a gate. Both compute the same bits.
+// A kernel stores its scores densely, or lists those that pass a threshold. Both compute the same
+// bits.
 #pragma once
 
 #include "common/array.cuh"
@@ -14,7 +15,7 @@ constexpr Dtype kOperand = Dtype::OPERAND;
 constexpr u32 kOperandBytes = kOperand == Dtype::float8_e4m3fn ? 1
                               : kOperand == Dtype::float32     ? 4
                                                                : 2;
-constexpr bool kGated = GATED;
+constexpr bool kThresholded = THRESHOLDED;
 
 // Packed by deepselect_cupy/_gpu_scores.py, field for field.
 struct alignas(64) Params {
@@ -27,19 +28,19 @@ struct alignas(64) Params {
   Strided table;      // [sequence, column / kPageKeys]
   Strided k;          // [page, key, dimension]
   Strided scale;      // [page, key]
-  Strided scores;     // [sequence, query, column], or behind a gate [sequence, query, slot]
-  Strided tally;      // [sequence, query]; a dense kernel starts it
+  Strided scores;     // [sequence, query, column], or behind a threshold [sequence, query, slot]
+  Strided counters;   // [sequence, query]; a dense kernel starts it
   Strided listed;     // [sequence, query, slot]: the column of each listed score
-  Strided bar;        // [sequence, query]: the sampled score that the gate compares with
-  Strided bar_place;  // [sequence, query]: its column in the sample
+  Strided threshold;  // [sequence, query]: the sampled score that scores are compared with
+  Strided threshold_place;  // [sequence, query]: its column in the sample
   u32 sequences, queries, heads, dimensions, pages;
-  u32 columns;   // as the windows count them
-  u32 step;      // k and scale hold every step-th of those, and so do the scores
-  u32 splits;    // blocks that share the columns of the same queries
-  u32 masks;     // write the worst score outside the windows; otherwise nothing is written there
-  u32 flip;      // the sign bit if the smallest scores are the best, else 0
-  u32 capacity;  // slots in a list
-  u32 bar_step;  // the sample's step
+  u32 columns;      // as the windows count them
+  u32 step;         // k and scale hold every step-th of those, and so do the scores
+  u32 splits;       // blocks that share the columns of the same queries
+  u32 masks;        // write the worst score outside the windows; otherwise nothing is written there
+  u32 flip;         // the sign bit if the smallest scores are the best, else 0
+  u32 capacity;     // slots in a list
+  u32 sample_step;  // the sample's step
 
   DEVICE u32 keys() const { return divide_up(columns, step); }
 };
@@ -102,11 +103,11 @@ struct Work {
 
   // What a dense kernel writes besides scores. The block's first `threads` threads call it.
   DEVICE void finish(const Params& p, u32 threads) const {
-    if (kGated || !p.masks) return;
+    if (kThresholded || !p.masks) return;
     const u32 count = lesser(kQueries, p.queries - query);
-    if (p.tally.data && split == 0 && ptx::thread() < count) {
+    if (p.counters.data && split == 0 && ptx::thread() < count) {
       const Window window = full_window(p, sequence, query + ptx::thread());
-      ptx::store(p.tally.at<Vec>(sequence, query + ptx::thread()),
+      ptx::store(p.counters.at<Vec>(sequence, query + ptx::thread()),
                  Vec{{0, window.length(), window.to, 0}});
     }
     if (!p.begin.data && !p.end.data) return;

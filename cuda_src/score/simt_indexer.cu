@@ -39,10 +39,10 @@ DEVICE float weighted_sum(const Params& p, u32 sequence, u32 query, const u8* ke
 
 KERNEL(simt_indexer) {
   ptx::check_shared_memory();
-  ptx::await_previous_kernel();
+  ptx::pdl_wait();
   const Work<1, kThreads> work(p);
   const Window window = window_of(p, work.sequence, work.query);
-  Gate gate(p, work.query);
+  Threshold threshold(p, work.query);
   for (u32 tile = 0; tile < work.tiles; ++tile) {
     const u32 column = work.column(tile) + ptx::thread(), key = key_in_page(p, column);
     const u32 page = window.holds(column) ? page_of(p, work.sequence, column) : p.pages;
@@ -50,8 +50,8 @@ KERNEL(simt_indexer) {
     const float sum = weighted_sum(p, work.sequence, work.query, vector);
     float score = minus_infinity();
     if (exists(p, page)) score = sum * (p.scale.data ? ptx::load(p.scale.at<float>(page, key)) : 1);
-    gate.reach(work.column(tile));
-    if (window.holds(column)) emit(p, work.sequence, work.query, gate, score, column);
+    threshold.reach(work.column(tile));
+    if (window.holds(column)) emit(p, work.sequence, work.query, threshold, score, column);
   }
   work.finish(p, kThreads);
 }

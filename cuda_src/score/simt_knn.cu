@@ -44,7 +44,7 @@ struct Slab {
 
 BOUNDED_KERNEL(simt_knn, kThreads, 2) {
   ptx::check_shared_memory();
-  ptx::await_previous_kernel();
+  ptx::pdl_wait();
   Shared& shared = *reinterpret_cast<Shared*>(ptx::shared_memory());
   const Work<kQueries, kTileKeys> work(p);
   const u32 own_query = kOwnKeys == 1 ? 0 : ptx::thread() / 32 * kOwnQueries;
@@ -77,14 +77,14 @@ BOUNDED_KERNEL(simt_knn, kThreads, 2) {
     for (u32 i = 0; i < kOwnQueries; ++i) {
       const u32 query = work.query + own_query + i, end = window_of(p, 0, query).to;
       const float term = query_term(p, query);
-      Gate gate(p, query);
-      gate.reach(column);
+      Threshold threshold(p, query);
+      threshold.reach(column);
 #pragma unroll
       for (u32 j = 0; j < kOwnKeys; ++j) {
         const u32 key = column + own_key + 32 * j;
         if (key >= end) continue;
         const float key_term = kHasTerms ? ptx::load(p.scale.at<float>(0, key)) : 0;
-        emit(p, 0, query, gate, score_of(closeness(dots[i][j], key_term), term), key);
+        emit(p, 0, query, threshold, score_of(closeness(dots[i][j], key_term), term), key);
       }
     }
   }

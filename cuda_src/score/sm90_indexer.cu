@@ -16,7 +16,7 @@ constexpr u32 kWarpgroups = kFew ? 2 : kSets, kConsumers = 128 * kWarpgroups;
 constexpr u32 kTurns = kWarpgroups / kSets;
 constexpr u32 kSlabs = kOperandBytes;  // of 128 bytes, in a key or a head
 constexpr u32 kStages = 8 / kSlabs;
-constexpr u32 kBacklog = 16 / kSlabs;
+constexpr u32 kCandidates = 16 / kSlabs;
 static_assert(kStages % kTurns == 0 && kStages % 4 == 0);
 
 using BlockWork = Work<kBlockQueries, kPageKeys>;
@@ -29,8 +29,9 @@ struct alignas(8) Passed {
 struct Shared {
   alignas(1024) Vec keys[kStages][kSlabs][kPageKeys][8];
   alignas(1024) Vec heads[kSets][kSlabs][kSetHeads][8];
-  // Each thread's scores that passed the gate. Listing them takes a trip to L2, so it is put off.
-  Passed backlog[kGated ? kBacklog : 1][kConsumers];
+  // Each thread's scores that passed the threshold. Listing them takes a trip to L2, so it is put
+  // off.
+  Passed candidates[kThresholded ? kCandidates : 1][kConsumers];
   float scales[kStages][kPageKeys];
   u32 exists[kStages];  // whether the stage's page does
   Ring<kStages> ring;
@@ -76,12 +77,12 @@ DEVICE void produce(const Params& p, const BlockWork& work) {
     }
     ptx::arrive_after_copies(full);
     if (lane() == 0) {
-      if (!kGated) shared().exists[stage] = exists(p, page);
-      ptx::expect_mail(full, sizeof shared().keys[0]);
+      if (!kThresholded) shared().exists[stage] = exists(p, page);
+      ptx::mbarrier_expect(full, sizeof shared().keys[0]);
       // Keys that few queries read would only push the scores out of L2.
 #pragma unroll
       for (u32 slab = 0; slab < kSlabs; ++slab) {
-        ptx::copy_box(shared().keys[stage][slab], p.key_map, 128 * slab, key, page, full, kFew);
+        ptx::tma_load(shared().keys[stage][slab], p.key_map, 128 * slab, key, page, full, kFew);
       }
     }
   }
@@ -139,7 +140,7 @@ DEVICE void list_backlog(const Params& p, u32 query, u32 count) {
   const u32 slot = count ? reserve(p, query, count) : 0;
 #pragma unroll 1
   for (u32 i = 0; i < count; ++i) {
-    const Passed passed = shared().backlog[i][ptx::thread()];
+    const Passed passed = shared().candidates[i][ptx::thread()];
     list(p, query, slot + i, passed.score, passed.column);
   }
 }
@@ -150,7 +151,7 @@ DEVICE void consume(const Params& p, const BlockWork& work, u32 warpgroup) {
   const u32 query = work.query + query_of(set, quarter);
   const bool is_twin = kHeads == 4 * kOwnHeads && quarter >= 2;  // of a lane with the same sums
   const Window window = is_twin ? Window{} : window_of(p, work.sequence, query);
-  Gate gate(p, query);
+  Threshold threshold(p, query);
   float weights[kOwnHeads];
 #pragma unroll
   for (u32 i = 0; i < kOwnHeads; ++i) {
@@ -173,9 +174,10 @@ DEVICE void consume(const Params& p, const BlockWork& work, u32 warpgroup) {
     for (u32 slab = 0; slab < kSlabs; ++slab) {
       ptx::multiply<kOperand>(dots, shared().keys[stage][slab], shared().heads[set][slab], slab);
     }
-    if (kGated && ptx::ballot(held > kBacklog - kOwnKeys)) list_backlog(p, query, held), held = 0;
-    gate.reach(first);
-    const bool real = kGated || shared().exists[stage];
+    if (kThresholded && ptx::ballot(held > kCandidates - kOwnKeys))
+      list_backlog(p, query, held), held = 0;
+    threshold.reach(first);
+    const bool real = kThresholded || shared().exists[stage];
     float scales[kOwnKeys];
 #pragma unroll
     for (u32 h = 0; h < kOwnKeys; ++h)
@@ -189,10 +191,10 @@ DEVICE void consume(const Params& p, const BlockWork& work, u32 warpgroup) {
     for (u32 h = 0; h < kOwnKeys; ++h) {
       const u32 column = first + key + 8 * h;
       const float score = sums[h] * scales[h];
-      if constexpr (!kGated) {
+      if constexpr (!kThresholded) {
         if (window.holds(column)) scores[column] = real ? score : minus_infinity();
-      } else if (window.holds(column) & gate.passes(score, p.flip)) {
-        shared().backlog[held++][ptx::thread()] = {score, column};
+      } else if (window.holds(column) & threshold.passes(score, p.flip)) {
+        shared().candidates[held++][ptx::thread()] = {score, column};
       }
     }
     if ((stage += kTurns) >= kStages) {
@@ -200,7 +202,7 @@ DEVICE void consume(const Params& p, const BlockWork& work, u32 warpgroup) {
       parity ^= 1;
     }
   }
-  if (kGated) list_backlog(p, query, held);
+  if (kThresholded) list_backlog(p, query, held);
 }
 
 BOUNDED_KERNEL(sm90_indexer, kConsumers + 128, kFew ? 2 : 1) {
@@ -211,8 +213,8 @@ BOUNDED_KERNEL(sm90_indexer, kConsumers + 128, kFew ? 2 : 1) {
   }
   if (kFew && p.table.data && warp() == 1) prefetch_pages(p);
   ptx::sync_block();
-  ptx::await_previous_kernel();
-  ptx::admit_next_kernel();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
 
   const BlockWork work(p);
   const u32 warpgroup = ptx::warp_min(ptx::thread() / 128);

@@ -37,10 +37,10 @@ DEVICE void produce(const Params& p, const BlockWork& work) {
     for (u32 slab = 0; slab < slabs; ++slab, ++turn) {
       const u32 stage = turn % kStages, groups = turn < with_queries ? busy : 0;
       u64* full = shared().ring.await_empty(turn);
-      ptx::expect_mail(full, sizeof shared().keys[0] + groups * sizeof shared().queries[0][0]);
-      ptx::copy_box(shared().keys[stage], p.key_map, 128 * slab, work.column(tile), 0, full, once);
+      ptx::mbarrier_expect(full, sizeof shared().keys[0] + groups * sizeof shared().queries[0][0]);
+      ptx::tma_load(shared().keys[stage], p.key_map, 128 * slab, work.column(tile), 0, full, once);
       for (u32 group = 0; group < groups; ++group) {
-        ptx::copy_box(shared().queries[stage][group], p.query_map, 128 * slab,
+        ptx::tma_load(shared().queries[stage][group], p.query_map, 128 * slab,
                       work.query + group * kGroupQueries, 0, full, false);
       }
     }
@@ -74,7 +74,7 @@ DEVICE void consume(const Params& p, const BlockWork& work, u32 warpgroup) {
   const bool wanted = ptx::ballot(queries[0].end | queries[1].end);
   // Each warp's arrival stands for an idle warpgroup's too.
   const u32 arrivals = kWarpgroups / busy_warpgroups(p, work);
-  Stash stash(p, memory, first_query);
+  CandidateBuffer candidates(p, memory, first_query);
 
   float dots[128] = {};
 #pragma unroll 1
@@ -96,7 +96,7 @@ DEVICE void consume(const Params& p, const BlockWork& work, u32 warpgroup) {
       ptx::await_products<1>();
       if (slab) shared().ring.release((turn - 1) % kStages, arrivals);
     }
-    if (kGated) stash.finish_listing();  // the warp would only be waiting
+    if (kThresholded) candidates.finish_listing();  // the warp would only be waiting
     ptx::await_products<0>(dots);
     shared().ring.release((turn - 1) % kStages, arrivals);
     if (!wanted) continue;
@@ -107,14 +107,14 @@ DEVICE void consume(const Params& p, const BlockWork& work, u32 warpgroup) {
       const u32 at = product_of(i / kRun, i % kRun);
       dots[at] = closeness(dots[at], memory.key_terms[key_of(i / kRun, i % kRun, lane())]);
     }
-    if constexpr (kGated) {
-      for_each(queries, [&](Query& query) { query.gate.reach(column); });
-      stash.take(dots, hits_among(dots, queries), column);
+    if constexpr (kThresholded) {
+      for_each(queries, [&](Query& query) { query.threshold.reach(column); });
+      candidates.take(dots, hits_among(dots, queries), column);
     } else {
       store_scores(p, dots, queries, first_query, column);
     }
   }
-  if (kGated) stash.finish_listing(), stash.list_all();
+  if (kThresholded) candidates.finish_listing(), candidates.list_all();
 }
 
 BOUNDED_KERNEL(sm90_knn, kConsumers + 128, 1) {
@@ -125,8 +125,8 @@ BOUNDED_KERNEL(sm90_knn, kConsumers + 128, 1) {
     shared().ring.open(1, kConsumers / 32);
   }
   ptx::sync_block();
-  ptx::await_previous_kernel();
-  ptx::admit_next_kernel();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
 
   const BlockWork work(p);
   const u32 warpgroup = ptx::warp_min(ptx::thread() / 128);

@@ -40,13 +40,13 @@ class Candidates {
     return true;
   }
 
-  // Drops every vector that holds none of the `count` picked handles. A vector only moves down,
+  // Drops every vector that holds none of the `count` winning handles. A vector only moves down,
   // and only after the barrier in `append`, so none is overwritten before it is read.
-  DEVICE void keep(const u16* picked, u32 count, Block& block) {
+  DEVICE void keep(const u16* winners, u32 count, Block& block) {
     clear();
     for (u32 first = 0; first < count; first += ptx::threads()) {
-      const u32 i = first + ptx::thread(), slot = picked[lesser(i, count - 1)] / kPerVector;
-      const bool hit[1] = {i < count && (i == 0 || picked[i - 1] / kPerVector != slot)};
+      const u32 i = first + ptx::thread(), slot = winners[lesser(i, count - 1)] / kPerVector;
+      const bool hit[1] = {i < count && (i == 0 || winners[i - 1] / kPerVector != slot)};
       const Vec drafts[1] = {hit[0] ? vectors()[slot] : Vec{}};
       append(drafts, hit, hit[0] ? places()[slot] : 0, block);
     }

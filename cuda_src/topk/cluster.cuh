@@ -1,5 +1,6 @@
 // How the blocks that share a row talk: each pushes into the others' shared memory and waits for
-// its own mail. No block leaves with mail outstanding, so none is written to after it has left.
+// its own mbarrier. No block leaves with bytes outstanding, so none is written to after it has
+// left.
 #pragma once
 
 #include "common/block.cuh"
@@ -24,15 +25,15 @@ class Cluster {
     return ptx::block();
   }
 
-  // No block may send before all have opened their mailboxes: call open, then await_open.
+  // No block may send before all have opened their mbarriers: call open, then await_open.
   static DEVICE void open(const Params& p) {
     if constexpr (kClustered) {
-      // An inbox has whole groups of histograms. Those that no block sends stay zero.
-      for (u32 i = 32 * p.cluster + ptx::thread(); i < inbox_vectors(p); i += ptx::threads()) {
-        inbox(p, 0)[i] = inbox(p, 1)[i] = Vec{};
+      // Histograms are added in whole groups. Those that no block sends stay zero.
+      for (u32 i = 32 * p.cluster + ptx::thread(); i < histogram_vectors(p); i += ptx::threads()) {
+        histograms(p, 0)[i] = histograms(p, 1)[i] = Vec{};
       }
       if (ptx::thread() == 0)
-        for_each(header().mailboxes, [](u64& box) { ptx::open_mailbox(&box); });
+        for_each(header().mbarriers, [](u64& box) { ptx::mbarrier_init(&box); });
       ptx::cluster_arrive();
     }
   }
@@ -43,22 +44,23 @@ class Cluster {
 
   // One warp trades its block's cumulative histogram, eight bins to a lane, for the cluster's.
   //
-  // Two inboxes used in turn are enough: a block can send round r + 2 only once it has everyone's
+  // Two buffers used in turn are enough: a block can send round r + 2 only once it has everyone's
   // round r + 1, which each sends after it has finished with round r.
   DEVICE void sum_histograms(u32 (&counts)[kBinsPerLane]) {
     const u32 round = rounds_++;
-    u64* mailbox = &header().mailboxes[round % 2];
-    Vec* slots = inbox(p_, round) + lane();
+    u64* mbarrier = &header().mbarriers[round % 2];
+    Vec* slots = histograms(p_, round) + lane();
     Vec mine;
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) {
       mine.word[i] = lesser(counts[2 * i], kCountCeiling) | lesser(counts[2 * i + 1], kCountCeiling)
                                                                 << 16;
     }
-    if (lane() == 0) ptx::expect_mail(mailbox, p_.cluster * 32 * sizeof(Vec));
+    if (lane() == 0) ptx::mbarrier_expect(mbarrier, p_.cluster * 32 * sizeof(Vec));
 #pragma unroll 4
-    for (u32 to = 0; to < p_.cluster; ++to) ptx::send(to, slots + 32 * rank(), mine, mailbox);
-    ptx::await_mail(mailbox, round / 2);
+    for (u32 to = 0; to < p_.cluster; ++to)
+      ptx::store_remote(to, slots + 32 * rank(), mine, mbarrier);
+    ptx::mbarrier_wait(mbarrier, round / 2);
 
     const auto sum_group = [&](u32 group) {
       Vec sum = {};
@@ -81,52 +83,52 @@ class Cluster {
   // The earlier blocks' counts in the last sum_histograms: before a bin, and through it.
   DEVICE Sums earlier_counts(u32 bin) const {
     const u16* counts =
-        reinterpret_cast<const u16*>(inbox(p_, rounds_ - 1)) + lesser(lane(), rank()) * kBins;
+        reinterpret_cast<const u16*>(histograms(p_, rounds_ - 1)) + lesser(lane(), rank()) * kBins;
     const u32 before = counts[greater(bin, 1u) - 1], through = counts[bin];
     const bool earlier = lane() < rank();
     return {ptx::warp_sum(earlier && bin > 0 ? before : 0), ptx::warp_sum(earlier ? through : 0)};
   }
 
   DEVICE u32* own_finalists() const {
-    return reinterpret_cast<u32*>(inbox(p_, 0) + 2 * inbox_vectors(p_));
+    return reinterpret_cast<u32*>(histograms(p_, 0) + 2 * histogram_vectors(p_));
   }
 
   // Gives every block all blocks' finalists. There is a histogram round between any two calls.
   DEVICE const u32* share_finalists(u32 own, u32 earlier, u32 total) {
-    u64* mailbox = &header().mailboxes[kFinalistMail];
+    u64* mbarrier = &header().mbarriers[kFinalistMbarrier];
     u32* all = own_finalists() + kMaxFinalists;
-    if (ptx::thread() == 0) ptx::expect_mail(mailbox, total * sizeof(u32));
+    if (ptx::thread() == 0) ptx::mbarrier_expect(mbarrier, total * sizeof(u32));
 #pragma unroll 1
     for (u32 to = warp(); to < p_.cluster; to += ptx::threads() / 32) {
 #pragma unroll 1
       for (u32 i = lane(); i < own; i += 32)
-        ptx::send(to, all + earlier + i, own_finalists()[i], mailbox);
+        ptx::store_remote(to, all + earlier + i, own_finalists()[i], mbarrier);
     }
-    ptx::await_mail(mailbox, finals_++);
+    ptx::mbarrier_wait(mbarrier, finals_++);
     return all;
   }
 
   // Collects `total` items in the first block, which alone may go on to read them. Once a launch.
   template <class Fetch>
   DEVICE void gather(u64* items, u32 first_slot, u32 count, u32 total, Fetch fetch) const {
-    u64* mailbox = &header().mailboxes[kWinnerMail];
+    u64* mbarrier = &header().mbarriers[kWinnerMbarrier];
     for (u32 i = ptx::thread(); i < count; i += ptx::threads()) {
-      ptx::send(0, items + first_slot + i, fetch(i), mailbox);
+      ptx::store_remote(0, items + first_slot + i, fetch(i), mbarrier);
     }
     if (rank() != 0) return;
-    if (ptx::thread() == 0) ptx::expect_mail(mailbox, total * sizeof(u64));
-    ptx::await_mail(mailbox, 0);
+    if (ptx::thread() == 0) ptx::mbarrier_expect(mbarrier, total * sizeof(u64));
+    ptx::mbarrier_wait(mbarrier, 0);
   }
 
  private:
   static constexpr u32 kGroup = 8;  // this many counts cannot overflow 16 bits
 
-  static DEVICE u32 inbox_vectors(const Params& p) {
+  static DEVICE u32 histogram_vectors(const Params& p) {
     return divide_up(p.cluster, kGroup) * kGroup * 32;
   }
 
-  static DEVICE Vec* inbox(const Params& p, u32 round) {
-    return shared_at<Vec>(p.inbox_at) + round % 2 * inbox_vectors(p);
+  static DEVICE Vec* histograms(const Params& p, u32 round) {
+    return shared_at<Vec>(p.histograms_at) + round % 2 * histogram_vectors(p);
   }
 
   const Params& p_;

@@ -1,4 +1,4 @@
-// Lists the winners of a search in column order. See radix_select.cuh for what a `Held` is.
+// Lists the winners of a radix select in column order. See radix_select.cuh for what a `Held` is.
 #pragma once
 
 #include "common/block.cuh"
@@ -25,9 +25,9 @@ DEVICE u32 compare(const Vec (&vectors)[kCount], u32 key) {
   return codes;
 }
 
-// Lists the handles of this block's winners in `picked`, ascending, and returns their number.
+// Lists the handles of this block's winners in `winners`, ascending, and returns their number.
 template <class Held>
-DEVICE u32 pick(const Held& held, const Cut& cut, u16* picked, Block& block) {
+DEVICE u32 compact(const Held& held, const Cut& cut, u16* winners, Block& block) {
   constexpr u32 kTieShift = 14, kAheadMask = (1 << kTieShift) - 1;  // two counts in one sum
   u32 mine = 0;
   held.each_group([&](const auto& vectors, u32) {
@@ -38,19 +38,19 @@ DEVICE u32 pick(const Held& held, const Cut& cut, u16* picked, Block& block) {
 
   const u32 earlier_ties = lesser(sums.before >> kTieShift, cut.ties);
   u32 ties_left = cut.ties - earlier_ties;
-  u16* next = picked + (sums.before & kAheadMask) + earlier_ties;
+  u16* next = winners + (sums.before & kAheadMask) + earlier_ties;
   held.each_group([&](const auto& vectors, u32 handle) {
     const u32 codes = compare(vectors, cut.key);
-    u32 winners = ties_left ? codes : codes & kAheadBits;
-    u32 ties = ptx::popcount(winners & kTieBits);
+    u32 marks = ties_left ? codes : codes & kAheadBits;
+    u32 ties = ptx::popcount(marks & kTieBits);
 #pragma unroll 1
-    for (; ties > ties_left; --ties) winners ^= 1u << ptx::highest_bit(winners & kTieBits);
+    for (; ties > ties_left; --ties) marks ^= 1u << ptx::highest_bit(marks & kTieBits);
     ties_left -= ties;
-    next += ptx::popcount(winners);
+    next += ptx::popcount(marks);
 #pragma unroll 1
-    for (u16* slot = next; winners;) {
-      const u32 bit = ptx::highest_bit(winners);
-      winners ^= 1u << bit;
+    for (u16* slot = next; marks;) {
+      const u32 bit = ptx::highest_bit(marks);
+      marks ^= 1u << bit;
       *--slot = handle + bit / 2;
     }
   });

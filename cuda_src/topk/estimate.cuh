@@ -44,9 +44,9 @@ struct BestKeys {
 
   // At least `rank` of the keys are below the result, unless it is kAbsent.
   DEVICE u32 bound(const Params& p, u32 rank) const {
-    Cluster cluster(p);  // a search of one block's keys uses neither
+    Cluster cluster(p);  // a radix select of one block's keys uses neither
     Block block;
-    const Cut cut = find_cut(*this, {rank, kAbsent, 0, rank / 8, false, false}, cluster, block);
+    const Cut cut = radix_select(*this, {rank, kAbsent, 0, rank / 8, false, false}, cluster, block);
     return cut.state == Cut::found ? cut.key + 1 : kAbsent;
   }
 };
@@ -117,7 +117,7 @@ class Sample {
   Vec raw_[kMaxSamples] = {};
 };
 
-// For short rows in a cluster, where every round of the search is an exchange: a Search::guess.
+// For short rows in a cluster, where every round is an exchange: a RadixSelect::guess.
 class Probe {
  public:
   // In float16, kGuessSpan is a quarter of an octave: too narrow to hit.

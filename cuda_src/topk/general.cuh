@@ -108,7 +108,7 @@ class Elements {
   const Element* data_;
 };
 
-// How far a row's search has come: the digits that its k-th element is known to start with.
+// How far a row's radix select has come: the digits that its k-th element is known to start with.
 struct Progress {
   u64 key, id;
   u32 digits;
@@ -141,7 +141,7 @@ struct Scratch {
     return reinterpret_cast<Entry*>(end) + u64(turn % 2) * p.general.most;
   }
 
-  // The search leaves the winners' positions in the second array.
+  // general_rows.cu leaves the winners' positions in the second array.
   DEVICE u32* positions(const Params& p) { return reinterpret_cast<u32*>(entries(p, 1)); }
 };
 static_assert(sizeof(Scratch::Share) == 2096);

@@ -1,5 +1,5 @@
-// The search of the general path: the rounds of radix_select.cuh, over a row that is read again for
-// each.
+// The selection of the general path: the rounds of radix_select.cuh, over a row that is read again
+// for each.
 //
 // A block that has a row to itself does it all in one launch. Blocks that share a row get a launch
 // for each round, and exchange their histograms through scratch memory in between.
@@ -31,17 +31,17 @@ class Selection {
     bool resuming = p_.general.stage > 0;
     if (resuming && share(split_).done) return;
     if (resuming) at_ = share(split_).progress;
-    bool picks = true;
+    bool compacts = true;
 #pragma unroll 1
     for (;; resuming = false) {
       u32 earlier = 0, nans = resuming ? gather(earlier) : count();
       if (at_.digits == 0) nans = block_.total(nans);
       if (p_.general.splits > 1 && !resuming) return pause(nans);
-      if (at_.digits == 0) picks = !refuses(nans);
-      if (!picks || advance(earlier)) break;
+      if (at_.digits == 0) compacts = !refuses(nans);
+      if (!compacts || advance(earlier)) break;
     }
     if (p_.general.splits > 1 && ptx::thread() == 0) share(split_).done = true;
-    if (picks) pick();
+    if (compacts) compact();
   }
 
  private:
@@ -169,9 +169,9 @@ class Selection {
   }
 
   // Takes the winners in the row's order, to the output or to be sorted.
-  DEVICE void pick() {
+  DEVICE void compact() {
     u32* positions =
-        sorts_here() ? shared_at<u32>(p_.picked_at) : Scratch::of(p_, row_).positions(p_);
+        sorts_here() ? shared_at<u32>(p_.winners_at) : Scratch::of(p_, row_).positions(p_);
     u32 ties = at_.ties - lesser(at_.ties, at_.earlier_ties);
     u32 next = at_.earlier_ahead + at_.ties - ties;
     each_tile([&](const Held(&held)[kAtOnce], u32 position) {
@@ -222,8 +222,8 @@ class Selection {
 
 KERNEL(general_rows) {
   if (warp() == 0) clear_bins();
-  ptx::await_previous_kernel();
-  ptx::admit_next_kernel();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   Selection selection(p);
   prepare_slots(p, ptx::block() / p.general.splits);
   ptx::sync_block();

@@ -42,8 +42,8 @@ DEVICE void merge(const Elements& elements, const Entry* entries, u32 winners, u
 
 KERNEL(general_sort) {
   ptx::check_shared_memory();
-  ptx::await_previous_kernel();
-  ptx::admit_next_kernel();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   const u32 stage = p.general.stage, each = stage ? kMerged * ptx::threads() : kRunLength;
   const u32 blocks = divide_up(p.general.most, each), row = ptx::block() / blocks;
   Scratch& scratch = Scratch::of(p, row);
@@ -58,7 +58,7 @@ KERNEL(general_sort) {
 
   if (stage == 0) {
     const u32 count = lesser(each, winners - first);
-    u32* positions = shared_at<u32>(p.picked_at);
+    u32* positions = shared_at<u32>(p.winners_at);
     for (u32 i = ptx::thread(); i < count; i += ptx::threads()) {
       positions[i] = ptx::load(scratch.positions(p) + first + i);
     }

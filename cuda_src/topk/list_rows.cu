@@ -1,5 +1,5 @@
-// The top k of the lists that a gate made: short rows of float32 scores in no order, with their
-// columns as ids. A row's `end` is the start of its Tally. See score/threshold.cuh.
+// The top k of the lists that a threshold epilogue made: short rows of float32 scores in no order,
+// with their columns as ids. A row's `end` is the start of its Counters. See score/threshold.cuh.
 #include "topk/compact.cuh"
 #include "topk/registers.cuh"
 #include "topk/sort.cuh"
@@ -8,13 +8,13 @@ constexpr u32 kNanLastKey = kAbsent - 1;
 
 // Returns the cut among the scores, or if that parts equal ones, among their columns. Those then
 // take the place of the keys: every better score gets 0, and every worse one kAbsent.
-DEVICE Cut find_list_cut(const Params& p, Registers& held, const u32* columns, u32 need, u32& worst,
-                         Block& block) {
+DEVICE Cut select_in_list(const Params& p, Registers& held, const u32* columns, u32 need,
+                          u32& worst, Block& block) {
   Cluster cluster(p);
 #pragma unroll 1
   for (bool by_score = true;; by_score = false) {
     const bool finds_nan = by_score && p.on_nan != OnNan::rank;
-    const Cut cut = find_cut(held, {need, kAbsent, 0, 0, finds_nan, false}, cluster, block);
+    const Cut cut = radix_select(held, {need, kAbsent, 0, 0, finds_nan, false}, cluster, block);
     if (!by_score) return cut;
     worst = cut.key;
     u32 reaching = 0;
@@ -29,8 +29,8 @@ DEVICE Cut find_list_cut(const Params& p, Registers& held, const u32* columns, u
 
 KERNEL(list_rows) {
   const Row row = open_row(p, [](const Row&) {});
-  Tally* tally = p.row<Tally>(kEnd, ptx::block());
-  const Vec noted = ptx::load_vector(reinterpret_cast<Vec*>(tally));
+  Counters* counters = p.row<Counters>(kEnd, ptx::block());
+  const Vec noted = ptx::load_vector(reinterpret_cast<Vec*>(counters));
   const u32 passed = noted.word[0], length = noted.word[1], end = noted.word[2];
   const Codec codec(p.largest);
   Registers held(p, row, codec);
@@ -42,19 +42,19 @@ KERNEL(list_rows) {
   Block block;
   const u32* columns = p.row<u32>(kIds, ptx::block());
   u32 worst;
-  const Cut cut = find_list_cut(p, held, columns, need, worst, block);
-  // A NaN that ranks last passed the gate ahead of numbers that did not.
+  const Cut cut = select_in_list(p, held, columns, need, worst, block);
+  // A NaN that ranks last passed the threshold ahead of numbers that did not.
   if (kNanLast && worst == kNanLastKey && passed < length) return;
-  if (ptx::thread() == 0) ptx::store(&tally->redo_end, 0u);
+  if (ptx::thread() == 0) ptx::store(&counters->redo_end, 0u);
   if (p.on_nan != OnNan::rank && worst == kNanFirstKey) return slots.report_nan();
 
   // An item has a key and a column, in the order of their weight. Below the column is the score's
   // sign, which the key of a zero does not tell.
-  u16* picked = shared_at<u16>(p.picked_at);
-  pick(held, cut, picked, block);
+  u16* winners = shared_at<u16>(p.winners_at);
+  compact(held, cut, winners, block);
   const auto fetch = [&](u32 i) {
-    const u32 bits = ptx::load(row.data + picked[i]);
-    const u32 key = codec.keys(bits), column = ptx::load(columns + picked[i]) << 1 | bits >> 31;
+    const u32 bits = ptx::load(row.data + winners[i]);
+    const u32 key = codec.keys(bits), column = ptx::load(columns + winners[i]) << 1 | bits >> 31;
     return kSorted ? make_item(key, column) : make_item(column, key);
   };
   Sorter(p, need).sort</* kInOrder */ !kSorted>(kSorted ? worst : 2 * end - 1, block, fetch);

@@ -74,7 +74,7 @@ KERNEL(long_rows) {
   Block block;
   Cluster cluster(p);
   Candidates candidates(p, row);
-  u16* picked = shared_at<u16>(p.picked_at);
+  u16* winners = shared_at<u16>(p.winners_at);
   u32 sampled_bound = sample.bound(p, row, codec);  // the same in the whole cluster
   u32 bound = sampled_bound;                        // this block's own, never laxer
   u32 from = row.first;
@@ -88,8 +88,8 @@ KERNEL(long_rows) {
     const u32 near = done ? sampled_bound : bound;
     const u32 guess = near == kAbsent ? 0 : greater(near, kGuessSpan) - kGuessSpan;
     const Cut cut =
-        find_cut(candidates, {output.need(), sampled_bound, guess, 0, output.finds_nan(), done},
-                 cluster, block);
+        radix_select(candidates, {output.need(), sampled_bound, guess, 0, output.finds_nan(), done},
+                     cluster, block);
     if (cut.state == Cut::missed) {
       // Too strict: fewer than k elements passed. Start again with no threshold, which cannot miss.
       sampled_bound = bound = kAbsent;
@@ -98,12 +98,12 @@ KERNEL(long_rows) {
       candidates.clear();
     } else {
       if (done && output.found_nan(cut)) return output.report_nan();
-      const u32 count = pick(candidates, cut, picked, block);
+      const u32 count = compact(candidates, cut, winners, block);
       if (done) return output.write(candidates, cut, count, block, cluster);
       // Too lax: the buffer is full. Keep the best k so far, which a later column has to beat.
       // They fill at most k vectors, and the plan leaves room for a whole tile beside those.
-      const bool rising = picked[count / 2] / kPerVector > candidates.count() / 8 * 5;
-      candidates.keep(picked, count, block);
+      const bool rising = winners[count / 2] / kPerVector > candidates.count() / 8 * 5;
+      candidates.keep(winners, count, block);
       bound = lesser(bound, cut.key);
       // If the best are mostly the latest, every few tiles would fill the buffer again.
       if (rising && !looked_ahead) {
@@ -112,7 +112,8 @@ KERNEL(long_rows) {
       }
     }
 #pragma unroll
-    for (u32 i = 0; i < kVectors; ++i) raw[i] = Vec{};  // frees the registers during the search
+    for (u32 i = 0; i < kVectors; ++i)
+      raw[i] = Vec{};  // frees the registers during the radix select
     load_tile(row, from, raw);
   }
 }

@@ -30,14 +30,14 @@ class Output {
   DEVICE bool finds_nan() const { return p_.on_nan != OnNan::rank; }
   DEVICE bool found_nan(const Cut& cut) const { return finds_nan() && cut.key == kNanFirstKey; }
 
-  // Writes the `count` winners that `pick` listed, and the fill behind the row's last.
+  // Writes the `count` winners that `compact` listed, and the fill behind the row's last.
   template <class Held>
   DEVICE void write(const Held& held, const Cut& cut, u32 count, Block& block,
                     const Cluster& cluster) const {
-    const u16* picked = shared_at<u16>(p_.picked_at);
+    const u16* winners = shared_at<u16>(p_.winners_at);
     if constexpr (kSorted) {
       const auto fetch = [&](u32 i) {
-        return make_item(held.key(picked[i]), held.column(picked[i]));
+        return make_item(held.key(winners[i]), held.column(winners[i]));
       };
       u64* items = sort_items(p_);
       if constexpr (kClustered) {
@@ -56,8 +56,8 @@ class Output {
           [&](u32 i) { return key_of(items[i]); });
     } else {
       write_run(
-          cut.first_slot, count, [&](u32 i) { return held.column(picked[i]); },
-          [&](u32 i) { return held.key(picked[i]); });
+          cut.first_slot, count, [&](u32 i) { return held.column(winners[i]); },
+          [&](u32 i) { return held.key(winners[i]); });
     }
     if (Cluster::rank() == 0) own_slots(p_).fill_from(need());
   }

@@ -77,7 +77,7 @@ struct Params {
   u32 lookahead;      // vectors to prefetch for a block before it can load them
   u32 sample_stride;  // vectors of a row for each one sampled
   // Byte offsets into shared memory.
-  u32 inbox_at, picked_at, candidates_at, items_at, counters_at;
+  u32 histograms_at, winners_at, candidates_at, items_at, counters_at;
 
 #if DRAWS
   Sampling sampling;

@@ -1,9 +1,9 @@
-// The one search for the k-th key: a radix select, a byte to a round.
+// The one way to find the k-th key: a radix select, a byte to a round.
 //
 // It works on any `Held`, a set of keys spread over a block's threads, which offers:
-//   kGuesses        whether its searches may have a guess
+//   kGuesses        whether its radix select may have a guess
 //   each_vector(f)  calls f(words) for this thread's keys, an array of words at a time
-// and, for `pick` and the output:
+// and, for `compact` and the output:
 //   each_group(f)   calls f(vectors, handle) for this thread's keys, at most 16 at a time, where
 //                   `handle` numbers the first. Handles rise with the thread and with the column.
 //   column(handle), key(handle)
@@ -15,18 +15,18 @@ constexpr u32 kTopShift = kKeyBits - 8;
 constexpr u32 kGuessSpan = 1u << kTopShift;
 constexpr bool kHasFinals = kClustered && kKeyBits == 32;  // see hold_finals
 
-struct Search {
+struct RadixSelect {
   u32 need;       // the rank to find, at least 1
   u32 bound;      // give up if that key is not below this
   u32 guess;      // the key is probably under kGuessSpan above this; 0 for no guess
   u32 slack;      // accept a cut with this many keys too many at or below it
   bool find_nan;  // a NaN anywhere makes the cut's key kNanFirstKey
-  bool together;  // search the whole cluster's keys
+  bool together;  // select among the whole cluster's keys
 };
 
 // Warp 0's part of a round: finds the bin that holds the wanted key, and narrows `cut` to it.
 // While searching, cut.key is where bin 0 starts, and cut.ties the rank wanted among the counted.
-DEVICE Cut narrow(Cut cut, u32 shift, bool guessed, const Search& search, Cluster& cluster) {
+DEVICE Cut narrow(Cut cut, u32 shift, bool guessed, const RadixSelect& select, Cluster& cluster) {
   Vec* bins = reinterpret_cast<Vec*>(header().bins) + 2 * lane();
   const Vec own[2] = {bins[0], bins[1]};
   bins[0] = bins[1] = Vec{};
@@ -37,7 +37,7 @@ DEVICE Cut narrow(Cut cut, u32 shift, bool guessed, const Search& search, Cluste
 #pragma unroll
   for (u32 i = 0; i < kBinsPerLane; ++i) counts[i] += below;
   if constexpr (kClustered) {
-    if (search.together) cluster.sum_histograms(counts);
+    if (select.together) cluster.sum_histograms(counts);
   }
 
   // A count short of the rank wraps around. So the least gap is that of the wanted bin, and the
@@ -54,19 +54,19 @@ DEVICE Cut narrow(Cut cut, u32 shift, bool guessed, const Search& search, Cluste
   const u32 shortfall = 0 - ptx::warp_max(greatest);
   Sums earlier = {};
   if constexpr (kClustered) {
-    if (search.together) earlier = cluster.earlier_counts(lesser(bin, kBins - 1));
+    if (select.together) earlier = cluster.earlier_counts(lesser(bin, kBins - 1));
   }
 
   if (bin > 0) cut.ties = shortfall;
-  if (kHasFinals && search.together && lane() == 0) {
+  if (kHasFinals && select.together && lane() == 0) {
     header().finalists = {cut.ties + excess, earlier.total - earlier.before, 0};
   }
   cut.key += bin << shift;
   const u32 top = cut.key + ((1u << shift) - 1);
-  const bool found = shift == 0 || (excess <= search.slack && top < search.bound);
+  const bool found = shift == 0 || (excess <= select.slack && top < select.bound);
   const u32 taken = found ? lesser(earlier.total - earlier.before, cut.ties) : 0;
   cut.state = found ? Cut::found : Cut::searching;
-  if (bin == kBins || cut.key >= search.bound) cut.state = Cut::missed;
+  if (bin == kBins || cut.key >= select.bound) cut.state = Cut::missed;
   if (guessed && bin % kBins == 0) cut.state = Cut::misguessed;
   return {found ? top : cut.key, cut.ties - taken, cut.first_slot + earlier.before + taken,
           cut.state};
@@ -112,10 +112,11 @@ DEVICE void count_round(const Held& held, u32 base, u32 shift) {
 }
 
 // Ends a round whose keys are counted, and gives every thread the narrower cut.
-DEVICE Cut end_round(Cut cut, u32 shift, bool guessed, const Search& search, Cluster& cluster) {
+DEVICE Cut end_round(Cut cut, u32 shift, bool guessed, const RadixSelect& select,
+                     Cluster& cluster) {
   ptx::sync_block();
   if (ptx::thread() < 32) {
-    cut = narrow(cut, shift, guessed, search, cluster);
+    cut = narrow(cut, shift, guessed, select, cluster);
     if (ptx::thread() == 0) header().cut = cut;
   }
   ptx::sync_block();
@@ -139,7 +140,8 @@ struct FinalistKeys {
 
 // Once few keys are left, one exchange of those keys is cheaper than two of histograms.
 template <class Held>
-DEVICE Cut hold_finals(const Held& held, Cut cut, Search search, Cluster& cluster, Block& block) {
+DEVICE Cut hold_finals(const Held& held, Cut cut, RadixSelect select, Cluster& cluster,
+                       Block& block) {
   const u32 total = header().finalists.total, earlier = header().finalists.earlier;
   each_vector_within(held, cut.key, 1 << 16, [&](const auto& words) {
     u32 count = 0;
@@ -152,13 +154,13 @@ DEVICE Cut hold_finals(const Held& held, Cut cut, Search search, Cluster& cluste
   ptx::sync_block();
   const FinalistKeys all = {cluster.share_finalists(header().finalists.own, earlier, total), total};
 
-  search.together = false;
+  select.together = false;
   u32 shift = 16;
 #pragma unroll 1
   while (cut.state == Cut::searching) {
     shift -= 8;
     count_round(all, cut.key, shift);
-    cut = end_round(cut, shift, false, search, cluster);
+    cut = end_round(cut, shift, false, select, cluster);
   }
   // The earlier blocks select all their keys before the last bin, and come first for those in it.
   const u32 bin_start = cut.key - ((1u << shift) - 1);
@@ -176,7 +178,8 @@ DEVICE Cut hold_finals(const Held& held, Cut cut, Search search, Cluster& cluste
 // A guess takes the place of the first round. Bin 0 of the next then also counts all lower keys,
 // so ending there, or behind the last bin, means starting over.
 template <class Held>
-DEVICE Cut find_cut(const Held& held, const Search& search, Cluster& cluster, Block& block) {
+DEVICE Cut radix_select(const Held& held, const RadixSelect& select, Cluster& cluster,
+                        Block& block) {
   u32 best = ~0u;
   const auto count_first = [&](auto count) {
     held.each_vector([&](const auto& words) {
@@ -187,9 +190,9 @@ DEVICE Cut find_cut(const Held& held, const Search& search, Cluster& cluster, Bl
     });
   };
 
-  bool guessed = Held::kGuesses && search.guess != 0;
+  bool guessed = Held::kGuesses && select.guess != 0;
   while (true) {
-    Cut cut = {guessed ? search.guess : 0, search.need, 0, Cut::searching};
+    Cut cut = {guessed ? select.guess : 0, select.need, 0, Cut::searching};
     u32 shift = guessed ? kTopShift - 8 : kTopShift;
     if (guessed) {
       count_first(
@@ -197,17 +200,17 @@ DEVICE Cut find_cut(const Held& held, const Search& search, Cluster& cluster, Bl
     } else {
       count_first([&](u32 word) { count_word(word, kBinWeight << kTopShift); });
     }
-    const bool has_nan = search.find_nan && best_key(best) == kNanFirstKey;
+    const bool has_nan = select.find_nan && best_key(best) == kNanFirstKey;
 
     while (true) {
       // Swamping the first bin steers every block to NaN's key, at no cost to rows without one.
       if (has_nan) ptx::shared_add(header().bins, kCountCeiling);
-      cut = end_round(cut, shift, guessed, search, cluster);
+      cut = end_round(cut, shift, guessed, select, cluster);
       guessed = false;
       if (cut.state != Cut::searching) break;
       if constexpr (kHasFinals) {
-        if (search.together && shift == 16 && header().finalists.total <= kMaxFinalists) {
-          return hold_finals(held, cut, search, cluster, block);
+        if (select.together && shift == 16 && header().finalists.total <= kMaxFinalists) {
+          return hold_finals(held, cut, select, cluster, block);
         }
       }
       shift -= 8;

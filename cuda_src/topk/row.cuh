@@ -86,8 +86,8 @@ DEVICE Row open_row(const Params& p, Prefetch prefetch) {
     if (early) row.prefetch(p.lookahead);
   }
   Cluster::await_open();
-  ptx::await_previous_kernel();
-  ptx::admit_next_kernel();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   if (p.windowed) {
     const Window window = p.window(Cluster::row());
     if (window.from != guess.from || window.to != guess.to) row = Row(p, Cluster::row(), window);

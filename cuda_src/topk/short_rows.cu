@@ -11,9 +11,9 @@ KERNEL(short_rows) {
 
   Block block;
   Cluster cluster(p);
-  const Cut cut = find_cut(
+  const Cut cut = radix_select(
       held, {output.need(), kAbsent, held.guess(), 0, output.finds_nan(), true}, cluster, block);
   if (output.found_nan(cut)) return output.report_nan();
-  const u32 count = pick(held, cut, shared_at<u16>(p.picked_at), block);
+  const u32 count = compact(held, cut, shared_at<u16>(p.winners_at), block);
   output.write(held, cut, count, block, cluster);
 }

@@ -8,7 +8,7 @@ import numpy as np
 _OUTPUTS = ("output_idx", "output_val")
 
 
-class Overlaps:
+class Aliasing:
     """The check for arrays of given names and layouts, of which an absent one's is None."""
 
     def __init__(self, names: Sequence[str], layouts: Sequence[Any]) -> None:

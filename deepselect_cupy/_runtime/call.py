@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .._core.aliasing import Overlaps
+from .._core.aliasing import Aliasing
 from .._core.layout import Layout
 from .._topk.plan import VECTOR_BYTES
 from . import driver as _cuda
@@ -28,9 +28,9 @@ def tensors_of(signature: Signature) -> dict[str, Tensor]:
 
 
 @functools.lru_cache(maxsize=256)
-def _overlaps(signature: Signature) -> Overlaps:
+def _aliasing(signature: Signature) -> Aliasing:
     names, layouts, _ = zip(*signature, strict=True)
-    return Overlaps(names, layouts)
+    return Aliasing(names, layouts)
 
 
 class Context:
@@ -63,8 +63,8 @@ class Context:
             packed = Layout.contiguous(layout.shape, layout.dtype, self.device)
             self.views[name] = address, packed, (view, copy)
 
-    def check_overlaps(self) -> None:
-        _overlaps(self.signature).check([view[0] for view in self.views.values()])
+    def check_aliasing(self) -> None:
+        _aliasing(self.signature).check([view[0] for view in self.views.values()])
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

@@ -102,7 +102,7 @@ class Gpu:
         if kernel not in self._functions:
             with self._current():
                 compiled = _MODULES[kernel].get_function(kernel.family)
-                # CuPy's own launch cannot set clusters or overlap, hence its private handle.
+                # CuPy's own launch cannot set clusters or PDL, hence its private handle.
                 function = driver.CUfunction(compiled.kernel.ptr)
                 attribute = driver.CUfunction_attribute
                 most_shared = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -122,10 +122,10 @@ class Gpu:
             size.x, size.y, size.z = plan.cluster, 1, 1
             attributes.append(cluster)
         if self.limits.capability >= 90:
-            overlap = driver.CUlaunchAttribute()
-            overlap.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            overlap.value.programmaticStreamSerializationAllowed = 1
-            attributes.append(overlap)
+            pdl = driver.CUlaunchAttribute()
+            pdl.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            pdl.value.programmaticStreamSerializationAllowed = 1
+            attributes.append(pdl)
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = plan.blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = plan.threads, 1, 1

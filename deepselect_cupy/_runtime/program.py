@@ -69,7 +69,7 @@ class Tensor(NamedTuple):
 
 
 class TensorMap(NamedTuple):
-    """Bytes as the copy engine is told of them: innermost axis first, and read in boxes."""
+    """Bytes as TMA is told of them: innermost axis first, and read in boxes."""
 
     address: int
     sizes: Shape

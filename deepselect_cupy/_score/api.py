@@ -124,7 +124,7 @@ def top(check: Check, arrays: dict[str, Any], options: Options, workspace_bytes:
     signature = context.signature
     call = checked(context.library, _checked(check, signature)[1], options.scalars)
     if outputs["output_idx"] is not None or outputs["output_val"] is not None:
-        context.check_overlaps()
+        context.check_aliasing()
     room = WORKSPACE_BYTES if workspace_bytes is None else workspace_bytes
     job = _top_job(
         check, signature, call, integer("workspace_bytes", room, 0, 2**63), _limits(context)

@@ -12,9 +12,9 @@ from .._topk.plan import MAX_K, MAX_LIST, round_up
 # Primes, so that keys with a period, such as a page's, are sampled at every phase.
 _STEPS = (13, 19, 29, 43, 61, 89, 127, 179, 251, 359, 509, 719, 1021)
 _RISK = 1e-6  # that too few of a query's scores pass, and again that too many do
-_LATE_TIES = 256  # ties with the bar pass until the end of its tile
+_LATE_TIES = 256  # ties with the threshold pass until the end of its tile
 # In picoseconds on an H100: a multiply-add of one byte's width, a score's trip through memory, and
-# a listed score's way through the gate and the search.
+# a listed score's way through the epilogue and the select.
 _PRODUCT, _STORED, _LISTED = 0.0018, 3, 40
 # Fewer scores are written and read again faster than the extra launches run. A vector search is
 # bound by memory, and so gains sooner.
@@ -24,7 +24,7 @@ _LEAST_KEYS_A_SLOT = 8
 
 class Fusion(NamedTuple):
     step: int  # the sample is every step-th key
-    rank: int  # the bar is the sample's rank-th best
+    rank: int  # the threshold is the sample's rank-th best
     capacity: int  # slots in a query's list
 
 

@@ -21,7 +21,7 @@ def _steps(tensor: Tensor) -> tuple[int, ...]:
 
 
 def _in_vectors(tensor: Tensor) -> bool:
-    """Whether the copy engine can read it."""
+    """Whether TMA can read it."""
     *outer, inner = _steps(tensor)
     aligned = math.gcd(tensor.address, *outer) % VECTOR_BYTES == 0
     return aligned and inner == tensor.layout.item_size and min(*outer, *tensor.layout.shape) > 0
@@ -38,7 +38,7 @@ def _parts(scoring: Scoring, target: Target, columns: int, splits: int) -> list[
     arrays = (*scoring[:-1], *target[:5])
     flip, capacity = 0 if target.largest else 1 << 31, target.scores.layout.shape[-1]
     counts = *scoring.q.layout.shape, scoring.k.layout.shape[0], columns, target.step, splits
-    tail = COUNTS.pack(*counts, target.masks, flip, capacity, target.bar_step)
+    tail = COUNTS.pack(*counts, target.masks, flip, capacity, target.sample_step)
     return [*(part for tensor in arrays for part in strided(tensor)), tail]
 
 
@@ -49,14 +49,14 @@ def score(scoring: Scoring, target: Target, limits: Limits) -> Iterator[Step]:
     if target.step > 1:
         scoring = scoring.slab(0, keys, target.step)
     q, k = scoring.q, scoring.k
-    aligned, gated = _in_vectors(q) and _in_vectors(k), target.listed is not None
+    aligned, thresholded = _in_vectors(q) and _in_vectors(k), target.listed is not None
     problem = (
         scoring.metric,
         k.layout.dtype,
         *q.layout.shape,
         keys,
         aligned,
-        gated,
+        thresholded,
         bool(scoring.end),
     )
     launch, splits = _score_plan.plan(_score_plan.ScoreProblem._make(problem), limits)

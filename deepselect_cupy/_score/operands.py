@@ -60,11 +60,11 @@ class Target(NamedTuple):
     """Where a launch's scores go: see `Params` in score/scoring.cuh."""
 
     scores: Tensor
-    tally: Tensor | None = None
+    counters: Tensor | None = None
     listed: Tensor | None = None
-    bar: Tensor | None = None
-    bar_place: Tensor | None = None
-    bar_step: int = 0
+    threshold: Tensor | None = None
+    threshold_place: Tensor | None = None
+    sample_step: int = 0
     step: int = 1
     masks: bool = False
     largest: bool = True

@@ -1,7 +1,7 @@
 """Plans the top k of a Scoring as tasks within a workspace. It is pure.
 
 Dense: score some queries into the workspace, and select there. Fused: score a sample of the keys,
-take a bar from it, list the scores that pass the bar, and select in the lists. A dense pass follows
+take a threshold from it, list the scores that pass, and select in the lists. A dense pass follows
 for the queries whose lists fell short or overflowed; for the others it has nothing to do.
 """
 
@@ -20,7 +20,7 @@ from . import plan as _score_plan
 from .operands import Scoring, Target
 from .tasks import Measure, Score, Task, Wanted
 
-_TALLY_WORDS, _REDO_END = 4, 2  # `Tally` in common/array.cuh
+_COUNTER_WORDS, _REDO_END = 4, 2  # `Counters` in common/array.cuh
 SLAB_KEYS = 1 << 24  # a larger corpus is searched in slabs, so that a row of scores stays small
 
 
@@ -119,10 +119,14 @@ class Pipeline:
         )
         if not fusion or not self._limits or scoring.table:
             return self._dense(scoring, wanted)
-        widths = _TALLY_WORDS, divide_up(columns, fusion.step), *2 * (fusion.rank, fusion.capacity)
-        # The tallies last through the dense pass, which needs room for one query at least.
-        tallies = (self.memory.free - self._dense_bytes(scoring, wanted)) // LINE
-        if not (most := min(self.memory.free // sum(map(row_bytes, widths)), tallies)):
+        widths = (
+            _COUNTER_WORDS,
+            divide_up(columns, fusion.step),
+            *2 * (fusion.rank, fusion.capacity),
+        )
+        # The counted last through the dense pass, which needs room for one query at least.
+        counted = (self.memory.free - self._dense_bytes(scoring, wanted)) // LINE
+        if not (most := min(self.memory.free // sum(map(row_bytes, widths)), counted)):
             return self._dense(scoring, wanted)
         for first, count in _parts(queries, most, _score_plan.block_queries(scoring.metric, heads)):
             with self.memory.borrowed():
@@ -142,22 +146,26 @@ class Pipeline:
 
     def _fused(self, scoring: Scoring, wanted: Wanted, fusion: _fusion.Fusion) -> None:
         (step, rank, capacity), rows = fusion, functools.partial(self.memory.rows, scoring.leading)
-        tally = rows(_TALLY_WORDS, "int32")  # a cache line each, or their atomics would queue
+        counters = rows(_COUNTER_WORDS, "int32")  # a cache line each, or their atomics would queue
         with self.memory.borrowed():
             sample = rows(divide_up(scoring.columns, step))
             best, places = rows(rank), rows(rank, "int32")
             values, indices = rows(capacity), rows(capacity, "int32")
-            shared = Target(sample, tally, largest=wanted.request.largest)
-            bars = wanted.interim(best, places).but(k=rank, by_rank=True, on_nan="first", base=0)
-            bar, place = best.column(rank - 1), places.column(rank - 1)
-            gate = shared._replace(scores=values, listed=indices, bar=bar, bar_place=place)
-            lists = wanted.but(from_gate=True).among(
-                input=values, indices=indices, end=tally.column(0)
+            shared = Target(sample, counters, largest=wanted.request.largest)
+            thresholds = wanted.interim(best, places).but(
+                k=rank, by_rank=True, on_nan="first", base=0
+            )
+            threshold, place = best.column(rank - 1), places.column(rank - 1)
+            listing = shared._replace(
+                scores=values, listed=indices, threshold=threshold, threshold_place=place
+            )
+            lists = wanted.but(from_lists=True).among(
+                input=values, indices=indices, end=counters.column(0)
             )
             self.tasks += [
                 Score(scoring, shared._replace(step=step, masks=True)),
-                bars.among(input=sample),
-                Score(scoring, gate._replace(bar_step=step)),
+                thresholds.among(input=sample),
+                Score(scoring, listing._replace(sample_step=step)),
                 lists,
             ]
-        self._dense(scoring._replace(end=tally.column(_REDO_END)), wanted.but(skips_empty=True))
+        self._dense(scoring._replace(end=counters.column(_REDO_END)), wanted.but(skips_empty=True))

@@ -16,11 +16,11 @@ from .._topk.plan import (
     round_up,
 )
 
-TENSOR_HEADS, TENSOR_DIMENSION = (32, 64), 128
-TENSOR_OPERANDS = {"": ("float8_e4m3fn", "bfloat16"), "knn": ("bfloat16", "float16")}
+SM90_HEADS, SM90_DIMENSION = (32, 64), 128
+SM90_OPERANDS = {"": ("float8_e4m3fn", "bfloat16"), "knn": ("bfloat16", "float16")}
 _SETS = 4  # of 128 heads, in a block with many queries
 KNN_GROUP_QUERIES, KNN_TILE_KEYS = 64, 256
-_PLAIN_KNN_QUERIES = (4, 64)
+_SIMT_KNN_QUERIES = (4, 64)
 _ANY = 1 << 30
 
 
@@ -33,7 +33,7 @@ class ScoreProblem(NamedTuple):
     dimension: int
     columns: int
     aligned: bool  # each key and head is contiguous, and starts on a vector boundary
-    gated: bool
+    thresholded: bool
     windowed: bool
 
 
@@ -42,7 +42,7 @@ def shared_bytes(kernel: ScoreKernel) -> int:
     if kernel.family == "sm90_indexer":
         slabs = 2 if kernel.operand == "bfloat16" else 1
         rows = 8 * PAGE_KEYS + kernel.queries * kernel.heads * slabs
-        return 128 * rows + ((64 // slabs if kernel.gated else 4) + 3 << 10)
+        return 128 * rows + ((64 // slabs if kernel.thresholded else 4) + 3 << 10)
     return {"sm90_knn": 225, "simt_knn": 41, "simt_indexer": 8, "norms": 0}[kernel.family] << 10
 
 
@@ -50,26 +50,28 @@ def block_queries(metric: str, heads: int) -> int:
     """A multiple of this many queries leaves no tensor-core block partly idle."""
     if metric:
         return 2 * KNN_GROUP_QUERIES
-    return _SETS * 128 // heads if heads in TENSOR_HEADS else 1
+    return _SETS * 128 // heads if heads in SM90_HEADS else 1
 
 
 def scorers() -> Iterator[ScoreKernel]:
     """Every kernel that `plan` can choose, and those for the metrics' terms."""
-    for operand, gated in itertools.product(TENSOR_OPERANDS[""], (False, True)):
-        yield ScoreKernel("simt_indexer", operand, gated)
-        for heads in TENSOR_HEADS:
-            yield ScoreKernel("sm90_indexer", operand, gated, block_queries("", heads), heads)
-            if not gated:
+    for operand, thresholded in itertools.product(SM90_OPERANDS[""], (False, True)):
+        yield ScoreKernel("simt_indexer", operand, thresholded)
+        for heads in SM90_HEADS:
+            yield ScoreKernel("sm90_indexer", operand, thresholded, block_queries("", heads), heads)
+            if not thresholded:
                 yield from (
-                    ScoreKernel("sm90_indexer", operand, gated, n // heads, heads)
+                    ScoreKernel("sm90_indexer", operand, thresholded, n // heads, heads)
                     for n in (64, 128)
                 )
-    for operand, metric, gated in itertools.product(ITEM_SIZES, METRICS, (False, True)):
-        for queries in _PLAIN_KNN_QUERIES:
-            yield ScoreKernel("simt_knn", operand, gated, queries, metric=metric)
-        if operand in TENSOR_OPERANDS["knn"]:
-            yield ScoreKernel("sm90_knn", operand, gated, block_queries(metric, 1), metric=metric)
-        if metric != "ip" and not gated:
+    for operand, metric, thresholded in itertools.product(ITEM_SIZES, METRICS, (False, True)):
+        for queries in _SIMT_KNN_QUERIES:
+            yield ScoreKernel("simt_knn", operand, thresholded, queries, metric=metric)
+        if operand in SM90_OPERANDS["knn"]:
+            yield ScoreKernel(
+                "sm90_knn", operand, thresholded, block_queries(metric, 1), metric=metric
+            )
+        if metric != "ip" and not thresholded:
             yield ScoreKernel("norms", operand, metric=metric)
 
 
@@ -84,27 +86,29 @@ class _Blocks(NamedTuple):
 
 
 def _kernel(problem: ScoreProblem, limits: Limits) -> tuple[ScoreKernel, _Blocks]:
-    metric, operand, _, queries, heads, dimension, _, aligned, gated, windowed = problem
-    hopper = limits.capability == 90 and aligned and operand in TENSOR_OPERANDS[metric and "knn"]
+    metric, operand, _, queries, heads, dimension, _, aligned, thresholded, windowed = problem
+    hopper = limits.capability == 90 and aligned and operand in SM90_OPERANDS[metric and "knn"]
     if metric and hopper:
-        kernel = ScoreKernel("sm90_knn", operand, gated, block_queries(metric, 1), metric=metric)
+        kernel = ScoreKernel(
+            "sm90_knn", operand, thresholded, block_queries(metric, 1), metric=metric
+        )
         # A pass with windows is a recovery, whose blocks as a rule only start and leave.
-        streams = queries <= KNN_GROUP_QUERIES and not gated and not windowed
+        streams = queries <= KNN_GROUP_QUERIES and not thresholded and not windowed
         most = max(1, 512 // dimension) if streams else _ANY
         return kernel, _Blocks(384, 1, KNN_TILE_KEYS, 512 / dimension, most)
     if metric:
-        few, many = _PLAIN_KNN_QUERIES
+        few, many = _SIMT_KNN_QUERIES
         each = few if queries <= 3 * few else many
-        kernel = ScoreKernel("simt_knn", operand, gated, each, metric=metric)
+        kernel = ScoreKernel("simt_knn", operand, thresholded, each, metric=metric)
         return kernel, _Blocks(256, 2, 256, 0.1, _ANY)
-    if not (hopper and heads in TENSOR_HEADS and dimension == TENSOR_DIMENSION):
-        return ScoreKernel("simt_indexer", operand, gated), _Blocks(256, 4, 256, 0.1, 16)
-    if queries <= 128 // heads and not gated:
+    if not (hopper and heads in SM90_HEADS and dimension == SM90_DIMENSION):
+        return ScoreKernel("simt_indexer", operand, thresholded), _Blocks(256, 4, 256, 0.1, 16)
+    if queries <= 128 // heads and not thresholded:
         kernel = ScoreKernel(
-            "sm90_indexer", operand, gated, round_up(queries * heads, 64) // heads, heads
+            "sm90_indexer", operand, thresholded, round_up(queries * heads, 64) // heads, heads
         )
         return kernel, _Blocks(384, 2, PAGE_KEYS, 3, 128)
-    kernel = ScoreKernel("sm90_indexer", operand, gated, block_queries(metric, heads), heads)
+    kernel = ScoreKernel("sm90_indexer", operand, thresholded, block_queries(metric, heads), heads)
     return kernel, _Blocks(128 * _SETS + 128, 1, PAGE_KEYS, 6, 384)
 
 

@@ -105,8 +105,8 @@ def run(
             views[place] = view
             borrows |= borrowed
     call = checked(library, tuple(layouts), options)
-    if call.overlaps.pairs:
-        call.overlaps.check(addresses)
+    if call.aliasing.pairs:
+        call.aliasing.check(addresses)
 
     indices, values = arrays[0], arrays[1]
     if call.make_indices:

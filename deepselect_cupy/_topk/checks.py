@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .._core import checks as check
-from .._core.aliasing import Overlaps
+from .._core.aliasing import Aliasing
 from .._core.checks import FLOATS, INTEGERS
 from .._core.layout import HOST, Layout
 from .._runtime.libraries import Allocator, Library
@@ -35,7 +35,7 @@ class Call:
     make_indices: Allocator | None
     make_values: Allocator | None
     copied: tuple[int, ...]  # the places of inputs whose rows a kernel cannot read as they are
-    overlaps: Overlaps
+    aliasing: Aliasing
 
 
 def _call(
@@ -122,7 +122,7 @@ def _call(
         base=base,
         absent_id=fill if absent_id is None else absent_id,
     )
-    return Call(request, make_indices, make_values, copied, Overlaps(NAMES, layouts))
+    return Call(request, make_indices, make_values, copied, Aliasing(NAMES, layouts))
 
 
 _cached = functools.lru_cache(maxsize=4096, typed=True)(_call)

@@ -73,7 +73,7 @@ def _memory(sorted_count: int, threads: int) -> tuple[Geometry, int]:
     """Shared memory: the positions to sort, and the sort's own."""
     items_at = HEADER_BYTES + round_up(4 * sorted_count, VECTOR_BYTES)
     counters_at, end = sort_layout(items_at, sorted_count, threads)
-    geometry = Geometry(picked_at=HEADER_BYTES, items_at=items_at, counters_at=counters_at)
+    geometry = Geometry(winners_at=HEADER_BYTES, items_at=items_at, counters_at=counters_at)
     return geometry, end if sorted_count else HEADER_BYTES
 
 

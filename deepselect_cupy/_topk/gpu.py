@@ -19,7 +19,7 @@ def problem(request: Request, batch: Batch, address: int) -> _plan.Problem:
     aligned = not ((address + batch.offsets[0]) | source.strides[0]) % _plan.VECTOR_BYTES
     nan_last = request.on_nan == "last"
     shape = source.dtype, rows, columns, request.k
-    return _plan.Problem(*shape, request.by_rank, nan_last, aligned, request.from_gate)
+    return _plan.Problem(*shape, request.by_rank, nan_last, aligned, request.from_lists)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -40,7 +40,9 @@ class Problem(NamedTuple):
     by_rank: bool = False
     nan_last: bool = False
     aligned: bool = True  # every row starts on a vector boundary
-    listed: bool = False  # the rows are a gate's lists, which are always sorted somehow
+    listed: bool = (
+        False  # the rows are the lists of a threshold epilogue, which are always sorted somehow
+    )
     draws: bool = False  # the output is one token a row
     draws_beyond: bool = False  # some row may draw from more than k
 
@@ -102,8 +104,8 @@ class Geometry(NamedTuple):
     wave: int = 0
     lookahead: int = 0
     sample_stride: int = 0
-    inbox_at: int = 0
-    picked_at: int = 0
+    histograms_at: int = 0
+    winners_at: int = 0
     candidates_at: int = 0
     items_at: int = 0
     counters_at: int = 0
@@ -122,7 +124,7 @@ class ScoreKernel(NamedTuple):
 
     family: str
     operand: str
-    gated: bool = False
+    thresholded: bool = False
     queries: int = 1  # in a block
     heads: int = 0  # 0 for any
     metric: str = ""
@@ -186,10 +188,10 @@ def build(problem: Problem, tuning: Tuning) -> Plan:
     if not (held >= least and handles <= 1 << 16 and sortable and threads in range(32, 1025, 32)):
         raise AssertionError(f"{tuning} cannot serve {problem}")
 
-    inbox_at = picked_at = HEADER_BYTES
+    histograms_at = winners_at = HEADER_BYTES
     if clustered:
-        picked_at += 2 * round_up(cluster, 8) * _HISTOGRAM_BYTES + _FINALISTS_BYTES
-    candidates_at = round_up(picked_at + 2 * need, 128)
+        winners_at += 2 * round_up(cluster, 8) * _HISTOGRAM_BYTES + _FINALISTS_BYTES
+    candidates_at = round_up(winners_at + 2 * need, 128)
     end = candidates_at + held_bytes
     # The sort reuses the candidates' memory, unless other blocks send items while it is in use.
     items_at = end if clustered else candidates_at
@@ -197,7 +199,7 @@ def build(problem: Problem, tuning: Tuning) -> Plan:
     mass_end = counters_at + _MASS_BYTES + cluster * _ANSWER_BYTES
     end = max(end, sort_end * problem.sorts, mass_end * problem.draws_beyond)
 
-    offsets = inbox_at, picked_at, candidates_at, items_at, counters_at
+    offsets = histograms_at, winners_at, candidates_at, items_at, counters_at
     wave = max(1, resident // cluster)
     geometry = Geometry(cluster, capacity, wave, lookahead, sample_stride, *offsets)
     return Plan(kernel, problem.rows * cluster, threads, end, geometry)

@@ -53,7 +53,9 @@ class Request:
     first_row: int = 0  # the caller's number for row 0, if these are only some of its rows
     base: int = 0  # added to the indices, unless there is an output_idx_offset
     absent_id: int = 0  # among `operands.indices`, the mark of no element
-    from_gate: bool = False  # the rows are a gate's lists: see topk/list_rows.cu
+    from_lists: bool = (
+        False  # the rows are the lists of a threshold epilogue: see topk/list_rows.cu
+    )
     skips_empty: bool = False  # a row with an empty window keeps the output that it has
 
     @functools.cached_property
@@ -61,7 +63,7 @@ class Request:
         """Whether it is beyond the tuned kernels."""
         source = self.operands.input
         tuned = source.dtype in ITEM_SIZES and min(self.k, source.shape[-1]) <= MAX_K
-        return not tuned or (self.operands.indices is not None and not self.from_gate)
+        return not tuned or (self.operands.indices is not None and not self.from_lists)
 
     @functools.cached_property
     def ranking(self) -> Ranking:

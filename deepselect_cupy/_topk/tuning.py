@@ -72,7 +72,7 @@ def short_tuning(problem: Problem, limits: Limits, cluster: int, vectors: int) -
 def _short(problem: Problem, limits: Limits) -> Iterator[Tuning]:
     """A tuning for rows in registers, if that is the faster way."""
     (cluster,) = _by_rows(_SHORT_CLUSTERS, problem, limits)
-    # A float32 search has more rounds, and so more exchanges to pay for.
+    # A float32 radix select has more rounds, and so more exchanges to pay for.
     alone = 3072 if problem.dtype == "float32" else 2304 if cluster < 4 else 1536
     if problem.vectors <= alone:
         cluster = 1

@@ -42,7 +42,7 @@ constexpr unsigned kMaxBlocks = 16, kMaxThreads = 1024;
 constexpr size_t kStackBytes = 32 << 10, kSharedBytes = 256 << 10, kGuardBytes = 1 << 20;
 constexpr int kSecondsAllowed = 60;
 
-enum Wait { kBlock, kWarp, kCluster, kMail, kDone, kWaits };
+enum Wait { kBlock, kWarp, kCluster, kMbarrier, kDone, kWaits };
 
 struct Copy {
   void* to;
@@ -66,7 +66,7 @@ struct Block {
   unsigned arrived, done;
 };
 
-struct Mailbox {
+struct Mbarrier {
   int32_t missing;
   uint16_t delivery;
   uint8_t expected, open;
@@ -192,8 +192,8 @@ void run_cluster() {
   if (waiting[kDone] < count) {
     fail(
         "deadlock: %u threads wait for their block, %u for their warp, %u for their cluster, %u "
-        "for mail",
-        waiting[kBlock], waiting[kWarp], waiting[kCluster], waiting[kMail]);
+        "at an mbarrier",
+        waiting[kBlock], waiting[kWarp], waiting[kCluster], waiting[kMbarrier]);
   }
 }
 
@@ -203,18 +203,18 @@ T* in_block(unsigned rank, void* own) {
                               (static_cast<unsigned char*>(own) - here.shared));
 }
 
-Mailbox& mailbox_in(unsigned rank, void* own) {
-  Mailbox& mailbox = *in_block<Mailbox>(rank, own);
-  if (mailbox.open != kOpen) fail("block %u has not opened its mailbox", rank);
-  return mailbox;
+Mbarrier& mbarrier_in(unsigned rank, void* own) {
+  Mbarrier& mbarrier = *in_block<Mbarrier>(rank, own);
+  if (mbarrier.open != kOpen) fail("block %u has not opened its mbarrier", rank);
+  return mbarrier;
 }
 
-void count_mail(unsigned rank, Mailbox& mailbox, int bytes) {
-  mailbox.missing -= bytes;
-  if (mailbox.missing || !mailbox.expected) return;
-  mailbox.expected = false;
-  ++mailbox.delivery;
-  wake(rank * here.threads, here.threads, kMail);
+void count_bytes(unsigned rank, Mbarrier& mbarrier, int bytes) {
+  mbarrier.missing -= bytes;
+  if (mbarrier.missing || !mbarrier.expected) return;
+  mbarrier.expected = false;
+  ++mbarrier.delivery;
+  wake(rank * here.threads, here.threads, kMbarrier);
 }
 
 void on_signal(int number) {
@@ -260,26 +260,26 @@ void cluster_wait() {
   if (cluster_arrivals < launch->cluster * here.threads) yield(kCluster);
 }
 
-void open_mailbox(void* mailbox) { *static_cast<Mailbox*>(mailbox) = {0, 0, false, kOpen}; }
+void mbarrier_init(void* mbarrier) { *static_cast<Mbarrier*>(mbarrier) = {0, 0, false, kOpen}; }
 
-void expect_mail(void* own, unsigned bytes) {
-  Mailbox& mailbox = mailbox_in(here.rank, own);
-  mailbox.expected = true;
-  count_mail(here.rank, mailbox, -int(bytes));
+void mbarrier_expect(void* own, unsigned bytes) {
+  Mbarrier& mbarrier = mbarrier_in(here.rank, own);
+  mbarrier.expected = true;
+  count_bytes(here.rank, mbarrier, -int(bytes));
 }
 
-void await_mail(void* own, unsigned delivery) {
-  while (mailbox_in(here.rank, own).delivery % 2 == delivery % 2) yield(kMail);
+void mbarrier_wait(void* own, unsigned delivery) {
+  while (mbarrier_in(here.rank, own).delivery % 2 == delivery % 2) yield(kMbarrier);
 }
 
-void send(unsigned rank, void* slot, const void* data, unsigned bytes, void* mailbox) {
+void store_remote(unsigned rank, void* slot, const void* data, unsigned bytes, void* mbarrier) {
   if (rank >= launch->cluster || blocks[rank].done == here.threads)
-    fail("mail for block %u, which is not there", rank);
+    fail("a remote store to block %u, which is not there", rank);
   memcpy(in_block<void>(rank, slot), data, bytes);
-  count_mail(rank, mailbox_in(rank, mailbox), bytes);
+  count_bytes(rank, mbarrier_in(rank, mbarrier), bytes);
 }
 
-void await_previous_kernel() { fibers[current].awaited = true; }
+void pdl_wait() { fibers[current].awaited = true; }
 
 void check(const void* pointer, unsigned long bytes, unsigned alignment, Access access) {
   const int64_t address = reinterpret_cast<int64_t>(pointer);

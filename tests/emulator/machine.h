@@ -20,15 +20,15 @@ void await_copies();
 
 void cluster_arrive();
 void cluster_wait();
-void open_mailbox(void* mailbox);
-void expect_mail(void* mailbox, unsigned bytes);
-void await_mail(void* mailbox, unsigned delivery);
-void send(unsigned rank, void* slot, const void* data, unsigned bytes, void* mailbox);
+void mbarrier_init(void* mbarrier);
+void mbarrier_expect(void* mbarrier, unsigned bytes);
+void mbarrier_wait(void* mbarrier, unsigned delivery);
+void store_remote(unsigned rank, void* slot, const void* data, unsigned bytes, void* mbarrier);
 
 // A prefetch or a peek may come before the previous kernel is awaited; no other access may.
 enum class Access { read, write, hint };
 void check(const void* address, unsigned long bytes, unsigned alignment, Access access);
-void await_previous_kernel();
+void pdl_wait();
 
 [[noreturn]] void fail(const char* format, ...);
 

@@ -22,7 +22,13 @@ FAULTS = {
         "registers",
         "",
     ),
-    "no barrier after the pick": ("topk/compact.cuh", "ptx::sync_block();", "", "streamed", ""),
+    "no barrier after the compaction": (
+        "topk/compact.cuh",
+        "ptx::sync_block();",
+        "",
+        "streamed",
+        "",
+    ),
     "no warp barrier in the transpose": (
         "topk/registers.cuh",
         "ptx::sync_warp();",
@@ -42,11 +48,11 @@ FAULTS = {
         "ptx::cluster_wait();",
         "{}",
         "registers-cluster-3",
-        "mailbox",
+        "mbarrier",
     ),
     "no wait for the previous kernel": (
         "topk/row.cuh",
-        "ptx::await_previous_kernel();",
+        "ptx::pdl_wait();",
         "",
         "registers",
         "previous kernel",

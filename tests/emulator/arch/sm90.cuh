@@ -19,12 +19,12 @@ namespace ptx {
 
 using machine::Access;
 using machine::await_copies;
-using machine::await_mail;
-using machine::await_previous_kernel;
 using machine::cluster_arrive;
 using machine::cluster_wait;
-using machine::expect_mail;
-using machine::open_mailbox;
+using machine::mbarrier_expect;
+using machine::mbarrier_init;
+using machine::mbarrier_wait;
+using machine::pdl_wait;
 using machine::sync_block;
 
 inline u32 thread() { return machine::here.thread; }
@@ -151,12 +151,12 @@ inline void prefetch(const Vec* address, u32 vectors) {
 inline void prefetch_vector(const Vec* address) { prefetch(address, 1); }
 
 inline void abort_for_nan(i64 row) { machine::fail("abort: NaN in row %lld", row); }
-inline void admit_next_kernel() {}
+inline void pdl_launch_dependents() {}
 inline void check_shared_memory() {}
 
 template <class T>
-void send(u32 rank, T* slot, T value, u64* mailbox) {
-  machine::send(rank, slot, &value, sizeof(T), mailbox);
+void store_remote(u32 rank, T* slot, T value, u64* mbarrier) {
+  machine::store_remote(rank, slot, &value, sizeof(T), mbarrier);
 }
 
 }  // namespace ptx
