@@ -1,0 +1,204 @@
+// The instructions of every supported GPU that C++ cannot express. Include it through sm90.cuh.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define COLD __device__ __noinline__  // rarely run, and kept out of its caller's registers
+#define BOUNDED_KERNEL(name, threads, blocks)                   \
+  extern "C" __global__ void __launch_bounds__(threads, blocks) \
+      name(const __grid_constant__ Params p)
+#define KERNEL(name) BOUNDED_KERNEL(name, 1024, 1)
+
+#include "common/types.cuh"
+
+namespace ptx {
+
+// ---- Position ----
+
+DEVICE u32 thread() { return threadIdx.x; }
+DEVICE u32 threads() { return blockDim.x; }
+// A row's blocks lie along x, one cluster to a row.
+DEVICE u32 block() { return blockIdx.x; }
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// On sm_90 a shared address includes the block's place in its cluster, which the compiler fetches
+// again at every use. Outside a cluster the address is a constant; using it saves 2-3%.
+extern __shared__ Vec dynamic_shared[];
+#if __CUDA_ARCH__ == 900 && !CLUSTERED
+constexpr u32 kSharedStart = 1024;
+DEVICE u8* shared_memory() { return static_cast<u8*>(__cvta_shared_to_generic(kSharedStart)); }
+DEVICE void check_shared_memory() {
+  if (shared_address(dynamic_shared) != kSharedStart) __trap();
+}
+#else
+DEVICE u8* shared_memory() { return reinterpret_cast<u8*>(dynamic_shared); }
+DEVICE void check_shared_memory() {}
+#endif
+
+// ---- Block and warp. Every thread of the block or warp must take part. ----
+
+DEVICE void sync_block() { __syncthreads(); }
+DEVICE void sync_warp() { __syncwarp(); }
+DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
+DEVICE u32 warp_sum(u32 x) { return __reduce_add_sync(~0u, x); }
+DEVICE u32 warp_min(u32 x) { return __reduce_min_sync(~0u, x); }
+DEVICE u32 warp_max(u32 x) { return __reduce_max_sync(~0u, x); }
+
+// The x of the lane whose number differs from this one's in the bits of `mask`.
+DEVICE float across_lanes(float x, u32 mask) { return __shfl_xor_sync(~0u, x, mask); }
+
+// x, plus the x of the lane `distance` below if there is one.
+DEVICE u32 add_lane_below(u32 x, u32 distance) {
+  asm volatile(
+      "{ .reg .pred p; .reg .u32 y; shfl.sync.up.b32 y|p, %0, %1, 0, -1; @p add.u32 %0, %0, y; }"
+      : "+r"(x)
+      : "r"(distance));
+  return x;
+}
+
+// ---- Arithmetic ----
+
+DEVICE u32 popcount(u32 x) { return __popc(x); }
+DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
+DEVICE u32 add_halves(u32 a, u32 b) { return __vadd2(a, b); }
+DEVICE u32 min_halves(u32 a, u32 b) { return __vminu2(a, b); }
+DEVICE u32 max_halves(u32 a, u32 b) { return __vmaxu2(a, b); }
+
+// The position of the highest set bit; x is not 0.
+DEVICE u32 highest_bit(u32 x) {
+  asm("bfind.u32 %0, %0;" : "+r"(x));
+  return x;
+}
+
+DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
+DEVICE u32 as_bits(float x) { return __float_as_uint(x); }
+DEVICE float divide(float a, float b) { return __fdividef(a, b); }
+
+// The float in the low bits of a word.
+template <Dtype kType>
+DEVICE float widen(u32 word) {
+  float x = as_float(kType == Dtype::bfloat16 ? word << 16 : word);
+  if constexpr (kType == Dtype::float16) asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(u16(word)));
+  return x;
+}
+
+// Unlike fmaxf, it lets NaN through.
+DEVICE float maximum(float x, float y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+DEVICE float relu(float x) { return maximum(x, 0); }
+
+// !(x < y), with denormals kept.
+DEVICE bool not_below(float x, float y) {
+  u32 result;
+  asm("{ .reg .pred p; setp.geu.f32 p, %1, %2; selp.u32 %0, 1, 0, p; }"
+      : "=r"(result)
+      : "f"(x), "f"(y));
+  return result;
+}
+
+DEVICE float square_root(float x) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Each 16-bit half filled with its own sign bit.
+DEVICE u32 spread_half_signs(u32 x) {
+  asm("prmt.b32 %0, %0, 0, 0xbb99;" : "+r"(x));
+  return x;
+}
+
+// x * unit + 0 for each float of a word, where unit is 1 or -1. This turns -0 into +0 and any NaN
+// into the positive one with all bits set. It is PTX because CuPy's flags would flush denormals.
+template <Dtype kType>
+DEVICE u32 canonical(u32 x, u32 unit) {
+  if constexpr (kType == Dtype::bfloat16) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(unit), "r"(0));
+  } else if constexpr (kType == Dtype::float16) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(unit), "r"(0));
+  } else {
+    asm("fma.rn.f32 %0, %0, %1, %2;" : "+r"(x) : "r"(unit), "r"(0));
+  }
+  return x;
+}
+
+// ---- Shared memory ----
+
+DEVICE u32 shared_add(u32* counter, u32 amount) { return atomicAdd(counter, amount); }
+
+// Adds 1 to the counter at a byte offset from `base`: the sum of the bytes of `word`, each times
+// the signed byte of `weights` in the same place. One instruction extracts, scales and adds.
+DEVICE void count_at(u32* base, u32 word, u32 weights) {
+  u32 address;
+  asm("dp4a.u32.s32 %0, %1, %2, %3;"
+      : "=r"(address)
+      : "r"(word), "r"(weights), "r"(shared_address(base)));
+  asm volatile("red.shared.add.u32 [%0], 1;" ::"r"(address) : "memory");
+}
+
+// ---- Global memory. Nothing is read through the non-coherent path: with PDL, the
+// kernel before may still be writing when this one starts. ----
+
+template <class T>
+DEVICE T load(const T* address) {
+  return __ldca(address);
+}
+
+template <class T>
+DEVICE void store(T* address, T value) {
+  __stwb(address, value);
+}
+
+DEVICE void store(Vec* address, Vec v) {
+  __stwb(reinterpret_cast<uint4*>(address), {v.word[0], v.word[1], v.word[2], v.word[3]});
+}
+
+DEVICE u32 global_add(u32* counter, u32 amount) { return atomicAdd(counter, amount); }
+
+// A value that may be stale or mid-update: fit only for a guess.
+template <class T>
+DEVICE T peek(const T* address) {
+  return __ldcv(address);
+}
+
+DEVICE Vec load_vector(const Vec* address) {
+  Vec v;
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+               : "l"(address));
+  return v;
+}
+
+// For data read once: it passes L1 by.
+DEVICE Vec load_vector_once(const Vec* address) {
+  Vec v;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+               : "l"(address));
+  return v;
+}
+
+DEVICE void prefetch_vector(const Vec* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Starts a copy that is done once the same thread has called await_copies.
+DEVICE void copy_vector_async(Vec* shared, const Vec* global) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+               "l"(global)
+               : "memory");
+}
+DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+DEVICE void abort_for_nan(i64 row) {
+  printf(
+      "deepselect_cupy: NaN in row %lld of input. Pass abort_when_nan_found=False to mark such "
+      "rows, or nan_rank to rank NaN.\n",
+      row);
+  __trap();
+  __builtin_unreachable();
+}
+
+}  // namespace ptx

@@ -1,0 +1,44 @@
+"""What differs between NumPy, CuPy, torch, JAX and other DLPack producers.
+
+A library is looked up only once one of its arrays has been passed, so none is ever imported for
+the caller. A stream is a CUDA handle, and None on the host. An unusable array is a BufferError.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from .base import ANY, Allocator, Library
+from .cupy import CuPy
+from .jax import Jax
+from .numpy import NumPy
+from .part import Part, Parts
+from .torch import Torch
+
+__all__ = ["Allocator", "Library", "Part", "library_of"]
+
+_LIBRARIES: dict[str, Callable[[], Library]] = {
+    "numpy": functools.cache(NumPy),
+    "cupy": functools.cache(CuPy),
+    "torch": functools.cache(Torch),
+    "jax": (_jax := functools.cache(Jax)),
+    "jaxlib": _jax,
+}
+
+
+@functools.lru_cache(maxsize=256)
+def _library_of(kind: type) -> Library | None:
+    packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
+    if not hasattr(kind, "__dlpack__"):
+        return Parts() if kind is Part else None
+    return next((_LIBRARIES[name]() for name in packages if name in _LIBRARIES), ANY)
+
+
+def library_of(name: str, array: Any) -> Library:
+    library = _library_of(type(array))  # type: ignore[arg-type]
+    if library is None:
+        raise TypeError(
+            f"{name} is a {type(array).__name__}; it must be a CuPy, torch, JAX or NumPy array, "
+            "or have __dlpack__"
+        )
+    return library

@@ -1,0 +1,111 @@
+"""Any DLPack producer, and what the libraries with support of their own replace of it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ..._core import dlpack
+from ..._core.layout import HOST, Layout, Shape, View
+from .. import driver
+
+Allocator = Callable[[], tuple[int, Any]]  # makes an array on the current stream: address, array
+
+
+@functools.lru_cache(maxsize=4096)
+def numpy_layout(
+    shape: Shape, strides: Shape, dtype: np.dtype, device: int, writable: bool
+) -> Layout:
+    return Layout(shape, strides, str(dtype), dtype.itemsize, device, writable)
+
+
+class Library:
+    """Any DLPack producer. Its outputs are CuPy's arrays, or NumPy's on the host."""
+
+    # Whether it has a current stream, and reuses freed memory only in that stream's order.
+    has_streams = False
+    knows_graphs = False  # whether its allocator keeps a captured graph's memory for that graph
+
+    def device(self, array: Any) -> int:
+        return dlpack.device_of(array)
+
+    def current_stream(self, device: int) -> int:
+        return int(driver.require_cupy().cuda.get_current_stream(device).ptr)
+
+    def view(self, array: Any, stream: int | None) -> View:
+        return dlpack.view(array, stream)
+
+    def export(self, array: Any, stream: int | None) -> View:
+        """A view for use on a stream other than the current one."""
+        return dlpack.view(array, stream)
+
+    def has_int64(self) -> bool:
+        return True
+
+    def allocator(self, layout: Layout) -> Allocator:
+        shape, dtype, device = layout.shape, np.dtype(layout.dtype), layout.device
+
+        def on_host() -> tuple[int, Any]:
+            array = np.empty(shape, dtype)
+            return array.ctypes.data, array
+
+        if device == HOST:
+            return on_host
+        cupy = driver.require_cupy()
+        current_device = cupy.cuda.runtime.getDevice
+
+        def on_gpu() -> tuple[int, Any]:
+            if current_device() != device:
+                with cupy.cuda.Device(device):
+                    return on_gpu()
+            array = cupy.ndarray(shape, dtype)
+            return array.data.ptr, array
+
+        return on_gpu
+
+    def contiguous(self, view: View) -> tuple[int, Any]:
+        """A contiguous copy of a GPU array, made on the current stream."""
+        cupy, (address, layout, owner) = driver.require_cupy(), view
+        with cupy.cuda.Device(layout.device):
+            memory = cupy.cuda.UnownedMemory(address, 0, owner, layout.device)
+            pointer = cupy.cuda.MemoryPointer(memory, 0)
+            bits = cupy.ndarray(
+                layout.shape, f"u{layout.item_size}", pointer, layout.strides
+            ).copy()
+        return bits.data.ptr, bits
+
+    def swapped(self, result: Any, axis: int) -> Any:
+        """A contiguous copy of a result, with `axis` and the last exchanged."""
+        bits = result.view(f"u{result.itemsize}").swapaxes(axis, -1)
+        with contextlib.nullcontext() if isinstance(bits, np.ndarray) else bits.device:
+            return bits.copy().view(result.dtype)
+
+    @contextlib.contextmanager
+    def scratch(self, size: int, device: int, stream: int | None) -> Iterator[int]:
+        """The address of memory for the work that the block enqueues on the current stream."""
+        if stream is not None and not self.knows_graphs and driver.gpu(device).is_capturing(stream):
+            with driver.gpu(device).graph_memory(max(size, 1), stream) as address:
+                yield address
+        else:
+            address, _memory = _scratch_allocator(self, size, device)()
+            yield address
+
+    def result(self, made: Any, like: Any) -> Any:
+        """What the caller gets for an array from `allocator`."""
+        return made
+
+    @contextlib.contextmanager
+    def on_stream(self, device: int, stream: int) -> Iterator[None]:
+        cuda = driver.require_cupy().cuda
+        with cuda.Device(device), cuda.Stream.from_external(driver.StreamHandle(stream)):
+            yield
+
+
+@functools.lru_cache(maxsize=256)
+def _scratch_allocator(library: Library, size: int, device: int) -> Allocator:
+    return library.allocator(Layout.contiguous((size,), "uint8", device))
+
+
+ANY = Library()

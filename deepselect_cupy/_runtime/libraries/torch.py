@@ -1,0 +1,79 @@
+"""torch's tensors."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from ..._core import dlpack
+from ..._core.layout import HOST, Layout, Shape, View, contiguous_strides
+from .base import ANY, Allocator, Library
+
+
+@functools.lru_cache(maxsize=4096)
+def _torch_layout(shape: Shape, strides: Shape, dtype: Any, device: int) -> Layout:
+    size, name = dtype.itemsize, str(dtype).removeprefix("torch.")
+    return Layout(tuple(shape), tuple(s * size for s in strides), name, size, device)
+
+
+class Torch(Library):
+    """Reads the fields that DLPack would export: that is faster, and allows `requires_grad`."""
+
+    has_streams = knows_graphs = True
+
+    def __init__(self) -> None:
+        self._torch = sys.modules["torch"]
+
+    def device(self, array: Any) -> int:
+        if array.is_cuda or array.is_cpu:
+            return int(array.get_device())
+        raise BufferError(f"it is on {array.device}, not the host or an NVIDIA GPU")
+
+    def current_stream(self, device: int) -> int:
+        # What torch.cuda.current_stream wraps, without building a Stream.
+        return int(self._torch._C._cuda_getCurrentRawStream(device))
+
+    def view(self, array: Any, stream: int | None) -> View:
+        if array.is_neg():
+            raise BufferError("its negation is pending; pass its resolve_neg()")
+        layout = _torch_layout(array.shape, array.stride(), array.dtype, array.get_device())
+        return array.data_ptr(), layout, array
+
+    def export(self, array: Any, stream: int | None) -> View:
+        return dlpack.view(array.detach(), stream)
+
+    def allocator(self, layout: Layout) -> Allocator:
+        empty, shape, dtype = (
+            self._torch.empty_strided,
+            layout.shape,
+            getattr(self._torch, layout.dtype),
+        )
+        strides = contiguous_strides(shape, 1)
+        device = self._torch.device("cpu" if layout.device == HOST else f"cuda:{layout.device}")
+
+        def allocate() -> tuple[int, Any]:
+            array = empty(shape, strides, dtype=dtype, device=device)
+            return array.data_ptr(), array
+
+        return allocate
+
+    def contiguous(self, view: View) -> tuple[int, Any]:
+        _, layout, tensor = view
+        if not isinstance(tensor, self._torch.Tensor):  # another library's, beside a first tensor
+            with ANY.on_stream(layout.device, self.current_stream(layout.device)):
+                return ANY.contiguous(view)
+        strides = [stride // layout.item_size for stride in layout.strides]
+        copy = tensor.detach().as_strided(layout.shape, strides).contiguous()
+        return copy.data_ptr(), copy
+
+    def swapped(self, result: Any, axis: int) -> Any:
+        return result.swapaxes(axis, -1).contiguous()
+
+    @contextlib.contextmanager
+    def on_stream(self, device: int, stream: int) -> Iterator[None]:
+        cuda = self._torch.cuda
+        with cuda.stream(
+            cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device)
+        ):
+            yield
