@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from deepselect_cupy._topk.plan import MAX_SAMPLES, VECTOR_BYTES, Plan
+from deepselect_cupy._runtime.launch import VECTOR_BYTES
+from deepselect_cupy._topk.plan import MAX_SAMPLES, Plan
 
 _RUN = 4
 

@@ -1,4 +1,4 @@
-"""Times every plausible tuning of some shapes, to set the tables in deepselect_cupy/_planner.py.
+"""Times every plausible tuning of some shapes, to set the tables in _topk/tuning.py.
 
 python -m benchmarks.sweep --dtype bfloat16 --batch 6 64 --length 16384 131072 -k 512
 """
@@ -14,11 +14,11 @@ import cupy
 
 import deepselect_cupy as ds
 from deepselect_cupy._bench import scores, timing
-from deepselect_cupy._runtime import driver as _cuda
-from deepselect_cupy._topk import gpu as _gpu
+from deepselect_cupy._runtime import call, driver
+from deepselect_cupy._runtime.launch import Limits
 from deepselect_cupy._topk import plan as _plan
 from deepselect_cupy._topk import tuning as _planner
-from deepselect_cupy._topk.plan import Limits, Plan, Problem, Tuning
+from deepselect_cupy._topk.plan import Plan, Problem, Tuning
 
 
 def _plans(problem: Problem, limits: Limits) -> Iterator[tuple[Tuning, Plan]]:
@@ -37,19 +37,17 @@ def _plans(problem: Problem, limits: Limits) -> Iterator[tuple[Tuning, Plan]]:
 
 def _sweep(problem: Problem) -> list[tuple[float, Tuning]]:
     rows = scores.make("normal", problem.rows, problem.columns, problem.dtype)
-    inputs = timing.rotation(cupy.asarray(rows)[cupy.arange(problem.rows) % len(rows)])
-    want = ds.topk(
-        inputs[0], problem.k, problem.by_rank, indices_type="int32", return_value=False
-    ).indices
+    x = scores.repeated(cupy, rows, problem.rows)
+    want = ds.topk(x, problem.k, problem.by_rank, indices_type="int32", return_value=False).indices
     times = []
-    for tuning, plan in _plans(problem, _cuda.current_gpu().limits):
+    for tuning, plan in _plans(problem, driver.current_gpu().limits):
         got = cupy.zeros_like(want)
         select = functools.partial(
-            ds.topk, topk=problem.k, sorted=problem.by_rank, output_idx=got, return_value=False
+            ds.topk, x, problem.k, sorted=problem.by_rank, output_idx=got, return_value=False
         )
-        _gpu._launches.cache_clear()
+        call.programs.clear()
         with mock.patch.object(_planner, "plan", return_value=plan):
-            span = timing.graph_microseconds([functools.partial(select, x) for x in inputs], 3)
+            span = timing.step_microseconds([select] * timing.steps_for(x.nbytes), timing.writer(x))
         if not (got == want).all():
             raise AssertionError(f"{tuning} selects differently on {problem}")
         times.append((span, tuning))
@@ -66,7 +64,7 @@ def main() -> None:
     parser.add_argument("--sorted", action="store_true")
     arguments = parser.parse_args()
     print(
-        "batch length k: the planner's choice | the fastest, as us family threads vectors cluster"
+        "batch length k: the planner's choice | the fastest, as us method threads vectors cluster"
     )
     for shape in itertools.product(arguments.batch, arguments.length, arguments.k):
         times = _sweep(Problem(arguments.dtype, *shape, arguments.sorted))

@@ -1,12 +1,15 @@
 """Exact top-k on NVIDIA GPUs for CuPy, torch and JAX arrays, and on the host for NumPy's."""
 
-from . import array_api, distributed
+from . import _catalog, array_api, distributed
+from ._runtime import driver as _driver
 from ._sample.api import sample
 from ._score.indexer import indexer_scores, indexer_topk, paged_indexer_topk
 from ._score.knn import knn
 from ._topk import TopK
 from ._topk.api import get_stride_requirement, topk
 from ._topk.merge import merge_topk
+
+_driver.load(_catalog.KERNELS)
 
 __version__ = "0.2.0"
 __all__ = [

@@ -31,6 +31,4 @@ def top_k(
         sorted: Return them best first.
     """
     largest = choice("mode", mode, ("largest", "smallest")) == "largest"
-    return _any_axis.select(
-        a, k, axis, ("a", "axis"), largest=largest, sorted=sorted, nan_rank="last"
-    )
+    return _any_axis.select({"a": a}, k, axis, "axis", largest, sorted, "last")

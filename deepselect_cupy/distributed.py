@@ -1,25 +1,30 @@
 """`topk` of rows that are split over the ranks of a process group."""
 
 import contextlib
+import functools
 import importlib
 import math
-from typing import Any
+from typing import Any, Unpack
 
 from ._core.checks import integer
-from ._core.layout import HOST, Layout, View
-from ._runtime import driver as _cuda
-from ._runtime import views as _views
+from ._core.layout import HOST, Layout, contiguous_strides
+from ._core.sizes import INT32_MAX, round_up
+from ._runtime import driver
+from ._runtime.call import first, run
+from ._runtime.launch import VECTOR_BYTES
 from ._runtime.libraries import Library, Part, library_of
+from ._runtime.trace import Call
 from ._topk import TopK
-from ._topk import options as _options
-from ._topk.api import run
-from ._topk.checks import INT32_MAX, NAMES, Role, checked
-from ._topk.plan import VECTOR_BYTES, round_up
+from ._topk.checks import Role, checked
+from ._topk.merge import merge
+from ._topk.options import SCALARS, Options, split
 from ._topk.request import Request
+from ._topk.select import select_given
 
 __all__ = ["topk"]
 _ABSENT = -1  # the index of a slot that a short shard leaves over
-_MERGING = Role("shard", absent_id=_ABSENT)
+_ROLE = Role("shard")
+_MERGE = functools.partial(merge, absent_id=_ABSENT)
 
 
 class _Group:
@@ -30,7 +35,7 @@ class _Group:
         if hasattr(group, "_n_devices"):  # CuPy has no public name for its size
             if device == HOST:
                 raise ValueError("shard is on the host; with a CuPy group it must be on a GPU")
-            self._library, self.size = _cuda.require_cupy(), group._n_devices
+            self._library, self.size = driver.require_cupy(), group._n_devices
             return
         if group is None or type(group).__module__.startswith("torch."):
             self._library = importlib.import_module("torch")
@@ -60,24 +65,18 @@ class _Group:
                 self._library.distributed.all_gather_into_tensor(everyone, own, self._group)
 
 
-def _checked(
-    library: Library, stream: int | None, shard: View, options: _options.Options
-) -> Request:
+def _check(call: Call, topk: Any, **options: Any) -> Request:
     """Checks the options before anything is sent, as those of a `topk` of the shard."""
-    views = [shard] + [
-        (0, None, None)
-        if array is None
-        else _views.other(name, array, library, shard[1].device, stream)[0]
-        for name, array in zip(NAMES[1:], options.arrays, strict=True)
-    ]
-    addresses, layouts, _ = zip(*views, strict=True)
-    call = checked(library, layouts, options.scalars)
-    call.aliasing.check(addresses)
-    return call.request
+    return checked(call, _ROLE, call.arrays, topk, options)
+
+
+def _own_top(call: Call, topk: int, base: int, **order: Any) -> TopK:
+    request = checked(call, _ROLE, call.arrays, topk, SCALARS | order)
+    return select_given(call, request._replace(base=base, index_fill=_ABSENT), input="shard")
 
 
 def _bytes(library: Library, device: int, *shape: int) -> tuple[int, Any]:
-    return library.allocator(Layout.contiguous(shape, "uint8", device))()
+    return library.allocator("uint8", device)(shape, contiguous_strides(shape, 1))
 
 
 def topk(
@@ -88,7 +87,7 @@ def topk(
     group: Any = None,
     begin: Any = None,
     end: Any = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> TopK:
     """`topk` of whole rows, of which each rank holds some columns. Every rank gets the same result.
 
@@ -103,15 +102,16 @@ def topk(
         begin, end: One integer a row: use only the shard's own columns `[begin, end)`.
         options: Those of `topk`, other than `hint`. Indices are columns of the whole rows.
     """
-    merging = _options.gather(_MERGING, topk, options)
-    library, stream, source, scope = _views.first("shard", shard, merging.stream)
-    device, dtype, leading = source[1].device, source[1].dtype, source[1].shape[:-1]
-    role = Role("shard", base=integer("first_column", first_column, 0, 2**63 - 1 - INT32_MAX))
-    request = _checked(library, stream, source, merging)
+    arrays, scalars, given_stream = split(options, Options)
+    scalars["topk"] = topk
+    library, _, stream, scope, (_, layout, _) = first("shard", shard, given_stream)
+    device, dtype, leading = layout.device, layout.dtype, layout.shape[:-1]
+    base = integer("first_column", first_column, 0, 2**63 - 1 - INT32_MAX)
+    request = run(_check, {"shard": shard} | arrays, scalars, stream)
     ranks, rows, k = _Group(group, device), math.prod(leading), request.k
 
     # One message holds all of a rank's indices, then all of its values.
-    planes = {"int64": (0, 8 * k), dtype: (8 * k * rows, source[1].item_size * k)}
+    planes = {"int64": (0, 8 * k), dtype: (8 * k * rows, layout.item_size * k)}
     size = round_up(max(1, sum(rows * width for _, width in planes.values())), VECTOR_BYTES)
     with scope or contextlib.nullcontext():
         address, own = _bytes(library, device, size)
@@ -120,13 +120,10 @@ def topk(
             for kind, (at, _) in planes.items()
         )
         # NaN is left for the merge to report, so that no rank fails alone while others wait.
-        order = {
-            "largest": request.largest,
-            "nan_rank": "last" if request.on_nan == "last" else "first",
-        }
+        nan_rank = "last" if request.on_nan == "last" else "first"
+        order = {"topk": k, "base": base, "largest": request.largest, "nan_rank": nan_rank}
         places = {"begin": begin, "end": end, "output_idx": indices, "output_val": values}
-        local = _options.gather(role, k, order, (), idx_oob_fill_value=_ABSENT, **places)
-        run(library, stream, shard, source, local.arrays, local.scalars)
+        run(_own_top, {"shard": shard} | places, order, stream)
 
         everyone = _bytes(library, device, ranks.size * size)[1]
         ranks.all_gather(own, everyone, stream)
@@ -138,5 +135,6 @@ def topk(
             joined.append(
                 Part(address, Layout.contiguous((*leading, ranks.size * k), kind, device), plane)
             )
-        merging = _options.gather(_MERGING, k, options, indices=joined[0])
-        return run(library, stream, shard, joined[1], merging.arrays, merging.scalars)
+        candidates = {"shard": shard, "indices": joined[0], "values": joined[1]}
+        result: TopK = run(_MERGE, candidates | arrays, scalars, stream)
+        return result

@@ -19,17 +19,9 @@ _NAMES = ("operand", "axis")
 def _callback(context: Any, outputs: Any, operand: Any) -> None:
     # XLA orders the callback on its stream, so the buffers need no stream of their own.
     source, values, indices = (Part(*_dlpack.view(a, None)) for a in (operand, *outputs))
-    _any_axis.select(
-        source,
-        values.layout.shape[-1],
-        -1,
-        _NAMES,
-        sorted=True,
-        nan_rank="first",
-        output_val=values,
-        output_idx=indices,
-        stream=None if source.layout.device == HOST else context.stream,
-    )
+    arrays = {"operand": source, "output_val": values, "output_idx": indices}
+    stream = None if source.layout.device == HOST else context.stream
+    _any_axis.select(arrays, values.layout.shape[-1], -1, "axis", True, True, "first", stream)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch.autograd.forward_ad import unpack_dual
+from torch.autograd import forward_ad
 
 from ._core.checks import axis_with, flag
 from ._topk import any_axis as _any_axis
@@ -13,8 +13,8 @@ _NAMES = ("input", "dim")
 
 
 def _select(input: Any, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Any, Any]:
-    options = {"largest": largest, "sorted": sorted, "nan_rank": "first" if largest else "last"}
-    values, indices = _any_axis.select(input, k, dim, _NAMES, **options)
+    nan_rank = "first" if largest else "last"
+    values, indices = _any_axis.select({"input": input}, k, dim, "dim", largest, sorted, nan_rank)
     return values, indices
 
 
@@ -51,19 +51,40 @@ _operator.register_autograd(_backward, setup_context=_save)
 _operator.register_vmap(_batched)
 
 
+def _is_unobserved(input: Any) -> bool:
+    """Whether nothing in torch would act on the operator, whose dispatch outlasts the call."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(input) is torch.Tensor
+        and (input.is_cuda or input.is_cpu)
+        and not (input.requires_grad and torch.is_grad_enabled())
+        and not input.is_neg()
+        and forward_ad._current_level < 0
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._len_torch_function_stack()
+        and not torch._C._is_tracing()
+    )
+
+
 def topk(input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     """`torch.topk`, with equal values ranked by lowest index. NaN is the largest value.
 
     Returns:
         A `torch.return_types.topk` of `values` and int64 `indices`.
     """
+    if _is_unobserved(input) and input.dim():
+        return torch.return_types.topk(_select(input, k, dim, flag("largest", largest), sorted))
     if not isinstance(input, torch.Tensor):
         raise TypeError(f"input is a {type(input).__name__}; it must be a torch tensor")
     source = input if input.dim() else input[None]
     if not torch.compiler.is_compiling():  # there, sizes may be symbols, and `_fake` checks them
         axis_with(k, dim, tuple(source.shape), _NAMES)
         largest, sorted = flag("largest", largest), flag("sorted", sorted)
-    if torch._C._are_functorch_transforms_active() or unpack_dual(source).tangent is not None:
+    if (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad.unpack_dual(source).tangent is not None
+    ):
         # A custom operator has no derivative for torch.func or in forward mode, but gather has.
         indices = _operator(source.detach(), k, dim, largest, sorted)[1]
         values = source.gather(dim, indices)

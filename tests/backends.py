@@ -8,16 +8,13 @@ import numpy as np
 import reference
 
 import deepselect_cupy as ds
-from deepselect_cupy._runtime import driver as _cuda
+from deepselect_cupy._runtime import call as _call
 from deepselect_cupy._runtime import libraries as _libraries
-from deepselect_cupy._runtime import views as _views
-from deepselect_cupy._sample import api as _sample
-from deepselect_cupy._score import api as _scored
+from deepselect_cupy._runtime.launch import H100, Limits
 from deepselect_cupy._score import fusion as _fusion
-from deepselect_cupy._topk import gpu as _gpu
 from deepselect_cupy._topk import plan as _plan
 from deepselect_cupy._topk import tuning as _planner
-from deepselect_cupy._topk.plan import H100, Limits, Tuning
+from deepselect_cupy._topk.plan import Tuning
 
 GPUS = {
     "sm_80": Limits(80, 108, 166912, 1),
@@ -67,11 +64,7 @@ PATH_COLUMNS = 20_000
 @contextlib.contextmanager
 def replaced(module, **values):
     """Changes what plans depend on, and forgets those made with the other values."""
-    caches = _gpu._launches, _gpu._general_program, _sample._program, _scored._top_job
-    with mock.patch.multiple(module, **values), contextlib.ExitStack() as stack:
-        for cache in caches:
-            cache.cache_clear()
-            stack.callback(cache.cache_clear)
+    with mock.patch.multiple(module, **values), mock.patch.dict(_call.programs, clear=True):
         yield
 
 
@@ -85,7 +78,9 @@ FUSIONS = {
 
 
 def fused(how):
-    return replaced(_fusion, choose=lambda queries, keys, k, *_: FUSIONS[how](k) if keys else None)
+    return replaced(
+        _fusion, choose=lambda queries, keys, k, *_: FUSIONS[how](int(k)) if keys else None
+    )
 
 
 def memory_of(x):
@@ -108,7 +103,8 @@ class Host:
     def planned(self, how):
         """Plans by the name of one of PATHS or GPUS."""
 
-        def plan(problem, _):
+        def plan(_, *fields):
+            problem = _plan.Problem(*fields)
             return _plan.build(
                 problem, PATHS[how](problem) if how in PATHS else _planner.tune(problem, GPUS[how])
             )
@@ -146,16 +142,16 @@ class Emulator(Host):
 
     def call(self, function, *arguments, **options):
         """The GPU's path, where a kernel may touch only these arrays and what the call makes."""
-        allowed = self.device.allowed = []
-        first, empty = _views.first, np.empty
+        self.device.allowed = []
+        first, empty = _call.first, np.empty
 
-        def allow(array, writable):
-            allowed.extend(emulator.regions(array, writable))
+        def allow(array, writable):  # programs outlive this call, and may keep the function
+            self.device.allowed.extend(emulator.regions(array, writable))
             return array
 
         def on_a_stream(*given):
-            library, _, view, _ = first(*given)
-            return library, 0, view, None
+            library, *_, view = first(*given)
+            return library, self.device, 0, None, view
 
         def poisoned(*shape_and_dtype):
             array = empty(*shape_and_dtype)
@@ -170,8 +166,7 @@ class Emulator(Host):
             if isinstance(value, np.ndarray):
                 allow(value, name in ("output_idx", "output_val"))
         with (
-            mock.patch.object(_views, "first", on_a_stream),
-            mock.patch.object(_cuda, "gpu", lambda _: self.device),
+            mock.patch.object(_call, "first", on_a_stream),
             mock.patch.object(_libraries.Library, "contiguous", contiguous),
             mock.patch.object(np, "empty", poisoned),
         ):

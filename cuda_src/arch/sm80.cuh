@@ -3,10 +3,10 @@
 
 #define DEVICE __device__ __forceinline__
 #define COLD __device__ __noinline__  // rarely run, and kept out of its caller's registers
-#define BOUNDED_KERNEL(name, threads, blocks)                   \
+#define BOUNDED_KERNEL(name, Params, threads, blocks)           \
   extern "C" __global__ void __launch_bounds__(threads, blocks) \
       name(const __grid_constant__ Params p)
-#define KERNEL(name) BOUNDED_KERNEL(name, 1024, 1)
+#define KERNEL(name, Params) BOUNDED_KERNEL(name, Params, 1024, 1)
 
 #include "common/types.cuh"
 

@@ -11,21 +11,30 @@ DEVICE i64 load_integer(const u8* address, bool wide) {
               : read(reinterpret_cast<const i32*>(address));
 }
 
-// Packed by `strided` in deepselect_cupy/_program.py.
+// The first kAxes axes of an array.
+template <u32 kAxes>
 struct Strided {
-  u8* data;  // null if absent
-  i64 item_size;
-  i64 stride[4];  // bytes
+  u8* address;  // null if absent
+  i64 strides[kAxes];
+  u32 item_size;  // in bytes, as are the strides
 
-  template <class T>
-  DEVICE T* at(i64 a, i64 b = 0, i64 c = 0, i64 d = 0) const {
-    return reinterpret_cast<T*>(data + a * stride[0] + b * stride[1] + c * stride[2] +
-                                d * stride[3]);
+  DEVICE explicit operator bool() const { return item_size != 0; }
+  DEVICE bool is_wide() const { return item_size == 8; }
+
+  // Indices that are left out are 0.
+  template <class T, class... Index>
+  DEVICE T* at(Index... index) const {
+    static_assert(sizeof...(Index) <= kAxes);
+    u8* place = address;
+    u32 axis = 0;
+    ((place += i64(index) * strides[axis++]), ...);
+    return reinterpret_cast<T*>(place);
   }
 
-  template <bool kPeek = false>
-  DEVICE i64 integer(i64 a, i64 b, i64 absent) const {
-    return data ? load_integer<kPeek>(at<u8>(a, b), item_size == 8) : absent;
+  // An element of an int32 or int64 array, or `absent` without the array.
+  template <bool kPeek = false, class... Index>
+  DEVICE i64 integer(i64 absent, Index... index) const {
+    return *this ? load_integer<kPeek>(at<u8>(index...), is_wide()) : absent;
   }
 };
 

@@ -25,13 +25,7 @@ struct Header {
   alignas(16) u32 bins[kBins];  // all zero between uses
   Vec edges[2];                 // drafts of the window's first and last vector
   Cut cut;
-  union {
-    Vec probe[32];      // the best key of each vector that a Probe read
-    struct {            // later, for a draw
-      u64 spot[2];      // see sample/mass.cuh
-      Vec question[2];  // see sample/whole_row.cuh
-    } draw;
-  };
+  Vec spare[32];        // for a Probe, and once the winners are known for the epilogue
   u32 per_warp[2][32];  // used in turn, so that one barrier is enough for each use
   struct {
     u32 total, earlier, own;

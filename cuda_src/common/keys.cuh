@@ -4,7 +4,10 @@
 // which stands for whatever lies outside a window. A 32-bit word holds one key or two.
 #pragma once
 
-#include "topk/params.cuh"
+#include "arch/sm90.cuh"
+
+constexpr Dtype kDtype = Dtype::DTYPE;
+constexpr bool kNanLast = NAN_LAST;  // NaN ranks behind every number, not ahead
 
 using Bits = Unsigned<kDtype == Dtype::float32 ? 4 : 2>;
 

@@ -1,24 +1,46 @@
 // A row's sampling settings, and its probabilities as integer weights.
 //
-// Integers add up the same in any order, and deepselect_cupy/_host_sample.py takes the same steps,
+// Integers add up the same in any order, and deepselect_cupy/_sample/host.py takes the same steps,
 // so a draw gives the same token on every path and on the host.
 #pragma once
 
 #include "common/block.cuh"
+#include "topk/params.cuh"
+
+// One for each row, or else the scalar.
+struct Setting {
+  Strided<1> array;
+  double scalar;
+};
+
+// Each row's token goes to `indices`, as int32.
+struct DrawParams : Params {
+  Setting top_k, top_p, min_p, temperature, uniform;
+  u64 seed;
+  u32 seeded;  // the seed takes the place of `uniform`
+};
+
+// What a draw keeps in Header::spare.
+struct DrawHeader {
+  u64 spot[2];      // see RunningSum
+  Vec question[2];  // see whole_row.cuh
+};
+
+DEVICE DrawHeader& draw_header() { return *reinterpret_cast<DrawHeader*>(header().spare); }
 
 constexpr u32 kFractionBits = 26;  // of an exponent
 
 DEVICE float real_setting(const Setting& setting, u32 row) {
-  const Strided& array = setting.array;
-  if (!array.data) return setting.scalar;
-  return array.item_size == 8 ? ptx::load(array.at<double>(row)) : ptx::load(array.at<float>(row));
+  const Strided<1>& array = setting.array;
+  if (!array) return setting.scalar;
+  return array.is_wide() ? ptx::load(array.at<double>(row)) : ptx::load(array.at<float>(row));
 }
 
 // From 1 to the row's length.
-DEVICE u32 top_k_of(const Params& p, u32 row) {
-  const Setting& top_k = p.sampling.top_k;
-  const i64 k = top_k.array.integer(row, 0, top_k.scalar);
-  if (!(real_setting(p.sampling.temperature, row) > 0)) return 1;
+DEVICE u32 top_k_of(const DrawParams& p, u32 row) {
+  const Setting& top_k = p.top_k;
+  const i64 k = top_k.array.integer(top_k.scalar, row);
+  if (!(real_setting(p.temperature, row) > 0)) return 1;
   return k > 0 && k < p.columns ? k : p.columns;
 }
 
@@ -33,8 +55,8 @@ DEVICE float seeded_uniform(u64 seed, u64 row) {
 // Weighs tokens against the row's best.
 class Scale {
  public:
-  DEVICE Scale(const Params& p, u32 row, u32 best_key) : best_(Codec::value(best_key)) {
-    const float temperature = real_setting(p.sampling.temperature, row);
+  DEVICE Scale(const DrawParams& p, u32 row, u32 best_key) : best_(Codec::value(best_key)) {
+    const float temperature = real_setting(p.temperature, row);
     factor_ = 1.4426950408889634 * (1 << kFractionBits) / greater(0x1p-60f, temperature);
     shift_ = lesser(8u, 31 - ptx::highest_bit(p.columns));  // so that a row's sum fits
   }
@@ -67,12 +89,12 @@ DEVICE u64 rounded_up(double x) { return u64(x) + (double(u64(x)) < x); }
 // A row's cut-offs and its random number, as masses. Values out of range count as the nearest.
 class Rule {
  public:
-  DEVICE Rule(const Params& p, u32 row)
-      : top_p_(real_setting(p.sampling.top_p, row)),
-        min_p_(real_setting(p.sampling.min_p, row)),
-        uniform_(real_setting(p.sampling.uniform, row)) {
-    if (p.sampling.uniform.scalar < 0) {
-      uniform_ = seeded_uniform(p.sampling.seed, p.first_row + row * p.row_step);
+  DEVICE Rule(const DrawParams& p, u32 row)
+      : top_p_(real_setting(p.top_p, row)),
+        min_p_(real_setting(p.min_p, row)),
+        uniform_(real_setting(p.uniform, row)) {
+    if (p.seeded) {
+      uniform_ = seeded_uniform(p.seed, p.first_row + row * p.row_step);
     }
   }
 
@@ -120,10 +142,10 @@ class RunningSum {
       for (u64 weight; spot.before + (weight = weight_(spot.index)) <= place; ++spot.index) {
         spot.before += weight;
       }
-      header().draw.spot[0] = spot.index, header().draw.spot[1] = spot.before;
+      draw_header().spot[0] = spot.index, draw_header().spot[1] = spot.before;
     }
     ptx::sync_block();
-    const Spot spot = {u32(header().draw.spot[0]), header().draw.spot[1]};
+    const Spot spot = {u32(draw_header().spot[0]), draw_header().spot[1]};
     ptx::sync_block();
     return spot;
   }

@@ -22,21 +22,21 @@ struct alignas(16) Question {
 };
 
 // A block's columns.
-DEVICE Window share_of(const Params& p, u32 rank) {
-  const i64 each = divide_up(p.columns, p.cluster);
+DEVICE Window share_of(const DrawParams& p, u32 rank) {
+  const i64 each = divide_up(p.columns, p.plan.cluster);
   return Window::clamped(rank * each, (rank + 1) * each, p.columns);
 }
 
-DEVICE u32 key_at(const Params& p, u32 column) {
-  return Codec(true).keys(ptx::load(p.row<Bits>(kInput, Cluster::row()) + column)) & kAbsent;
+DEVICE u32 key_at(const DrawParams& p, u32 column) {
+  return Codec(true).keys(ptx::load(p.input.at<Bits>(Cluster::row()) + column)) & kAbsent;
 }
 
 // Calls f(key) for this thread's part of its block's share, in no order.
 template <class F>
-DEVICE void each_key(const Params& p, F f) {
+DEVICE void each_key(const DrawParams& p, F f) {
   constexpr u32 kAtOnce = 4;  // vectors in flight
   const Window share = share_of(p, Cluster::rank());
-  const Bits* data = p.row<Bits>(kInput, Cluster::row()) + share.from;
+  const Bits* data = p.input.at<Bits>(Cluster::row()) + share.from;
   const u32 lead =
       lesser(u32(-reinterpret_cast<u64>(data) % sizeof(Vec) / sizeof(Bits)), share.length());
   const u32 vectors = (share.length() - lead) / kPerVector, thread = ptx::thread();
@@ -63,13 +63,15 @@ DEVICE void each_key(const Params& p, F f) {
   }
 }
 
-// It takes the place of the sort's counters. deepselect_cupy/_plan.py knows its size.
+// It takes the place of the sort's counters. deepselect_cupy/_sample/plan.py knows its size.
 struct MassMemory {
   static constexpr u32 kCopies = 16;  // of each bin, against conflicts
 
   u32 low[kBins][kCopies], high[kBins][kCopies];
 
-  static DEVICE MassMemory& of(const Params& p) { return *shared_at<MassMemory>(p.counters_at); }
+  static DEVICE MassMemory& of(const DrawParams& p) {
+    return *shared_at<MassMemory>(p.plan.counters_at);
+  }
 
   // In the first block.
   DEVICE u64& answer(u32 rank, u32 bin) {
@@ -95,8 +97,8 @@ struct MassMemory {
 DEVICE u64* mass_mbarrier() { return &header().mbarriers[kWinnerMbarrier]; }
 
 // Answers the question in the header.
-COLD void answer(const Params& p) {
-  const Question question = *reinterpret_cast<Question*>(header().draw.question);
+COLD void answer(const DrawParams& p) {
+  const Question question = *reinterpret_cast<Question*>(draw_header().question);
   const Scale scale(p, Cluster::row(), question.best_key);
   MassMemory& memory = MassMemory::of(p);
   for (u32 i = ptx::thread(); i < sizeof memory / sizeof(Vec); i += ptx::threads()) {
@@ -128,12 +130,12 @@ COLD void answer(const Params& p) {
 }
 
 // What the other blocks do meanwhile.
-DEVICE void answer_questions(const Params& p) {
+DEVICE void answer_questions(const DrawParams& p) {
 #pragma unroll 1
   for (u32 asked = 0;; ++asked) {
     if (ptx::thread() == 0) ptx::mbarrier_expect(mass_mbarrier(), sizeof(Question));
     ptx::mbarrier_wait(mass_mbarrier(), asked);
-    if (reinterpret_cast<Question*>(header().draw.question)->kind == Question::none) return;
+    if (reinterpret_cast<Question*>(draw_header().question)->kind == Question::none) return;
     answer(p);
     ptx::sync_block();
   }
@@ -142,7 +144,7 @@ DEVICE void answer_questions(const Params& p) {
 // The first block's side. The whole block takes part in every call, and the last is `dismiss`.
 class WholeRow {
  public:
-  DEVICE WholeRow(const Params& p, u32 best_key, Block& block)
+  DEVICE WholeRow(const DrawParams& p, u32 best_key, Block& block)
       : p_(p), best_key_(best_key), block_(block) {}
 
   // The mass of the tokens better than `key`, and that of those weighing at least `least`.
@@ -171,7 +173,7 @@ class WholeRow {
     const auto of_block = [&](u32 rank) {
       return MassMemory::of(p_).answer(rank, spot.index % kBins);
     };
-    const Spot owner = running_sum(p_.cluster, block_, of_block).find(place - spot.before);
+    const Spot owner = running_sum(p_.plan.cluster, block_, of_block).find(place - spot.before);
     const u32 earlier = (place - spot.before - owner.before) / scale(spot.index);
     return column_with(spot.index, earlier, share_of(p_, owner.index));
   }
@@ -181,12 +183,12 @@ class WholeRow {
  private:
   DEVICE void post(const Question& question) const {
     ptx::sync_block();  // the answers before have been read
-    if (ptx::thread() == 0) *reinterpret_cast<Question*>(header().draw.question) = question;
+    if (ptx::thread() == 0) *reinterpret_cast<Question*>(draw_header().question) = question;
     ptx::sync_block();
     if constexpr (kClustered) {
       const u32 to = ptx::thread() / 2;
-      Vec* half = header().draw.question + ptx::thread() % 2;
-      if (to > 0 && to < p_.cluster) ptx::store_remote(to, half, *half, mass_mbarrier());
+      Vec* half = draw_header().question + ptx::thread() % 2;
+      if (to > 0 && to < p_.plan.cluster) ptx::store_remote(to, half, *half, mass_mbarrier());
     }
   }
 
@@ -195,7 +197,7 @@ class WholeRow {
     answer(p_);
     if constexpr (kClustered) {
       if (ptx::thread() == 0)
-        ptx::mbarrier_expect(mass_mbarrier(), (p_.cluster - 1) * kBins * sizeof(u64));
+        ptx::mbarrier_expect(mass_mbarrier(), (p_.plan.cluster - 1) * kBins * sizeof(u64));
       ptx::mbarrier_wait(mass_mbarrier(), ++asked_);
     }
     ptx::sync_block();
@@ -203,7 +205,7 @@ class WholeRow {
 
   DEVICE u64 total(u32 bin) const {
     u64 sum = 0;
-    for (u32 rank = 0; rank < p_.cluster; ++rank) sum += MassMemory::of(p_).answer(rank, bin);
+    for (u32 rank = 0; rank < p_.plan.cluster; ++rank) sum += MassMemory::of(p_).answer(rank, bin);
     return sum;
   }
 
@@ -211,7 +213,7 @@ class WholeRow {
   // Each step narrows that to one warp's part of it.
   DEVICE u32 column_with(u32 key, u32 earlier, Window window) const {
     const u32 parts = greater(ptx::threads() / 32, 2u);
-    u32* counts = shared_at<u32>(p_.counters_at);
+    u32* counts = shared_at<u32>(p_.plan.counters_at);
 #pragma unroll 1
     while (window.length() > 1) {
       const auto part = [&, each = i64(divide_up(window.length(), parts))](u32 i) {
@@ -233,7 +235,7 @@ class WholeRow {
     return window.from;
   }
 
-  const Params& p_;
+  const DrawParams& p_;
   const u32 best_key_;
   Block& block_;
   u32 asked_ = 0;

@@ -16,7 +16,7 @@ struct alignas(16) Query {
   u32 end;
   float term;
 
-  DEVICE Query(const Params& p, u32 query)
+  DEVICE Query(const ScoreParams& p, u32 query)
       : threshold(p, query), end(window_of(p, 0, query).to), term(query_term(p, query)) {}
 };
 
@@ -45,7 +45,7 @@ DEVICE u32 query_of(u32 run, u32 lane) { return run % 2 * 8 + lane / 4; }
 // and looked into later, a lane to each.
 class CandidateBuffer {
  public:
-  DEVICE CandidateBuffer(const Params& p, WarpMemory& memory, u32 first_query)
+  DEVICE CandidateBuffer(const ScoreParams& p, WarpMemory& memory, u32 first_query)
       : p_(p), memory_(memory), first_query_(first_query) {}
 
   // Takes the runs whose bits are set in `hits`.
@@ -124,7 +124,7 @@ class CandidateBuffer {
     if (passed_) place_ = reserve(p_, first_query_ + run.number, ptx::popcount(passed_));
   }
 
-  const Params& p_;
+  const ScoreParams& p_;
   WarpMemory& memory_;
   const u32 first_query_;
   u32 count_ = 0;

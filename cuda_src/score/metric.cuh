@@ -8,8 +8,8 @@ constexpr Metric kMetric = Metric::METRIC;
 constexpr bool kHasTerms = kMetric != Metric::ip;
 constexpr u32 kFlip = kMetric == Metric::l2 ? 0x80000000 : 0;
 
-DEVICE float query_term(const Params& p, u32 query) {
-  return kHasTerms && query < p.queries ? ptx::load(p.weights.at<float>(0, query)) : 0;
+DEVICE float query_term(const ScoreParams& p, u32 query) {
+  return kHasTerms && query < p.queries ? ptx::load(p.query_terms.at<float>(0, query)) : 0;
 }
 
 DEVICE float closeness(float dot, float key_term) {

@@ -17,22 +17,21 @@ constexpr u32 kOperandBytes = kOperand == Dtype::float8_e4m3fn ? 1
                                                                : 2;
 constexpr bool kThresholded = THRESHOLDED;
 
-// Packed by deepselect_cupy/_gpu_scores.py, field for field.
-struct alignas(64) Params {
-  u8 key_map[128];    // a CUtensorMap of k's bytes, for the tensor-core kernels
-  u8 query_map[128];  // and one of q's
-  Strided q;          // [sequence, query, head, dimension]; a vector search has one head
-  Strided weights;    // [sequence, query, head]
-  Strided begin;      // [sequence, query]
-  Strided end;        // [sequence, query]
-  Strided table;      // [sequence, column / kPageKeys]
-  Strided k;          // [page, key, dimension]
-  Strided scale;      // [page, key]
-  Strided scores;     // [sequence, query, column], or behind a threshold [sequence, query, slot]
-  Strided counters;   // [sequence, query]; a dense kernel starts it
-  Strided listed;     // [sequence, query, slot]: the column of each listed score
-  Strided threshold;  // [sequence, query]: the sampled score that scores are compared with
-  Strided threshold_place;  // [sequence, query]: its column in the sample
+struct alignas(64) ScoreParams {
+  u8 key_map[128];        // a CUtensorMap of k's bytes, for the tensor-core kernels
+  u8 query_map[128];      // and one of q's
+  Strided<4> q;           // [sequence, query, head, dimension]; a vector search has one head
+  Strided<3> k;           // [page, key, dimension]
+  Strided<3> weights;     // [sequence, query, head]
+  Strided<2> scale;       // [page, key]
+  Strided<2> begin, end;  // [sequence, query]
+  Strided<2> table;       // [sequence, column / kPageKeys]
+  Strided<2> query_terms, key_terms;  // [1, query] and [1, key]: see norms.cu
+  Strided<2> scores;     // [sequence, query, column], or behind a threshold [sequence, query, slot]
+  Strided<2> counters;   // [sequence, query], Counters; a dense kernel starts them
+  Strided<2> listed;     // [sequence, query, slot]: the column of each listed score
+  Strided<2> threshold;  // [sequence, query]: the sampled score that others must reach
+  Strided<2> threshold_place;  // [sequence, query]: its column in the sample
   u32 sequences, queries, heads, dimensions, pages;
   u32 columns;      // as the windows count them
   u32 step;         // k and scale hold every step-th of those, and so do the scores
@@ -44,7 +43,6 @@ struct alignas(64) Params {
 
   DEVICE u32 keys() const { return divide_up(columns, step); }
 };
-static_assert(sizeof(Params) == PARAMS_BYTES);
 
 DEVICE float operand_at(const u8* address) {
   if constexpr (kOperand == Dtype::float32) {
@@ -61,15 +59,15 @@ DEVICE float operand_at(const u8* address) {
 }
 
 template <bool kPeek = false>
-DEVICE Window full_window(const Params& p, u32 sequence, u32 query) {
+DEVICE Window full_window(const ScoreParams& p, u32 sequence, u32 query) {
   if (query >= p.queries) return {0, 0};
-  return Window::clamped(p.begin.integer<kPeek>(sequence, query, 0),
-                         p.end.integer<kPeek>(sequence, query, p.columns), p.columns);
+  return Window::clamped(p.begin.integer<kPeek>(0, sequence, query),
+                         p.end.integer<kPeek>(p.columns, sequence, query), p.columns);
 }
 
 // A query's window, among the keys that this launch scores.
 template <bool kPeek = false>
-DEVICE Window window_of(const Params& p, u32 sequence, u32 query) {
+DEVICE Window window_of(const ScoreParams& p, u32 sequence, u32 query) {
   const Window window = full_window<kPeek>(p, sequence, query);
   if (p.step == 1) return window;
   return {divide_up(window.from, p.step), divide_up(window.to, p.step)};
@@ -81,7 +79,7 @@ template <u32 kQueries, u32 kTileKeys, bool kPeek = false>
 struct Work {
   u32 sequence, query, split, first_tile, tiles;
 
-  DEVICE explicit Work(const Params& p) {
+  DEVICE explicit Work(const ScoreParams& p) {
     const u32 each = divide_up(p.queries, kQueries), unit = ptx::block() % (p.sequences * each);
     split = ptx::block() / (p.sequences * each);
     sequence = unit / each;
@@ -102,15 +100,15 @@ struct Work {
   DEVICE u32 column(u32 tile) const { return (first_tile + tile) * kTileKeys; }
 
   // What a dense kernel writes besides scores. The block's first `threads` threads call it.
-  DEVICE void finish(const Params& p, u32 threads) const {
+  DEVICE void finish(const ScoreParams& p, u32 threads) const {
     if (kThresholded || !p.masks) return;
     const u32 count = lesser(kQueries, p.queries - query);
-    if (p.counters.data && split == 0 && ptx::thread() < count) {
+    if (p.counters && split == 0 && ptx::thread() < count) {
       const Window window = full_window(p, sequence, query + ptx::thread());
       ptx::store(p.counters.at<Vec>(sequence, query + ptx::thread()),
                  Vec{{0, window.length(), window.to, 0}});
     }
-    if (!p.begin.data && !p.end.data) return;
+    if (!p.begin && !p.end) return;
     for (u32 i = 0; i < count; ++i) {
       const Window window = window_of(p, sequence, query + i);
       u32* scores = p.scores.at<u32>(sequence, query + i);
@@ -123,13 +121,13 @@ struct Work {
 };
 
 // The page that holds a column's key. It may be any number: check it with `exists`.
-DEVICE u32 page_of(const Params& p, u32 sequence, u32 column) {
-  return p.table.data ? ptx::load(p.table.at<u32>(sequence, column / kPageKeys)) : 0;
+DEVICE u32 page_of(const ScoreParams& p, u32 sequence, u32 column) {
+  return p.table ? ptx::load(p.table.at<u32>(sequence, column / kPageKeys)) : 0;
 }
 
-DEVICE u32 key_in_page(const Params& p, u32 column) {
-  return p.table.data ? column % kPageKeys : column;
+DEVICE u32 key_in_page(const ScoreParams& p, u32 column) {
+  return p.table ? column % kPageKeys : column;
 }
-DEVICE bool exists(const Params& p, u32 page) { return page < p.pages; }
+DEVICE bool exists(const ScoreParams& p, u32 page) { return page < p.pages; }
 
 DEVICE float minus_infinity() { return ptx::as_float(0xff800000); }

@@ -8,7 +8,7 @@ constexpr u32 kHeads = 16, kDimensions = 128;  // of the query, in shared memory
 static_assert(kHeads * kDimensions * sizeof(float) <= SHARED_BYTES);
 
 // The sum over the heads for one key, or for none if it is null. The whole block must call it.
-DEVICE float weighted_sum(const Params& p, u32 sequence, u32 query, const u8* key) {
+DEVICE float weighted_sum(const ScoreParams& p, u32 sequence, u32 query, const u8* key) {
   auto& tile = *reinterpret_cast<float (*)[kDimensions][kHeads]>(ptx::shared_memory());
   float sum = 0;
   for (u32 head = 0; head < p.heads; head += kHeads) {
@@ -23,7 +23,7 @@ DEVICE float weighted_sum(const Params& p, u32 sequence, u32 query, const u8* ke
       }
       ptx::sync_block();
       for (u32 d = 0; key && d < count; ++d) {
-        const float x = operand_at(key + (first + d) * p.k.stride[2]);
+        const float x = operand_at(key + (first + d) * p.k.strides[2]);
 #pragma unroll
         for (u32 h = 0; h < kHeads; ++h) dots[h] += tile[d][h] * x;
       }
@@ -37,7 +37,7 @@ DEVICE float weighted_sum(const Params& p, u32 sequence, u32 query, const u8* ke
   return sum;
 }
 
-KERNEL(simt_indexer) {
+KERNEL(simt_indexer, ScoreParams) {
   ptx::check_shared_memory();
   ptx::pdl_wait();
   const Work<1, kThreads> work(p);
@@ -49,7 +49,7 @@ KERNEL(simt_indexer) {
     const u8* vector = exists(p, page) ? p.k.at<u8>(page, key) : nullptr;
     const float sum = weighted_sum(p, work.sequence, work.query, vector);
     float score = minus_infinity();
-    if (exists(p, page)) score = sum * (p.scale.data ? ptx::load(p.scale.at<float>(page, key)) : 1);
+    if (exists(p, page)) score = sum * (p.scale ? ptx::load(p.scale.at<float>(page, key)) : 1);
     threshold.reach(work.column(tile));
     if (window.holds(column)) emit(p, work.sequence, work.query, threshold, score, column);
   }

@@ -42,7 +42,7 @@ struct Slab {
   }
 };
 
-BOUNDED_KERNEL(simt_knn, kThreads, 2) {
+BOUNDED_KERNEL(simt_knn, ScoreParams, kThreads, 2) {
   ptx::check_shared_memory();
   ptx::pdl_wait();
   Shared& shared = *reinterpret_cast<Shared*>(ptx::shared_memory());
@@ -55,9 +55,9 @@ BOUNDED_KERNEL(simt_knn, kThreads, 2) {
     for (u32 first = 0; first < p.dimensions; first += kSlab) {
       Slab<kQueries> queries;
       Slab<kTileKeys> keys;
-      queries.load(p.q.at<u8>(0, work.query, 0, first), p.q.stride[1], p.q.stride[3],
+      queries.load(p.q.at<u8>(0, work.query, 0, first), p.q.strides[1], p.q.strides[3],
                    p.queries - work.query, p.dimensions - first);
-      keys.load(p.k.at<u8>(0, column, first), p.k.stride[1], p.k.stride[2], p.keys() - column,
+      keys.load(p.k.at<u8>(0, column, first), p.k.strides[1], p.k.strides[2], p.keys() - column,
                 p.dimensions - first);
       ptx::sync_block();
       queries.store(shared.queries);
@@ -83,7 +83,7 @@ BOUNDED_KERNEL(simt_knn, kThreads, 2) {
       for (u32 j = 0; j < kOwnKeys; ++j) {
         const u32 key = column + own_key + 32 * j;
         if (key >= end) continue;
-        const float key_term = kHasTerms ? ptx::load(p.scale.at<float>(0, key)) : 0;
+        const float key_term = kHasTerms ? ptx::load(p.key_terms.at<float>(0, key)) : 0;
         emit(p, 0, query, threshold, score_of(closeness(dots[i][j], key_term), term), key);
       }
     }

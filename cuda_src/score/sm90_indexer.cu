@@ -42,7 +42,7 @@ DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memory()
 
 // While the kernel before still runs, one warp guesses the block's first pages and fetches them
 // into L2, which stays coherent.
-DEVICE void prefetch_pages(const Params& p) {
+DEVICE void prefetch_pages(const ScoreParams& p) {
   const Work<kBlockQueries, kPageKeys, true> guess(p);
   if (lane() >= lesser(guess.tiles, kStages)) return;
   const u32 page = ptx::peek(p.table.at<u32>(guess.sequence, guess.first_tile + lane()));
@@ -51,7 +51,7 @@ DEVICE void prefetch_pages(const Params& p) {
 }
 
 // The producer's four warps take the tiles in turn.
-DEVICE void produce(const Params& p, const BlockWork& work) {
+DEVICE void produce(const ScoreParams& p, const BlockWork& work) {
   const auto pages_from = [&](u32 first) {  // a lane for each of this warp's tiles
     const u32 tile = first + 4 * lane();
     return tile < work.tiles ? page_of(p, work.sequence, work.column(tile)) : 0;
@@ -70,7 +70,7 @@ DEVICE void produce(const Params& p, const BlockWork& work) {
     u64* full = shared().ring.await_empty(i);
 #pragma unroll
     for (u32 j = 0; j < kPageKeys; j += 32) {
-      if (p.scale.data && exists(p, page) && column + j + lane() < keys) {
+      if (p.scale && exists(p, page) && column + j + lane() < keys) {
         ptx::copy_float_async(&shared().scales[stage][j + lane()],
                               p.scale.at<float>(page, key + j + lane()));
       }
@@ -98,7 +98,7 @@ DEVICE u32 query_of(u32 set, u32 quarter) {
 }
 DEVICE u32 head_of(u32 quarter, u32 i) { return first_head(quarter) % kHeads + (kFew ? 2 * i : i); }
 
-DEVICE void load_heads(const Params& p, const BlockWork& work) {
+DEVICE void load_heads(const ScoreParams& p, const BlockWork& work) {
 #pragma unroll 4
   for (u32 i = ptx::thread(); i < kSets * kSlabs * kSetHeads * 8; i += kConsumers) {
     const u32 piece = i % 8, row = i / 8 % kSetHeads, part = i / 8 / kSetHeads;
@@ -136,7 +136,7 @@ DEVICE void weigh(const float (&dots)[2 * kOwnHeads], const float (&weights)[kOw
   }
 }
 
-DEVICE void list_backlog(const Params& p, u32 query, u32 count) {
+DEVICE void list_backlog(const ScoreParams& p, u32 query, u32 count) {
   const u32 slot = count ? reserve(p, query, count) : 0;
 #pragma unroll 1
   for (u32 i = 0; i < count; ++i) {
@@ -145,7 +145,7 @@ DEVICE void list_backlog(const Params& p, u32 query, u32 count) {
   }
 }
 
-DEVICE void consume(const Params& p, const BlockWork& work, u32 warpgroup) {
+DEVICE void consume(const ScoreParams& p, const BlockWork& work, u32 warpgroup) {
   load_heads(p, work);
   const u32 set = warpgroup % kSets, quarter = lane() % 4;
   const u32 query = work.query + query_of(set, quarter);
@@ -181,7 +181,7 @@ DEVICE void consume(const Params& p, const BlockWork& work, u32 warpgroup) {
     float scales[kOwnKeys];
 #pragma unroll
     for (u32 h = 0; h < kOwnKeys; ++h)
-      scales[h] = p.scale.data ? shared().scales[stage][key + 8 * h] : 1;
+      scales[h] = p.scale ? shared().scales[stage][key + 8 * h] : 1;
     ptx::await_products<0>(dots);
     shared().ring.release(stage);
 
@@ -205,13 +205,13 @@ DEVICE void consume(const Params& p, const BlockWork& work, u32 warpgroup) {
   if (kThresholded) list_backlog(p, query, held);
 }
 
-BOUNDED_KERNEL(sm90_indexer, kConsumers + 128, kFew ? 2 : 1) {
+BOUNDED_KERNEL(sm90_indexer, ScoreParams, kConsumers + 128, kFew ? 2 : 1) {
   if (ptx::thread() == 0) {
     ptx::check_shared_memory();
     ptx::prefetch_map(p.key_map);
     shared().ring.open(32 + 1, 4 * kSets);  // each lane's scales, and the keys
   }
-  if (kFew && p.table.data && warp() == 1) prefetch_pages(p);
+  if (kFew && p.table && warp() == 1) prefetch_pages(p);
   ptx::sync_block();
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();

@@ -22,13 +22,13 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memory()); }
-DEVICE u32 slabs_of(const Params& p) { return divide_up(p.dimensions * kOperandBytes, 128); }
+DEVICE u32 slabs_of(const ScoreParams& p) { return divide_up(p.dimensions * kOperandBytes, 128); }
 
-DEVICE u32 busy_warpgroups(const Params& p, const BlockWork& work) {
+DEVICE u32 busy_warpgroups(const ScoreParams& p, const BlockWork& work) {
   return lesser(kWarpgroups, divide_up(p.queries - work.query, kGroupQueries));
 }
 
-DEVICE void produce(const Params& p, const BlockWork& work) {
+DEVICE void produce(const ScoreParams& p, const BlockWork& work) {
   const u32 slabs = slabs_of(p), busy = busy_warpgroups(p, work);
   // If each stage always gets the same slab, its queries can stay.
   const u32 with_queries = kStages % slabs == 0 ? kStages : ~0u;
@@ -48,7 +48,7 @@ DEVICE void produce(const Params& p, const BlockWork& work) {
 }
 
 // A row of scores is padded, so it has room for a last pair.
-DEVICE void store_scores(const Params& p, const float (&close)[128], const Query (&queries)[2],
+DEVICE void store_scores(const ScoreParams& p, const float (&close)[128], const Query (&queries)[2],
                          u32 first_query, u32 column) {
 #pragma unroll
   for (u32 run = 0; run < 2 * kRuns; ++run) {
@@ -64,7 +64,7 @@ DEVICE void store_scores(const Params& p, const float (&close)[128], const Query
   }
 }
 
-DEVICE void consume(const Params& p, const BlockWork& work, u32 warpgroup) {
+DEVICE void consume(const ScoreParams& p, const BlockWork& work, u32 warpgroup) {
   const u32 own = ptx::warp_min(warp()), slabs = slabs_of(p);
   const u32 first_query = work.query + 16 * own;
   WarpMemory& memory = shared().warps[own];
@@ -85,7 +85,7 @@ DEVICE void consume(const Params& p, const BlockWork& work, u32 warpgroup) {
 #pragma unroll
       for (u32 i = 0; i < kTileKeys; i += 32) {
         const u32 key = lesser(column + i + lane(), p.keys() - 1);
-        ptx::copy_float_async(memory.key_terms + i + lane(), p.scale.at<float>(0, key));
+        ptx::copy_float_async(memory.key_terms + i + lane(), p.key_terms.at<float>(0, key));
       }
     }
 #pragma unroll 1
@@ -117,7 +117,7 @@ DEVICE void consume(const Params& p, const BlockWork& work, u32 warpgroup) {
   if (kThresholded) candidates.finish_listing(), candidates.list_all();
 }
 
-BOUNDED_KERNEL(sm90_knn, kConsumers + 128, 1) {
+BOUNDED_KERNEL(sm90_knn, ScoreParams, kConsumers + 128, 1) {
   if (ptx::thread() == 0) {
     ptx::check_shared_memory();
     ptx::prefetch_map(p.key_map);

@@ -28,7 +28,7 @@ class Candidates {
       hits += ptx::popcount(lanes);
     }
     const Sums sums = block.sum_warps(hits);
-    if (count_ + sums.total > p_.capacity) return false;
+    if (count_ + sums.total > p_.plan.capacity) return false;
 #pragma unroll
     for (u32 i = 0; i < kCount; ++i) {
       if (!hit[i]) continue;
@@ -81,9 +81,9 @@ class Candidates {
   }
 
  private:
-  DEVICE Vec* vectors() const { return shared_at<Vec>(p_.candidates_at); }
+  DEVICE Vec* vectors() const { return shared_at<Vec>(p_.plan.candidates_at); }
   DEVICE Vec keys_at(u32 slot) const { return each_word(vectors()[slot], Codec::finish); }
-  DEVICE u32* places() const { return reinterpret_cast<u32*>(vectors() + p_.capacity); }
+  DEVICE u32* places() const { return reinterpret_cast<u32*>(vectors() + p_.plan.capacity); }
 
   const Params& p_;
   const Row& row_;

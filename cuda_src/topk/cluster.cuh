@@ -4,6 +4,9 @@
 #pragma once
 
 #include "common/block.cuh"
+#include "topk/params.cuh"
+
+constexpr bool kClustered = CLUSTERED;  // a row is split over the blocks of a cluster
 
 constexpr u32 kBinsPerLane = kBins / 32;
 
@@ -29,7 +32,8 @@ class Cluster {
   static DEVICE void open(const Params& p) {
     if constexpr (kClustered) {
       // Histograms are added in whole groups. Those that no block sends stay zero.
-      for (u32 i = 32 * p.cluster + ptx::thread(); i < histogram_vectors(p); i += ptx::threads()) {
+      for (u32 i = 32 * p.plan.cluster + ptx::thread(); i < histogram_vectors(p);
+           i += ptx::threads()) {
         histograms(p, 0)[i] = histograms(p, 1)[i] = Vec{};
       }
       if (ptx::thread() == 0)
@@ -56,9 +60,9 @@ class Cluster {
       mine.word[i] = lesser(counts[2 * i], kCountCeiling) | lesser(counts[2 * i + 1], kCountCeiling)
                                                                 << 16;
     }
-    if (lane() == 0) ptx::mbarrier_expect(mbarrier, p_.cluster * 32 * sizeof(Vec));
+    if (lane() == 0) ptx::mbarrier_expect(mbarrier, p_.plan.cluster * 32 * sizeof(Vec));
 #pragma unroll 4
-    for (u32 to = 0; to < p_.cluster; ++to)
+    for (u32 to = 0; to < p_.plan.cluster; ++to)
       ptx::store_remote(to, slots + 32 * rank(), mine, mbarrier);
     ptx::mbarrier_wait(mbarrier, round / 2);
 
@@ -72,7 +76,7 @@ class Cluster {
       }
       return sum;
     };
-    const Vec low = sum_group(0), high = p_.cluster > kGroup ? sum_group(1) : Vec{};
+    const Vec low = sum_group(0), high = p_.plan.cluster > kGroup ? sum_group(1) : Vec{};
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) {
       counts[2 * i] = (low.word[i] & 0xffff) + (high.word[i] & 0xffff);
@@ -99,7 +103,7 @@ class Cluster {
     u32* all = own_finalists() + kMaxFinalists;
     if (ptx::thread() == 0) ptx::mbarrier_expect(mbarrier, total * sizeof(u32));
 #pragma unroll 1
-    for (u32 to = warp(); to < p_.cluster; to += ptx::threads() / 32) {
+    for (u32 to = warp(); to < p_.plan.cluster; to += ptx::threads() / 32) {
 #pragma unroll 1
       for (u32 i = lane(); i < own; i += 32)
         ptx::store_remote(to, all + earlier + i, own_finalists()[i], mbarrier);
@@ -124,11 +128,11 @@ class Cluster {
   static constexpr u32 kGroup = 8;  // this many counts cannot overflow 16 bits
 
   static DEVICE u32 histogram_vectors(const Params& p) {
-    return divide_up(p.cluster, kGroup) * kGroup * 32;
+    return divide_up(p.plan.cluster, kGroup) * kGroup * 32;
   }
 
   static DEVICE Vec* histograms(const Params& p, u32 round) {
-    return shared_at<Vec>(p.histograms_at) + round % 2 * histogram_vectors(p);
+    return shared_at<Vec>(p.plan.histograms_at) + round % 2 * histogram_vectors(p);
   }
 
   const Params& p_;

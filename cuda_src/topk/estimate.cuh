@@ -20,8 +20,8 @@ DEVICE const Vec* sampled(const Row& row, u32 index, u32 size) {
 }
 
 // How many of the row's k best vectors a sample of `size` holds: the mean, plus some deviations.
-DEVICE u32 expected_rank(const Params& p, const Row& row, u32 size, float deviations) {
-  const float mean = ptx::divide(float(row.k(p) * size), float(row.vectors));
+DEVICE u32 expected_rank(const Row& row, u32 size, float deviations) {
+  const float mean = ptx::divide(float(row.k * size), float(row.vectors));
   return u32(mean + deviations * ptx::square_root(mean));
 }
 
@@ -69,7 +69,7 @@ COLD u32 certain_bound(const Params& p, const Row& saved_row, u32 from) {
     each([&](u32 i) { raw[i] = ptx::load_vector_once(row.base + (place + i * ptx::threads())); });
     each([&](u32 i) { best.keys[i] = lesser(best.keys[i], best_key(codec.keys(raw[i]))); });
   }
-  return best.bound(p, row.k(p));
+  return best.bound(p, row.k);
 }
 
 // For long rows: a key that somewhat more than k vectors probably beat.
@@ -95,7 +95,7 @@ class Sample {
       best.keys[i] = best_key(codec.keys(raw_[i]));
     }
     // A miss costs a second read. The 3 is for small means, whose tails are longer.
-    return best.bound(p, expected_rank(p, row, each_ * ptx::threads(), 4) + 3);
+    return best.bound(p, expected_rank(row, each_ * ptx::threads(), 4) + 3);
   }
 
  private:
@@ -103,8 +103,9 @@ class Sample {
   template <class F>
   static DEVICE u32 each_address(const Params& p, const Row& row, F f) {
     // About 2k vectors would pass anyway, and a threshold costs as much as 512 more in each block.
-    if (row.vectors <= 2 * lesser(row.k(p), row.length) + 512 * p.cluster) return 0;
-    const u32 each = lesser(divide_up(row.vectors, p.sample_stride * ptx::threads()), kMaxSamples);
+    if (row.vectors <= 2 * row.need() + 512 * p.plan.cluster) return 0;
+    const u32 each =
+        lesser(divide_up(row.vectors, p.plan.sample_stride * ptx::threads()), kMaxSamples);
 #pragma unroll
     for (u32 i = 0; i < kMaxSamples; ++i) {
       if (i >= each) break;
@@ -124,8 +125,8 @@ class Probe {
   static constexpr bool kUseful = kClustered && kDtype != Dtype::float16;
 
   // Starts the loads.
-  DEVICE Probe(const Params& p, const Row& row)
-      : active_(kUseful && ptx::threads() >= kSize && row.vectors >= greater(2 * row.k(p), kSize)) {
+  DEVICE explicit Probe(const Row& row)
+      : active_(kUseful && ptx::threads() >= kSize && row.vectors >= greater(2 * row.k, kSize)) {
     if (active_ && ptx::thread() < kSize)
       raw_ = ptx::load_vector(sampled<1>(row, ptx::thread(), kSize));
   }
@@ -133,15 +134,15 @@ class Probe {
   // A barrier must come between this and `guess`.
   DEVICE void share(Codec codec) const {
     if (active_ && ptx::thread() < kSize) {
-      reinterpret_cast<u32*>(header().probe)[ptx::thread()] = best_key(codec.keys(raw_));
+      reinterpret_cast<u32*>(header().spare)[ptx::thread()] = best_key(codec.keys(raw_));
     }
   }
 
   // A span that starts a little ahead of the best key seen, if it holds enough of the sample.
-  DEVICE u32 guess(const Params& p, const Row& row) const {
+  DEVICE u32 guess(const Row& row) const {
     if (!active_) return 0;
-    const u32 enough = expected_rank(p, row, kSize, 1) + 2;  // a miss costs just a round
-    const Vec keys = header().probe[lane()];
+    const u32 enough = expected_rank(row, kSize, 1) + 2;  // a miss costs just a round
+    const Vec keys = header().spare[lane()];
     u32 best = kAbsent, inside = 0;
     for_each(keys.word, [&](u32 key) { best = lesser(best, key); });
     const u32 start = ptx::warp_min(best) - kGuessSpan * 3 / 8;
@@ -150,7 +151,7 @@ class Probe {
   }
 
  private:
-  static constexpr u32 kSize = sizeof(Header::probe) / sizeof(u32);
+  static constexpr u32 kSize = sizeof(Header::spare) / sizeof(u32);
 
   const bool active_;
   Vec raw_ = {};

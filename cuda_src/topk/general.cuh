@@ -12,49 +12,60 @@ using Key = Unsigned<ELEMENT_BYTES == 8 ? 8 : 4>;  // in its highest bytes
 constexpr bool kListed = LISTED;                   // there are ids
 constexpr u32 kRunLength = 4096;                   // the most that one block sorts
 
+struct GeneralParams : Params {
+  Strided<1> ids;      // [rows, columns], int32 or int64: each element's index, if not its column
+  Strided<1> scratch;  // [rows], Scratch
+  u64 infinity;        // its bits; 0 if the elements are integers
+  u64 flip;            // the bits to invert for a key
+  u64 nan_key;
+  i64 absent_id;  // an element with this id is no element
+  u32 splits;     // blocks to a row
+  u32 stage;      // which of the kernel's launches this is
+  u32 most;       // winners that a row can have
+  u32 by_rank;
+};
+
 class Elements {
  public:
-  DEVICE Elements(const Params& p, u32 row)
-      : p_(p), row_(row), data_(p.row<Element>(kInput, row)) {}
+  DEVICE Elements(const GeneralParams& p, u32 row)
+      : p_(p), row_(row), data_(p.input.at<Element>(row)) {}
 
   DEVICE Element bits(u32 position) const { return ptx::load(data_ + position); }
 
   DEVICE i64 id(u32 position) const {
     if constexpr (!kListed) return position;
-    return load_integer(p_.row<u8>(kIds, row_) + u64(position) * p_.item_size[kIds],
-                        p_.is_wide(kIds));
+    return load_integer(p_.ids.at<u8>(row_) + u64(position) * p_.ids.item_size, p_.ids.is_wide());
   }
 
   DEVICE bool is_nan(Element bits) const {
-    return p_.general.infinity && Element(bits & ~kSignBit) > Element(p_.general.infinity);
+    return p_.infinity && Element(bits & ~kSignBit) > Element(p_.infinity);
   }
 
   // The lower, the better.
   DEVICE Key key(Element bits) const {
     Element key = bits;
-    if (p_.general.infinity) key = bits & kSignBit ? 0 - bits : bits | kSignBit;
-    key = is_nan(bits) ? p_.general.nan_key : key ^ p_.general.flip;
+    if (p_.infinity) key = bits & kSignBit ? 0 - bits : bits | kSignBit;
+    key = is_nan(bits) ? p_.nan_key : key ^ p_.flip;
     return Key(key) << 8 * (sizeof(Key) - sizeof(Element));
   }
 
   // In the ids' order, and in its highest bytes.
-  DEVICE u64 id_key(i64 id) const { return (u64(id) << (p_.is_wide(kIds) ? 0 : 32)) ^ 1ull << 63; }
+  DEVICE u64 id_key(i64 id) const { return (u64(id) << (p_.ids.is_wide() ? 0 : 32)) ^ 1ull << 63; }
 
   // What the output is ordered by before the id.
-  DEVICE Key order_key(u32 position) const { return p_.general.by_rank ? key(bits(position)) : 0; }
+  DEVICE Key order_key(u32 position) const { return p_.by_rank ? key(bits(position)) : 0; }
 
   DEVICE Slots<Element> slots() const { return {p_, row_}; }
 
   DEVICE void output(u32 slot, u32 position) const {
     const i64 index = p_.translated ? slots().translate(id(position)) : id(position);
-    slots().put(slot, index, p_.has(kValues) ? bits(position) : 0);
+    slots().put(slot, index, p_.values ? bits(position) : 0);
   }
 
   // Puts up to kRunLength ascending positions in the output's order, by stable sorts from the least
   // significant word to the most.
   DEVICE void sort(u32* positions, u32 count, Block& block) const {
-    const u32 first = !kListed ? 2 : !p_.is_wide(kIds),
-              stop = p_.general.by_rank ? 2 + sizeof(Key) / 4 : 2;
+    const u32 first = !kListed ? 2 : !p_.ids.is_wide(), stop = p_.by_rank ? 2 + sizeof(Key) / 4 : 2;
     u64* items = sort_items(p_);
     if (count <= kFew) return sort_few(positions, count);
 #pragma unroll 1
@@ -87,7 +98,7 @@ class Elements {
   DEVICE void sort_few(u32* positions, u32 count) const {
     const u32 own = ptx::thread(), position = own < count ? positions[own] : 0;
     u64* keys = sort_items(p_);
-    i64* ids = shared_at<i64>(p_.counters_at);
+    i64* ids = shared_at<i64>(p_.plan.counters_at);
     if (own < count) keys[own] = order_key(position), ids[own] = id(position);
     ptx::sync_block();
     if (own < count) {
@@ -103,7 +114,7 @@ class Elements {
     ptx::sync_block();
   }
 
-  const Params& p_;
+  const GeneralParams& p_;
   const u32 row_;
   const Element* data_;
 };
@@ -116,8 +127,8 @@ struct Progress {
   u32 earlier_ahead, earlier_ties;  // the elements before and with that start, in earlier blocks
 };
 
-// A row's scratch memory, whose size deepselect_cupy/_general.py knows: this, a Share for each of
-// its blocks if they are several, and two arrays of entries if its winners are sorted there.
+// A row's scratch memory, whose size deepselect_cupy/_topk/general.py knows: this, a Share for each
+// of its blocks if they are several, and two arrays of entries if its winners are sorted there.
 struct Scratch {
   struct alignas(16) Share {
     Progress progress;
@@ -131,17 +142,15 @@ struct Scratch {
 
   alignas(16) u32 winners;
 
-  static DEVICE Scratch& of(const Params& p, u32 row) {
-    return *p.general.scratch.at<Scratch>(row);
-  }
+  static DEVICE Scratch& of(const GeneralParams& p, u32 row) { return *p.scratch.at<Scratch>(row); }
   DEVICE Share* shares() { return reinterpret_cast<Share*>(this + 1); }
 
-  DEVICE Entry* entries(const Params& p, u32 turn) {
-    Share* end = shares() + (p.general.splits > 1 ? p.general.splits : 0);
-    return reinterpret_cast<Entry*>(end) + u64(turn % 2) * p.general.most;
+  DEVICE Entry* entries(const GeneralParams& p, u32 turn) {
+    Share* end = shares() + (p.splits > 1 ? p.splits : 0);
+    return reinterpret_cast<Entry*>(end) + u64(turn % 2) * p.most;
   }
 
   // general_rows.cu leaves the winners' positions in the second array.
-  DEVICE u32* positions(const Params& p) { return reinterpret_cast<u32*>(entries(p, 1)); }
+  DEVICE u32* positions(const GeneralParams& p) { return reinterpret_cast<u32*>(entries(p, 1)); }
 };
 static_assert(sizeof(Scratch::Share) == 2096);

@@ -15,20 +15,17 @@ DEVICE T first_digits(T x, u32 digits) {
 
 class Selection {
  public:
-  DEVICE explicit Selection(const Params& p)
-      : p_(p),
-        row_(ptx::block() / p.general.splits),
-        split_(ptx::block() % p.general.splits),
-        elements_(p, row_) {
+  DEVICE explicit Selection(const GeneralParams& p)
+      : p_(p), row_(ptx::block() / p.splits), split_(ptx::block() % p.splits), elements_(p, row_) {
     const Window window = p.window(row_);
-    const u32 each = divide_up(window.length(), 32 * p.general.splits) * 32;
+    const u32 each = divide_up(window.length(), 32 * p.splits) * 32;
     from_ = window.from + lesser(u64(split_) * each, u64(window.length()));
     to_ = from_ + lesser(each, window.to - from_);
     at_ = {0, 0, 0, p.k, 0, 0};
   }
 
   DEVICE void run() {
-    bool resuming = p_.general.stage > 0;
+    bool resuming = p_.stage > 0;
     if (resuming && share(split_).done) return;
     if (resuming) at_ = share(split_).progress;
     bool compacts = true;
@@ -36,11 +33,11 @@ class Selection {
     for (;; resuming = false) {
       u32 earlier = 0, nans = resuming ? gather(earlier) : count();
       if (at_.digits == 0) nans = block_.total(nans);
-      if (p_.general.splits > 1 && !resuming) return pause(nans);
+      if (p_.splits > 1 && !resuming) return pause(nans);
       if (at_.digits == 0) compacts = !refuses(nans);
       if (!compacts || advance(earlier)) break;
     }
-    if (p_.general.splits > 1 && ptx::thread() == 0) share(split_).done = true;
+    if (p_.splits > 1 && ptx::thread() == 0) share(split_).done = true;
     if (compacts) compact();
   }
 
@@ -65,7 +62,7 @@ class Selection {
                      kListed ? elements_.id(position + 32 * i) : 0, true};
         }
       }
-      for_each(held, [&](Held& x) { x.present &= !kListed || x.id != p_.general.absent_id; });
+      for_each(held, [&](Held& x) { x.present &= !kListed || x.id != p_.absent_id; });
       f(held, position);
     }
   }
@@ -108,7 +105,7 @@ class Selection {
     Scratch::Share& own = share(split_);
     ptx::sync_block();
     if (ptx::thread() < kBins) {
-      ptx::store(&own.bins[p_.general.stage % 2][ptx::thread()], header().bins[ptx::thread()]);
+      ptx::store(&own.bins[p_.stage % 2][ptx::thread()], header().bins[ptx::thread()]);
     }
     if (ptx::thread() != 0) return;
     own.progress = at_, own.done = false;
@@ -117,11 +114,11 @@ class Selection {
 
   // Takes the place of `count`, with all blocks' counts from the launch before.
   DEVICE u32 gather(u32& earlier) const {
-    const u32 bin = ptx::thread() % kBins, splits = p_.general.splits;
+    const u32 bin = ptx::thread() % kBins, splits = p_.splits;
     u32 all = 0, nans = 0;
 #pragma unroll 8
     for (u32 split = ptx::thread() / kBins; split < splits; split += ptx::threads() / kBins) {
-      const u32 theirs = ptx::load(&share(split).bins[(p_.general.stage - 1) % 2][bin]);
+      const u32 theirs = ptx::load(&share(split).bins[(p_.stage - 1) % 2][bin]);
       all += theirs, earlier += split < split_ ? theirs : 0;
     }
     ptx::shared_add(header().bins + bin, all);
@@ -138,7 +135,7 @@ class Selection {
     Cluster cluster(p_);
     const Cut cut = end_round({0, at_.ties, 0, Cut::searching}, 8, false, {0, kAbsent}, cluster);
     const u64 digit = cut.key >> 8;
-    if (p_.general.splits > 1) {
+    if (p_.splits > 1) {
       at_.earlier_ahead += block_.total(ptx::thread() % kBins < digit ? earlier : 0);
       at_.earlier_ties = block_.total(ptx::thread() % kBins == digit ? earlier : 0);
     }
@@ -149,12 +146,12 @@ class Selection {
       at_.id |= digit << (56 - 8 * id_digits());
     }
     at_.ties = cut.ties;
-    return ++at_.digits == sizeof(Element) + p_.item_size[kIds] || cut.state == Cut::found;
+    return ++at_.digits == sizeof(Element) + p_.ids.item_size || cut.state == Cut::found;
   }
 
-  DEVICE bool is_last() const { return split_ == p_.general.splits - 1; }
-  DEVICE bool needs_sort() const { return kListed || p_.general.by_rank; }
-  DEVICE bool sorts_here() const { return p_.general.splits == 1 && p_.general.most <= kRunLength; }
+  DEVICE bool is_last() const { return split_ == p_.splits - 1; }
+  DEVICE bool needs_sort() const { return kListed || p_.by_rank; }
+  DEVICE bool sorts_here() const { return p_.splits == 1 && p_.most <= kRunLength; }
 
   DEVICE void note_winners(u32 count) const {
     if (needs_sort() && !sorts_here() && ptx::thread() == 0) {
@@ -171,7 +168,7 @@ class Selection {
   // Takes the winners in the row's order, to the output or to be sorted.
   DEVICE void compact() {
     u32* positions =
-        sorts_here() ? shared_at<u32>(p_.winners_at) : Scratch::of(p_, row_).positions(p_);
+        sorts_here() ? shared_at<u32>(p_.plan.winners_at) : Scratch::of(p_, row_).positions(p_);
     u32 ties = at_.ties - lesser(at_.ties, at_.earlier_ties);
     u32 next = at_.earlier_ahead + at_.ties - ties;
     each_tile([&](const Held(&held)[kAtOnce], u32 position) {
@@ -212,7 +209,7 @@ class Selection {
     for (u32 i = ptx::thread(); i < next; i += ptx::threads()) elements_.output(i, positions[i]);
   }
 
-  const Params& p_;
+  const GeneralParams& p_;
   const u32 row_, split_;
   const Elements elements_;
   u32 from_, to_;  // this block's share of the window
@@ -220,12 +217,12 @@ class Selection {
   Block block_;
 };
 
-KERNEL(general_rows) {
+KERNEL(general_rows, GeneralParams) {
   if (warp() == 0) clear_bins();
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
   Selection selection(p);
-  prepare_slots(p, ptx::block() / p.general.splits);
+  prepare_slots(p, ptx::block() / p.splits);
   ptx::sync_block();
   selection.run();
 }

@@ -40,25 +40,25 @@ DEVICE void merge(const Elements& elements, const Entry* entries, u32 winners, u
   }
 }
 
-KERNEL(general_sort) {
+KERNEL(general_sort, GeneralParams) {
   ptx::check_shared_memory();
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
-  const u32 stage = p.general.stage, each = stage ? kMerged * ptx::threads() : kRunLength;
-  const u32 blocks = divide_up(p.general.most, each), row = ptx::block() / blocks;
+  const u32 stage = p.stage, each = stage ? kMerged * ptx::threads() : kRunLength;
+  const u32 blocks = divide_up(p.most, each), row = ptx::block() / blocks;
   Scratch& scratch = Scratch::of(p, row);
   const u32 winners = ptx::load(&scratch.winners), first = ptx::block() % blocks * each;
   if (first >= winners) return;
   const Elements elements(p, row);
   prepare_slots(p, row);
   const auto put = [&](u32 slot, Entry entry) {
-    if (u64(kRunLength) << stage >= p.general.most) return elements.output(slot, entry.position);
+    if (u64(kRunLength) << stage >= p.most) return elements.output(slot, entry.position);
     scratch.entries(p, stage)[slot] = entry;
   };
 
   if (stage == 0) {
     const u32 count = lesser(each, winners - first);
-    u32* positions = shared_at<u32>(p.winners_at);
+    u32* positions = shared_at<u32>(p.plan.winners_at);
     for (u32 i = ptx::thread(); i < count; i += ptx::threads()) {
       positions[i] = ptx::load(scratch.positions(p) + first + i);
     }

@@ -1,8 +1,13 @@
 // The top k of the lists that a threshold epilogue made: short rows of float32 scores in no order,
-// with their columns as ids. A row's `end` is the start of its Counters. See score/threshold.cuh.
+// with their columns as ids. See score/threshold.cuh.
 #include "topk/compact.cuh"
 #include "topk/registers.cuh"
-#include "topk/sort.cuh"
+#include "topk/winners.cuh"
+
+struct ListParams : Params {
+  Strided<1> ids;       // [rows, columns], int32: each listed score's column
+  Strided<1> counters;  // [rows], Counters
+};
 
 constexpr u32 kNanLastKey = kAbsent - 1;
 
@@ -13,8 +18,8 @@ DEVICE Cut select_in_list(const Params& p, Registers& held, const u32* columns, 
   Cluster cluster(p);
 #pragma unroll 1
   for (bool by_score = true;; by_score = false) {
-    const bool finds_nan = by_score && p.on_nan != OnNan::rank;
-    const Cut cut = radix_select(held, {need, kAbsent, 0, 0, finds_nan, false}, cluster, block);
+    const bool refuses_nan = by_score && finds_nan(p);
+    const Cut cut = radix_select(held, {need, kAbsent, 0, 0, refuses_nan, false}, cluster, block);
     if (!by_score) return cut;
     worst = cut.key;
     u32 reaching = 0;
@@ -27,9 +32,9 @@ DEVICE Cut select_in_list(const Params& p, Registers& held, const u32* columns, 
   }
 }
 
-KERNEL(list_rows) {
+KERNEL(list_rows, ListParams) {
   const Row row = open_row(p, [](const Row&) {});
-  Counters* counters = p.row<Counters>(kEnd, ptx::block());
+  Counters* counters = p.counters.at<Counters>(ptx::block());
   const Vec noted = ptx::load_vector(reinterpret_cast<Vec*>(counters));
   const u32 passed = noted.word[0], length = noted.word[1], end = noted.word[2];
   const Codec codec(p.largest);
@@ -40,17 +45,17 @@ KERNEL(list_rows) {
   if (need == 0) return slots.fill_from(0);
 
   Block block;
-  const u32* columns = p.row<u32>(kIds, ptx::block());
+  const u32* columns = p.ids.at<u32>(ptx::block());
   u32 worst;
   const Cut cut = select_in_list(p, held, columns, need, worst, block);
   // A NaN that ranks last passed the threshold ahead of numbers that did not.
   if (kNanLast && worst == kNanLastKey && passed < length) return;
   if (ptx::thread() == 0) ptx::store(&counters->redo_end, 0u);
-  if (p.on_nan != OnNan::rank && worst == kNanFirstKey) return slots.report_nan();
+  if (finds_nan(p) && worst == kNanFirstKey) return slots.report_nan();
 
   // An item has a key and a column, in the order of their weight. Below the column is the score's
   // sign, which the key of a zero does not tell.
-  u16* winners = shared_at<u16>(p.winners_at);
+  u16* winners = shared_at<u16>(p.plan.winners_at);
   compact(held, cut, winners, block);
   const auto fetch = [&](u32 i) {
     const u32 bits = ptx::load(row.data + winners[i]);

@@ -11,7 +11,7 @@ class Registers {
 
   DEVICE Registers(const Params& p, const Row& row, Codec codec) : row_(row), codec_(codec) {
     const u32 from = row.first + ptx::thread() * kVectors;
-    const Probe probe(p, row);
+    const Probe probe(row);
     busy_ = from < row.last;
     if constexpr (kVectors <= 2) {
       row.each_whole(from, 1,
@@ -21,7 +21,7 @@ class Registers {
     } else {
       // Longer runs would not coalesce, so a warp transposes through shared memory. The swizzle
       // keeps both directions free of bank conflicts.
-      Vec* stage = shared_at<Vec>(p.candidates_at) + warp() * 32 * kVectors;
+      Vec* stage = shared_at<Vec>(p.plan.candidates_at) + warp() * 32 * kVectors;
       const auto staged = [&](u32 place) { return stage + (place ^ place / 8 % kVectors); };
       row.each_whole(row.first + warp() * 32 * kVectors + lane(), 32,
                      [&](u32 i, const Vec* address) {
@@ -34,7 +34,7 @@ class Registers {
 #pragma unroll
       for (u32 i = 0; i < kVectors; ++i) keys_[i] = *staged(kVectors * lane() + i);
     }
-    guess_ = probe.guess(p, row);
+    guess_ = probe.guess(row);
     for_each(keys_, [&](Vec& vector) { vector = codec.draft(vector); });
     row.complete(keys_, from, 1);
     for_each(keys_, [&](Vec& vector) { vector = each_word(vector, Codec::finish); });

@@ -7,6 +7,8 @@
 #include "topk/cluster.cuh"
 #include "topk/slots.cuh"
 
+constexpr u32 kVectors = VECTORS;  // that a thread holds at once
+
 struct alignas(16) Row {
   const Vec* base;              // vector 0
   u32 whole_first, whole_last;  // the whole vectors in this block's share
@@ -16,24 +18,25 @@ struct alignas(16) Row {
   u32 lead;                     // elements of vector 0 that lie before the window
   u32 origin;                   // the column at which vector 0 starts, modulo 2^32
   const Bits* data;             // column 0
-  u32 drawn_k;                  // the k of a row that is drawn from
+  u32 k;                        // the epilogue may lower it
 
   DEVICE Row(const Params& p, u32 index, Window window) {
-    data = p.row<Bits>(kInput, index);
-    drawn_k = p.k;
+    data = p.input.at<Bits>(index);
+    k = p.k;
     length = window.length();
     lead = length ? reinterpret_cast<u64>(data + window.from) % sizeof(Vec) / sizeof(Bits) : 0;
     origin = window.from - lead;
     base = reinterpret_cast<const Vec*>(data + window.from - lead);
     vectors = divide_up(lead + length, kPerVector);
-    const u32 share = kClustered ? divide_up(vectors, 8 * p.cluster) * 8 : vectors;
+    const u32 share = kClustered ? divide_up(vectors, 8 * p.plan.cluster) * 8 : vectors;
     first = lesser(Cluster::rank() * share, vectors);
     last = lesser(first + share, vectors);
     whole_first = greater(first, u32(lead != 0));
     whole_last = greater(whole_first, lesser(last, (lead + length) / kPerVector));
   }
 
-  DEVICE u32 k(const Params& p) const { return kDraws ? drawn_k : p.k; }
+  // How many winners there are.
+  DEVICE u32 need() const { return lesser(k, length); }
 
   DEVICE bool is_whole(u32 vector) const { return vector - whole_first < whole_last - whole_first; }
 
@@ -76,14 +79,14 @@ struct alignas(16) Row {
 template <class Prefetch>
 DEVICE Row open_row(const Params& p, Prefetch prefetch) {
   Cluster::open(p);
-  const bool early = Cluster::row() < p.wave;
+  const bool early = Cluster::row() < p.plan.wave;
   Window guess = {0, p.columns};
   if (early && p.windowed) guess = p.window<true>(Cluster::row());
   Row row(p, Cluster::row(), guess);
   if (early) prefetch(row);
   if (ptx::thread() < 32) {
     clear_bins();
-    if (early) row.prefetch(p.lookahead);
+    if (early) row.prefetch(p.plan.lookahead);
   }
   Cluster::await_open();
   ptx::pdl_wait();

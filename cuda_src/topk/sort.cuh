@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/block.cuh"
+#include "topk/params.cuh"
 
 constexpr u32 kSortItems = SORT_ITEMS;  // to a thread, at most
 constexpr u32 kCrowdedBucket = 48;  // beyond this, comparing within a bucket loses to radix passes
@@ -12,7 +13,7 @@ DEVICE u32 key_of(u64 item) { return item >> 32; }
 DEVICE u32 column_of(u64 item) { return u32(item); }
 DEVICE u64 swap_halves(u64 item) { return item << 32 | item >> 32; }
 
-DEVICE u64* sort_items(const Params& p) { return shared_at<u64>(p.items_at); }
+DEVICE u64* sort_items(const Params& p) { return shared_at<u64>(p.plan.items_at); }
 
 // The lanes among `lanes` whose digit equals this one's.
 DEVICE u32 lanes_with(u32 digit, u32 lanes) {
@@ -88,7 +89,7 @@ class Sorter {
   // Gives up, with the items still in hand, if ties or outliers crowd a bucket.
   DEVICE bool sort_by_buckets(u32 span, Block& block) const {
     u64* items = sort_items(p_);
-    u32* starts = shared_at<u32>(p_.counters_at);
+    u32* starts = shared_at<u32>(p_.plan.counters_at);
     const u32 run = each_ | 1, buckets = run * ptx::threads();  // odd, to spread over the banks
     u32* own = starts + run * ptx::thread();
     // The span is scaled to 32 bits, so that the best key's bucket is 0 and the worst's under
@@ -143,7 +144,7 @@ class Sorter {
   // Least significant byte first, over just the bytes in which the keys can differ.
   DEVICE void sort_by_digits(u32 least, u32 span) {
     u64* items = sort_items(p_);
-    u16* counters = shared_at<u16>(p_.counters_at);  // a row for each warp, and one for all
+    u16* counters = shared_at<u16>(p_.plan.counters_at);  // a row for each warp, and one for all
     u16* own = counters + warp() * kBins;
     const u32 warps = divide_up(count_, 32 * each_);
     for (u32 shift = 0;; shift += 8) {

@@ -7,8 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import indexer_scores, indexer_topk, knn, paged_indexer_topk, sample, topk
-from .._topk.plan import PAGE_KEYS, divide_up
+from .._core.sizes import divide_up
+from .._sample.api import sample
+from .._score.indexer import indexer_scores, indexer_topk, paged_indexer_topk
+from .._score.knn import knn
+from .._score.plan import PAGE_KEYS
+from .._topk.api import topk
 from . import rivals, scores, timing
 
 _CHECKED_ROWS = 4
@@ -29,7 +33,13 @@ class Job(NamedTuple):
     calls: list[timing.Call]  # they are timed, and on a GPU keep nothing that they allocate
     inputs: list[Any]  # what each has to read at the least
     is_right: Callable[[], bool]  # once the first has run
-    rivals: Callable[[], dict[str, float | None]]
+    others: Callable[[], dict[str, rivals.Times | None]]
+    write: timing.Call | None = None  # on a GPU, stands for the kernel that makes the scores
+
+
+def _after_writing(xp: Any, x: Any) -> tuple[int, timing.Call | None]:
+    """How many calls to time on scores that were just written, and what writes them."""
+    return (1, None) if xp is np else (timing.steps_for(x.nbytes), timing.writer(x))
 
 
 def fetch(array: Any) -> np.ndarray:
@@ -66,9 +76,13 @@ def prefill(xp: Any, shape: Shape) -> Job:
     def unfused() -> None:
         topk(indexer_scores(q, k, weights, k_scale=scale), shape.k, **out)
 
-    def others() -> dict[str, float | None]:
+    def others() -> dict[str, rivals.Times | None]:
         fits = shape.rows * shape.length <= _MOST_UNFUSED_SCORES
-        return {"unfused": timing.microseconds([unfused] * 2, xp is not np) if fits else None}
+        return {
+            "unfused": rivals.Times(timing.microseconds([unfused] * 2, xp is not np))
+            if fits
+            else None
+        }
 
     call = functools.partial(indexer_topk, q, k, weights, shape.k, k_scale=scale, **out)
     return Job([call] * 2, [k] * 2, is_right, others)
@@ -112,14 +126,14 @@ def search(xp: Any, shape: Shape) -> Job:
         exact = np.hstack([on_host[0][some].astype("f4") @ part.astype("f4").T for part in parts])
         return scores.is_top(exact, fetch(values[some]), fetch(indices[some]))
 
-    def others() -> dict[str, float | None]:
+    def others() -> dict[str, rivals.Times | None]:
         if "torch.topk" not in rivals.installed():
             return {}
         if shape.rows * shape.length > _MOST_UNFUSED_SCORES:
             return {"torch.topk": None}
         return {
             "torch.topk": rivals.in_torch(
-                lambda q, c: (q @ c.T).topk(shape.k), [(queries, corpus)] * 2
+                lambda q, c: (q @ c.T).topk(shape.k), (queries, corpus), 2, None
             )
         }
 
@@ -130,14 +144,11 @@ def search(xp: Any, shape: Shape) -> Job:
 def sampler(xp: Any, shape: Shape) -> Job:
     first = scores.make("normal", shape.rows, shape.length, shape.dtype)
     logits, uniform = scores.repeated(xp, first, shape.rows), np.linspace(0, 0.99, shape.rows)
-    draw = functools.partial(sample, top_k=shape.k, top_p=0.95)
-    inputs = [logits] if xp is np else timing.rotation(logits)
-    calls: list[timing.Call] = [
-        functools.partial(draw, x, uniform=xp.asarray(uniform)) for x in inputs
-    ]
+    draw = functools.partial(sample, logits, top_k=shape.k, top_p=0.95, uniform=xp.asarray(uniform))
+    steps, write = _after_writing(xp, logits)
 
     def is_right() -> bool:
-        for row, u, token in zip(first, uniform, fetch(calls[0]()), strict=False):
+        for row, u, token in zip(first, uniform, fetch(draw()), strict=False):
             order = scores.ranked(row, shape.k)
             through = np.exp(row[order].astype(np.float64) - float(row.max())).cumsum()
             mass = through[through.searchsorted(0.95 * through[-1])]
@@ -146,7 +157,7 @@ def sampler(xp: Any, shape: Shape) -> Job:
                 return False
         return True
 
-    return Job(calls, inputs, is_right, dict)
+    return Job([draw] * steps, [logits] * steps, is_right, dict, write)
 
 
 def selection(xp: Any, shape: Shape, first_rows: np.ndarray, by_rank: bool) -> Job:
@@ -155,10 +166,11 @@ def selection(xp: Any, shape: Shape, first_rows: np.ndarray, by_rank: bool) -> J
     indices = xp.empty((shape.rows, shape.k), "int64" if by_rank else "int32")
     values = xp.empty(indices.shape, x.dtype) if by_rank else None
     options = {"output_idx": indices, "output_val": values, "return_value": by_rank}
-    inputs = [x] if xp is np else timing.rotation(x)
+    steps, write = _after_writing(xp, x)
     return Job(
-        [functools.partial(topk, each, shape.k, by_rank, **options) for each in inputs],
-        inputs,
+        [functools.partial(topk, x, shape.k, by_rank, **options)] * steps,
+        [x] * steps,
         lambda: scores.is_top(first_rows, fetch(values) if by_rank else None, fetch(indices)),
-        lambda: {name: time(inputs, shape.k, by_rank) for name, time in rivals.installed().items()},
+        lambda: {name: time(x, shape.k, by_rank) for name, time in rivals.installed().items()},
+        write,
     )

@@ -6,9 +6,11 @@ import importlib.metadata
 import platform
 
 from .. import __version__
-from .._runtime import driver as _cuda
-from .._topk import plan as _plan
-from .._topk import tuning as _planner
+from .._core.sizes import size_class
+from .._runtime import driver
+from .._runtime.launch import H100, Limits
+from .._topk import tuning
+from .._topk.plan import MAX_K, Problem
 
 _PACKAGES = ("numpy", "ml_dtypes", "cupy-cuda12x", "cupy-cuda13x", "cuda-bindings", "torch", "jax")
 
@@ -21,24 +23,25 @@ def versions() -> dict[str, str]:
     return found
 
 
-def _describe(problem: _plan.Problem, limits: _plan.Limits) -> str:
-    if problem.need > _plan.MAX_K:
-        return f"general_rows: the general path, since k is above {_plan.MAX_K}"
-    plan = _planner.plan(problem, limits)
+def _describe(problem: Problem, limits: Limits) -> str:
+    if problem.need > MAX_K:
+        return f"general_rows: the general path, since k is above {MAX_K}"
+    plan = tuning.plan(limits, *problem._replace(columns=size_class(problem.columns)))
+    cluster = plan.geometry.cluster
     return (
-        f"{plan.kernel.family}: {plan.blocks} blocks of {plan.threads} threads, "
-        f"{plan.cluster} to a row, {plan.kernel.vectors} vectors a thread, "
+        f"{plan.kernel.method}: {problem.rows * cluster} blocks of {plan.threads} threads, "
+        f"{cluster} to a row, {plan.kernel.vectors} vectors a thread, "
         f"{plan.shared_bytes} bytes of shared memory"
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
     lines = versions()
-    if reason := _cuda.why_no_gpu():
-        limits = _plan.H100
+    if reason := driver.why_no_gpu():
+        limits = H100
         lines["GPU"] = f"none ({reason}); the plan is for an H100"
     else:
-        gpu, cuda = _cuda.current_gpu(), _cuda.require_cupy().cuda
+        gpu, cuda = driver.current_gpu(), driver.require_cupy().cuda
         limits = gpu.limits
         lines["NVRTC"] = "{}.{}".format(*cuda.nvrtc.getVersion())
         lines["GPU"] = (
@@ -47,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     shape = arguments.dtype, arguments.batch, arguments.length, arguments.k
     lines["shape"] = "{} {} x {}, k={}".format(*shape) + ", sorted" * arguments.sorted
-    lines["plan"] = _describe(_plan.Problem(*shape, arguments.sorted), limits)
+    lines["plan"] = _describe(Problem(*shape, arguments.sorted), limits)
     for name, text in lines.items():
         print(f"{name:17}{text}")
     return 0

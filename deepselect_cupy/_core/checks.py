@@ -1,12 +1,14 @@
 """Checks of single arguments. Each error names the argument, what it was and what is needed."""
 
+import functools
 import math
 import numbers
 from typing import Any
 
 import numpy as np
 
-from .layout import HOST, Layout, Shape, contiguous_strides
+from .layout import HOST, Layout, Shape, Tensor, contiguous_strides
+from .symbols import apply
 
 FLOATS = ("bfloat16", "float16", "float32")
 INTEGERS = ("int32", "int64")
@@ -24,15 +26,16 @@ def _either(names: tuple[str, ...]) -> str:
 
 def integer(name: str, value: Any, least: int, most: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} is a {type(value).__name__}; it must be an integer")
-    if not least <= int(value) <= most:
+        raise TypeError(f"{name} is a {value.__class__.__name__}; it must be an integer")
+    number = value if isinstance(value, int) else apply(int, value)
+    if not least <= number <= most:
         raise ValueError(f"{name} is {value}; it must be from {least} to {most}")
-    return int(value)
+    return number
 
 
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, int | np.integer | np.bool_):
-        raise TypeError(f"{name} is a {type(value).__name__}; it must be True or False")
+        raise TypeError(f"{name} is a {value.__class__.__name__}; it must be True or False")
     return bool(value)
 
 
@@ -47,7 +50,7 @@ def axis_with(k: Any, axis: Any, shape: Shape, names: tuple[str, str]) -> int:
     """An axis of at least k elements, counted from 0. `names` are the array's and the axis's."""
     if not shape:
         raise ValueError(f"{names[0]} has shape (); it must have an axis to select along")
-    found = integer(names[1], axis, -len(shape), len(shape) - 1) % len(shape)
+    found = int(integer(names[1], axis, -len(shape), len(shape) - 1) % len(shape))
     integer("k", k, 0, shape[found])
     return found
 
@@ -64,9 +67,16 @@ def index_type(dtype: Any) -> str:
 def float_bits(name: str, value: Any, dtype: str) -> int:
     """The bits of the number `value`, rounded to `dtype`."""
     if not isinstance(value, numbers.Real | np.dtype("bfloat16").type):
-        raise TypeError(f"{name} is a {type(value).__name__}; it must be a number")
+        raise TypeError(f"{name} is a {value.__class__.__name__}; it must be a number")
+    number = value if isinstance(value, float) else apply(float, value)
+    return apply(_rounded, number, not number and apply(repr, number), dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _rounded(value: float, _zero: Any, dtype: str) -> int:
+    """-0.0 equals 0.0, so a zero's text has to tell them apart in the cache."""
     with np.errstate(over="ignore"):
-        rounded = np.array(float(value)).astype(dtype)
+        rounded = np.array(value).astype(dtype)
     return int(rounded.view(f"u{rounded.itemsize}"))
 
 
@@ -83,7 +93,7 @@ def stream_handle(stream: Any) -> int:
 def array(name: str, layout: Layout, dtypes: tuple[str, ...]) -> Layout:
     if layout.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {layout.dtype}; it must be {_either(dtypes)}")
-    if layout.device != HOST and math.gcd(*layout.strides) % layout.item_size:
+    if layout.device != HOST and any(stride % layout.item_size for stride in layout.strides):
         raise ValueError(f"{name} has byte strides {layout.strides}; they must be whole elements")
     return layout
 
@@ -94,16 +104,15 @@ def rows(name: str, layout: Layout, dtypes: tuple[str, ...]) -> None:
 
 
 def per_row(
-    name: str, layout: Layout | None, leading: Shape, dtypes: tuple[str, ...] = INTEGERS
-) -> Layout | None:
+    name: str, tensor: Tensor, leading: Shape, dtypes: tuple[str, ...] = INTEGERS
+) -> Tensor:
     """Shaped like the input's leading axes, or flat."""
-    if layout is None or array(name, layout, dtypes).shape == leading:
-        return layout
-    if layout.shape == (math.prod(leading),):
-        return layout._replace(
-            shape=leading, strides=contiguous_strides(leading, layout.strides[0])
-        )
-    raise ValueError(f"{name} has shape {layout.shape}; it must have one entry a row, {leading}")
+    shape = array(name, tensor.layout, dtypes).shape
+    if len(shape) == len(leading) and shape == leading:
+        return tensor
+    if shape == (math.prod(leading),):
+        return tensor.viewed(leading, contiguous_strides(leading, tensor.strides[0]))
+    raise ValueError(f"{name} has shape {shape}; it must have one entry a row, {leading}")
 
 
 def output(name: str, layout: Layout, dtypes: tuple[str, ...], shape: Shape) -> Layout:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ Shape = tuple[int, ...]
 
 
 class Layout(NamedTuple):
-    """All of an array but its address. Calls with equal layouts share their checks and plans."""
+    """All of an array but its address."""
 
     shape: Shape
     strides: Shape  # bytes
@@ -28,7 +29,7 @@ class Layout(NamedTuple):
         return cls(shape, contiguous_strides(shape, item_size), dtype, item_size, device)
 
     def has_contiguous_rows(self) -> bool:
-        return self.strides[-1] == self.item_size or self.shape[-1] == 1 or 0 in self.shape
+        return bool(self.strides[-1] == self.item_size or self.shape[-1] == 1 or 0 in self.shape)
 
     def swapped(self, axis: int) -> "Layout":
         """With `axis` and the last exchanged."""
@@ -39,6 +40,8 @@ class Layout(NamedTuple):
 
     def merged(self, axes: int) -> "Layout | None":
         """With its first `axes` axes as one, if a single stride can step through them."""
+        if axes == 1:
+            return self
         long = [pair for pair in zip(self.shape[:axes], self.strides, strict=False) if pair[0] > 1]
         if any(outer != size * inner for (_, outer), (size, inner) in itertools.pairwise(long)):
             return None
@@ -46,11 +49,6 @@ class Layout(NamedTuple):
         return self._replace(
             shape=shape, strides=(long[-1][1] if long else 0, *self.strides[axes:])
         )
-
-    def reach(self) -> tuple[int, int]:
-        """The first byte and the one past the last, relative to the address."""
-        steps = [stride * (size - 1) for stride, size in zip(self.strides, self.shape, strict=True)]
-        return sum(s for s in steps if s < 0), sum(s for s in steps if s > 0) + self.item_size
 
     def overlaps_itself(self) -> bool:
         span = self.item_size
@@ -72,6 +70,62 @@ class Layout(NamedTuple):
             "typestr": f"V{self.item_size}",
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface)).view(self.dtype)
+
+
+class Tensor(NamedTuple):
+    """An array in memory. Kernels take it as a `Strided` of cuda_src/common/array.cuh."""
+
+    address: int
+    layout: Layout
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def strides(self) -> Shape:
+        return self.layout.strides
+
+    @property
+    def dtype(self) -> str:
+        return self.layout.dtype
+
+    @property
+    def item_size(self) -> int:
+        return self.layout.item_size
+
+    def viewed(self, shape: Iterable[int], strides: Iterable[int], offset: int = 0) -> "Tensor":
+        layout = Layout(tuple(shape), tuple(strides), *self.layout[2:])
+        return Tensor(self.address + offset, layout)
+
+    def rows(self, first: int, count: int, axis: int, step: int = 1) -> "Tensor":
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = count, strides[axis] * step
+        return self.viewed(shape, strides, first * self.strides[axis])
+
+    def split(self, leading: Shape, axis: int = 0) -> "Tensor":
+        """With one axis as two."""
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis : axis + 1] = leading
+        strides.insert(axis, leading[1] * strides[axis])
+        return self.viewed(shape, strides)
+
+    def column(self, index: int) -> "Tensor":
+        """Without its last axis."""
+        return self.viewed(self.shape[:-1], self.strides[:-1], index * self.strides[-1])
+
+    def span(self) -> tuple[int, int]:
+        """The address of the first byte, and of the one past the last."""
+        start, stop = self.address, self.address + self.item_size
+        for stride, size in zip(self.strides, self.shape, strict=True):
+            if stride < 0:
+                start += stride * (size - 1)
+            else:
+                stop += stride * (size - 1)
+        return start, stop
+
+    def numpy(self) -> np.ndarray:
+        return self.layout.numpy(self.address)
 
 
 # An address, its layout, and whatever keeps the memory alive.

@@ -4,12 +4,13 @@ import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from .. import _catalog as _kernels
-from .._topk.plan import PARAMS_BYTES, AnyKernel, Launch, Limits
+from . import sources
+from .launch import Launch, Limits
+from .sources import Kernel
 
 _missing: ImportError | None = None
 try:
@@ -17,12 +18,17 @@ try:
     from cuda.bindings import driver
 except ImportError as error:
     _missing = error
-else:
-    # Each compiles when it is first used, or comes from CuPy's disk cache.
-    _MODULES = {
-        kernel: cupy.RawModule(code=_kernels.CODE[kernel.family], options=_kernels.options(kernel))
-        for kernel in _kernels.every_kernel()
-    }
+
+_MOST_PARAMS_BYTES = 4096
+MAP_BYTES = 128
+_modules: dict[Kernel, Any] = {}
+
+
+def load(kernels: Iterable[Kernel]) -> None:
+    """Only these can be launched. Each compiles on first use, or comes from CuPy's cache."""
+    for kernel in () if _missing else kernels:
+        code = sources.TEXTS[kernel.source]
+        _modules[kernel] = cupy.RawModule(code=code, options=sources.options(kernel))
 
 
 def require_cupy() -> Any:
@@ -62,7 +68,7 @@ class _Argument(threading.local):
     """Room for one launch's parameters. The driver copies them before the launch call returns."""
 
     def __init__(self) -> None:
-        buffer = ctypes.create_string_buffer(max(PARAMS_BYTES.values()))
+        buffer = ctypes.create_string_buffer(_MOST_PARAMS_BYTES)
         self._list = ctypes.c_void_p(ctypes.addressof(buffer))
         self.room = buffer, ctypes.addressof(self._list)
 
@@ -72,7 +78,7 @@ _argument = _Argument()
 
 class Gpu:
     def __init__(self, ordinal: int) -> None:
-        properties = cupy.cuda.runtime.getDeviceProperties(ordinal)
+        properties = require_cupy().cuda.runtime.getDeviceProperties(ordinal)
         self.name = properties["name"].decode()
         major, multiprocessors = properties["major"], properties["multiProcessorCount"]
         if major < 8:
@@ -84,8 +90,8 @@ class Gpu:
             capability, multiprocessors, properties["sharedMemPerBlockOptin"], max_cluster
         )
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(ordinal))
-        self._functions: dict[AnyKernel, tuple[Any, Any]] = {}
-        self._prepared = functools.lru_cache(maxsize=4096)(self._prepare)
+        self._functions: dict[Kernel, tuple[Any, Any]] = {}
+        self._prepared: Any = functools.lru_cache(maxsize=4096)(self._prepare)
         self.tensor_map = functools.lru_cache(maxsize=4096)(self._encode_map)
         self._holder = ThreadPoolExecutor(1, "deepselect_cupy", self._start_holder)
 
@@ -97,29 +103,29 @@ class Gpu:
         finally:
             driver.cuCtxPopCurrent()
 
-    def function(self, kernel: AnyKernel) -> Any:
+    def function(self, kernel: Kernel) -> Any:
         """Compiles on first use. Racing threads may each compile; all then share one result."""
         if kernel not in self._functions:
             with self._current():
-                compiled = _MODULES[kernel].get_function(kernel.family)
+                compiled = _modules[kernel].get_function(sources.entry(kernel))
                 # CuPy's own launch cannot set clusters or PDL, hence its private handle.
                 function = driver.CUfunction(compiled.kernel.ptr)
                 attribute = driver.CUfunction_attribute
                 most_shared = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 _checked(driver.cuFuncSetAttribute(function, most_shared, self.limits.shared_bytes))
-                if getattr(kernel, "clustered", False):
+                if kernel.constants().get("clustered"):
                     above_8 = attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
                     _checked(driver.cuFuncSetAttribute(function, above_8, 1))
             self._functions.setdefault(kernel, (function, compiled))
         return self._functions[kernel][0]
 
-    def _prepare(self, plan: Launch, stream: int) -> tuple[Any, Any]:
+    def _prepare(self, launch: Launch, stream: int) -> tuple[Any, Any]:
         names, attributes = driver.CUlaunchAttributeID, []
-        if plan.cluster > 1:
+        if launch.cluster > 1:
             cluster = driver.CUlaunchAttribute()
             cluster.id = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
             size = cluster.value.clusterDim
-            size.x, size.y, size.z = plan.cluster, 1, 1
+            size.x, size.y, size.z = launch.cluster, 1, 1
             attributes.append(cluster)
         if self.limits.capability >= 90:
             pdl = driver.CUlaunchAttribute()
@@ -127,17 +133,17 @@ class Gpu:
             pdl.value.programmaticStreamSerializationAllowed = 1
             attributes.append(pdl)
         config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = plan.blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = plan.threads, 1, 1
-        config.sharedMemBytes, config.hStream = plan.shared_bytes, driver.CUstream(stream)
+        config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+        config.sharedMemBytes, config.hStream = launch.shared_bytes, driver.CUstream(stream)
         config.attrs, config.numAttrs = attributes, len(attributes)
-        return config, self.function(plan.kernel)
+        return config, self.function(launch.kernel)
 
-    def launch(self, plan: Launch, params: bytes, stream: int) -> None:
+    def launch(self, launch: Launch, params: bytes, stream: int) -> None:
         if driver.cuCtxGetCurrent()[1] != self._context:
             with self._current():
-                return self.launch(plan, params, stream)
-        config, function = self._prepared(plan, stream)
+                return self.launch(launch, params, stream)
+        config, function = self._prepared(launch, stream)
         buffer, address = _argument.room
         buffer.raw = params
         if (result := driver.cuLaunchKernelEx(config, function, address, 0))[0]:
@@ -146,7 +152,7 @@ class Gpu:
     def _encode_map(
         self, address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
     ) -> bytes:
-        """See `TensorMap`. Its boxes are swizzled."""
+        """Bytes as TMA is told of them: innermost axis first, and read in swizzled boxes."""
         with self._current():
             made = _checked(
                 driver.cuTensorMapEncodeTiled(
@@ -163,7 +169,7 @@ class Gpu:
                     driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
                 )
             )
-        return ctypes.string_at(made.getPtr(), 128)
+        return ctypes.string_at(made.getPtr(), MAP_BYTES)
 
     def is_capturing(self, stream: int) -> bool:
         with self._current():

@@ -1,21 +1,17 @@
-"""The public `sample`: checks a call, and hands it to the host or the GPU."""
+"""The public `sample`."""
 
-import functools
 import math
 import numbers
 import secrets
 from typing import Any
 
 from .._core import checks as check
-from .._core.layout import HOST, Layout
-from .._runtime import driver as _cuda
-from .._runtime.call import Context, Signature, tensors_of
-from .._runtime.libraries import Allocator, Library
-from .._runtime.program import Program
-from .._topk.checks import INT32_MAX
-from .._topk.plan import Limits
-from . import gpu as _gpu_sample
-from . import host as _host_sample
+from .._core.layout import Layout
+from .._core.sizes import INT32_MAX
+from .._core.symbols import apply
+from .._runtime.call import run
+from .._runtime.trace import Call
+from . import gpu, host
 
 # The most that each scalar may be, and its range in words.
 _RANGES = {
@@ -55,44 +51,51 @@ def sample(
     Returns:
         int32 `[...]`: each row's token, or -1 if it has a NaN or nothing above -inf.
     """
-    settings = {
+    arrays = {"logits": logits}
+    scalars = {
         "top_k": top_k,
         "top_p": top_p,
         "min_p": min_p,
         "temperature": temperature,
         "uniform": uniform,
     }
-    arrays = {name: value for name, value in settings.items() if hasattr(value, "__dlpack__")}
-    scalars = tuple(
-        [0 if name in arrays else _scalar(name, value) for name, value in settings.items()]
-    )
-    if seed is not None and uniform is not None:
+    for name, value in scalars.items():
+        if hasattr(value, "__dlpack__"):
+            arrays[name], scalars[name] = value, None
+    scalars["seed"] = seed
+    return run(_sample, arrays, scalars, stream)
+
+
+def _sample(call: Call, seed: Any, **given: Any) -> Any:
+    settings = {
+        name: None if name in call.arrays else _scalar(name, x) for name, x in given.items()
+    }
+    has_uniform = "uniform" in call.arrays or given["uniform"] is not None
+    if seed is not None and has_uniform:
         raise ValueError("uniform and seed were both given; choose one source of randomness")
-    context = Context({"logits": logits} | arrays, stream)
-    make_tokens, copied = _checked(context.signature, context.library)
+    logits = call.arrays["logits"]
+    check.rows("logits", logits.layout, check.FLOATS)
+    leading, arrays = logits.shape[:-1], {n: call.arrays[n] for n in given if n in call.arrays}
+    for name, tensor in arrays.items():
+        dtypes = check.INTEGERS if name == "top_k" else ("float32", "float64")
+        if check.array(name, tensor.layout, dtypes).shape:
+            check.per_row(name, tensor, leading, dtypes)
     if seed is not None:
         seed = check.integer("seed", seed, 0, 2**64 - 1)
-    elif uniform is None:
-        greedy = scalars[0] == 1 or ("temperature" not in arrays and temperature == 0)
-        seed = 0 if greedy else _fresh_seed(context)
+    elif not has_uniform:
+        greedy = settings["top_k"] == 1 or settings["temperature"] == 0
+        seed = 0 if greedy else call.do(_fresh_seed, call.gpu, call.stream, stand_in=0)
 
-    with context.running():
-        address, tokens = make_tokens()
-        if context.stream is None:
-            given: dict[str, Any] = dict(zip(settings, scalars, strict=True))
-            given |= {name: layout.numpy(at) for name, (at, layout, _) in context.views.items()}
-            out = Layout.contiguous(given["logits"].shape[:-1], "int32", HOST).numpy(address)
-            _host_sample.draw(out, seed=seed, **given)
-        else:
-            context.make_contiguous(copied)
-            gpu = _cuda.gpu(context.device)
-            program = _program(context.signature, scalars, gpu.limits)
-            program.run([*context.bases, address, seed or 0], context.library, gpu, context.stream)
-        return context.result(tokens)
+    tokens, made = call.empty(Layout.contiguous(leading, "int32", call.device))
+    if call.gpu:
+        gpu.draw(call, tokens, seed, settings)
+    else:
+        call.do(host.draw, tokens, logits, seed, tuple((settings | arrays).items()))
+    return call.result(made)
 
 
-def _fresh_seed(context: Context) -> int:
-    if context.stream is not None and _cuda.gpu(context.device).is_capturing(context.stream):
+def _fresh_seed(device: Any, stream: int | None) -> int:
+    if device and device.is_capturing(stream):
         raise ValueError(
             "uniform is None, so every replay of this CUDA graph would draw the same numbers; "
             "pass an array, and refill it between replays"
@@ -101,34 +104,14 @@ def _fresh_seed(context: Context) -> int:
 
 
 def _scalar(name: str, value: Any) -> float:
-    """No `top_k` is 0, and no `uniform` is -1."""
     if value is None and name in ("top_k", "uniform"):
-        return 0 if name == "top_k" else -1
+        return 0
     if name == "top_k":
         return min(max(check.integer(name, value, -(2**63), 2**63), 0), INT32_MAX)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} is a {type(value).__name__}; it must be a number or an array")
+        raise TypeError(f"{name} is a {value.__class__.__name__}; it must be a number or an array")
     most, text = _RANGES[name]
-    if not 0 <= float(value) <= most:
+    number = apply(float, value)
+    if not 0 <= number <= most:
         raise ValueError(f"{name} is {value}; it must be {text}")
-    return float(value)
-
-
-@functools.lru_cache(maxsize=4096)
-def _checked(signature: Signature, library: Library) -> tuple[Allocator, list[str]]:
-    """What makes the output, and the arrays whose rows a kernel cannot step through."""
-    (_, logits, _), *settings = signature
-    check.rows("logits", logits, check.FLOATS)
-    leading = logits.shape[:-1]
-    copied = [] if logits.has_contiguous_rows() and logits.merged(len(leading)) else ["logits"]
-    for name, layout, _ in settings:
-        dtypes = check.INTEGERS if name == "top_k" else ("float32", "float64")
-        if check.array(name, layout, dtypes).shape:
-            check.per_row(name, layout, leading, dtypes)
-        copied += [] if layout.merged(len(layout.shape)) else [name]
-    return library.allocator(Layout.contiguous(leading, "int32", logits.device)), copied
-
-
-@functools.lru_cache(maxsize=4096)
-def _program(signature: Signature, scalars: tuple[float, ...], limits: Limits) -> Program:
-    return Program(_gpu_sample.steps(tensors_of(signature), scalars, limits))
+    return number

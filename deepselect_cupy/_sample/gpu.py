@@ -1,49 +1,44 @@
-"""`sample` on a GPU: a sorted selection whose output stage draws."""
+"""`sample` on a GPU: a sorted selection whose epilogue draws."""
 
-import operator
-import struct
-from collections.abc import Iterator
+from typing import Any
 
-from .._core.layout import Layout
-from .._runtime.program import Part, Step, Tensor, strided, symbol
-from .._topk import gpu as _gpu
-from .._topk import params as _params
-from .._topk import tuning as _planner
-from .._topk.plan import MAX_K, Limits
+from .._core.layout import Tensor
+from .._runtime.trace import Call
+from .._topk import gpu
+from .._topk.plan import MAX_K
 from .._topk.request import Operands, Request, batches
+from .plan import DRAW, DRAW_BEYOND
 
-SETTINGS = ("top_k", "top_p", "min_p", "temperature", "uniform")  # `Sampling` in topk/params.cuh
 
-
-def _flat(tensor: Tensor, axes: int) -> Tensor:
+def _flat(call: Call, name: str, kept_axes: int) -> Tensor:
+    """With one leading axis, and `kept_axes` contiguous ones behind it. It may be a copy."""
+    tensor = call.arrays[name]
+    axes = len(tensor.shape) - kept_axes
     layout = tensor.layout.merged(axes)
+    if not layout or (kept_axes and not layout.has_contiguous_rows()):
+        tensor = call.contiguous(name, tensor)
+        layout = tensor.layout.merged(axes)
     assert layout
     return Tensor(tensor.address, layout)
 
 
-def steps(given: dict[str, Tensor], scalars: tuple[float, ...], limits: Limits) -> Iterator[Step]:
-    """The tokens and then the seed are numbered after the `given` arrays."""
-    logits = _flat(given["logits"], len(given["logits"].layout.shape) - 1)
-    rows, columns = logits.layout.shape
-    tokens = Layout.contiguous((rows, 1), "int32", logits.layout.device)
-    scalar = dict(zip(SETTINGS, scalars, strict=True))
+def draw(call: Call, tokens: Tensor, seed: int | None, settings: dict[str, Any]) -> None:
+    """A setting is a number, or None if there is an array of its name."""
+    logits = _flat(call, "logits", 1)
+    rows, columns = logits.shape
+    arrays = {name: _flat(call, name, 0) for name in settings if name in call.arrays}
 
     # The selection is planned for the largest k that a row may have, if it can sort so many.
-    most = min(int(scalar["top_k"]) or columns, columns)
-    if "temperature" not in given and scalar["temperature"] == 0:
+    most = min(settings["top_k"] or columns, columns)
+    if settings["temperature"] == 0:
         most = 1
     k = max(1, min(most, MAX_K))
-    operands = Operands._make((logits.layout, tokens, *[None] * (len(Operands._fields) - 2)))
-    request = Request(operands, k, True, True, "mark", index_fill=-1, value_fill=0, page_size=1)
-    addresses = (logits.address, symbol(len(given) + 1), *[0] * (len(operands) - 2))
+    request = Request(Operands(logits, tokens.viewed((rows, 1), (4, 4))), k, True, True, "mark")
     for batch in batches(request):
-        problem = _gpu.problem(request, batch, logits.address)
-        plan = _planner.plan(problem._replace(draws=True, draws_beyond=most > k), limits)
-        parts: list[Part] = [*map(operator.add, addresses, batch.offsets)]
-        parts.append(_params.pack_rest(request, batch, plan.geometry))
-        for name in SETTINGS:
-            array = given.get(name)
-            array = array and _flat(array, len(array.layout.shape))
-            parts += strided(array and array.rows(batch.first_row, problem.rows, 0))
-            parts.append(struct.pack("=d", scalar[name]))
-        yield plan, [*parts, symbol(len(given) + 2)]
+        own = {
+            name: a.rows(batch.first_row, batch.operands.input.shape[0], 0)
+            for name, a in arrays.items()
+        }
+        fields = {name: {"array": own.get(name), "scalar": x} for name, x in settings.items()}
+        epilogue = DRAW_BEYOND if most > MAX_K else DRAW
+        gpu.launch(call, batch, epilogue, seeded=seed is not None, seed=seed, **fields)

@@ -1,17 +1,25 @@
 """`sample` in NumPy, a row at a time, in the integer steps of cuda_src/sample/mass.cuh."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+
+from .._core.layout import Tensor
 
 _FRACTION_BITS = 26
 _COEFFICIENTS = (235067, 2740586, 20574879, 119167556, 515878398, 1488522025, 1 << 31)
 _LEAST_NORMAL = 2.0**-126
 
 
-def draw(out: np.ndarray, logits: np.ndarray, top_k: Any, seed: int | None, **reals: Any) -> None:
-    """A setting is a scalar, or has one entry a row."""
+def draw(
+    tokens: Tensor, source: Tensor, seed: int | None, given: Iterable[tuple[str, Any]]
+) -> None:
+    """Each of the named settings is a scalar, or has one entry a row."""
+    out, logits = tokens.numpy(), source.numpy()
+    reals = {name: x.numpy() if isinstance(x, Tensor) else x for name, x in given}
+    top_k = reals.pop("top_k")
     with np.errstate(all="ignore"):
         settings = {name: np.asarray(value).astype(np.float32) for name, value in reals.items()}
         settings["top_k"] = np.asarray(top_k)

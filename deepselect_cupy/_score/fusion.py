@@ -7,7 +7,9 @@ import functools
 import math
 from typing import NamedTuple
 
-from .._topk.plan import MAX_K, MAX_LIST, round_up
+from .._core.sizes import round_up, size_class
+from .._core.symbols import apply
+from .._topk.plan import MAX_K, MAX_LIST
 
 # Primes, so that keys with a period, such as a page's, are sampled at every phase.
 _STEPS = (13, 19, 29, 43, 61, 89, 127, 179, 251, 359, 509, 719, 1021)
@@ -40,17 +42,22 @@ def sized(k: int, step: int) -> Fusion:
     return Fusion(step, rank, round_up(sampled * step + _LATE_TIES, 32))
 
 
-def choose(queries: int, columns: int, k: int, query_bytes: int, search: bool) -> Fusion | None:
-    if not 0 < k <= MAX_K or queries * columns < (
-        _LEAST_SEARCH_SCORES if search else _LEAST_SCORES
-    ):
-        return None
-
+@functools.lru_cache(maxsize=4096)
+def _cheapest(columns: int, k: int, query_bytes: int) -> Fusion:
     def cost(step: int) -> float:
         listed = k + 5 * math.sqrt(k * step) + 3 * step
         return columns / step * (query_bytes * _PRODUCT + _STORED) + listed * _LISTED
 
-    fusion = next(
+    return next(
         f for step in sorted(_STEPS, key=cost) if (f := sized(k, step)).capacity <= MAX_LIST
     )
-    return fusion if columns >= _LEAST_KEYS_A_SLOT * fusion.capacity else None
+
+
+def choose(queries: int, columns: int, k: int, query_bytes: int, search: bool) -> Fusion | None:
+    least = _LEAST_SEARCH_SCORES if search else _LEAST_SCORES
+    if not 0 < k <= MAX_K or queries * columns < least:
+        return None
+    fusion = apply(_cheapest, apply(size_class, columns), k, query_bytes)
+    if columns < _LEAST_KEYS_A_SLOT * fusion.capacity:
+        return None
+    return Fusion(fusion.step, fusion.rank, fusion.capacity)

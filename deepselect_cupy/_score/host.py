@@ -1,13 +1,12 @@
 """Scores in NumPy, a bounded block at a time."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from .._runtime.program import Tensor
-from .._topk.plan import PAGE_KEYS
+from .._core.layout import Tensor
 from .operands import Scoring
+from .plan import PAGE_KEYS
 
 _KEYS = 32 * PAGE_KEYS
 _PRODUCTS = 1 << 20
@@ -24,11 +23,11 @@ def _by_metric(metric: str, queries: np.ndarray, keys: np.ndarray) -> Any:
     return dots / np.where(lengths == 0, 1, lengths)
 
 
-def score(scoring: Scoring, out: Tensor, bases: Sequence[int]) -> None:
+def score(scoring: Scoring, out: Tensor) -> None:
     """In float64 and in blocks at fixed columns, so no score depends on which others are wanted."""
-    arrays: list[Any] = [tensor and tensor.numpy(bases) for tensor in scoring[:-1]]
-    q, weights, begin, end, table, k, scale = arrays
-    scores, sequences, columns = out.numpy(bases), scoring.leading[0], scoring.columns
+    arrays: list[Any] = [tensor and tensor.numpy() for tensor in scoring[:7]]
+    q, k, weights, scale, begin, end, table = arrays
+    scores, sequences, columns = out.numpy(), scoring.leading[0], scoring.columns
     low = np.zeros(scoring.leading, int) if begin is None else begin
     high = np.full(scoring.leading, columns) if end is None else end
     step = max(1, _PRODUCTS // _KEYS // max(1, q.shape[2]))

@@ -1,13 +1,16 @@
 """The sparse-attention indexer: its scores, and their top k in bounded memory."""
 
-from typing import Any
+import functools
+from typing import Any, Unpack
 
-from .._runtime.call import present
+from .._runtime.call import run
 from .._topk import TopK
-from .._topk import options as _options
-from .._topk.checks import Role
-from . import api as _scored
-from . import operands as _scoring
+from .._topk.options import Options, split
+from . import operands, operations
+
+_SCORES = functools.partial(operations.scores, operands.contiguous)
+_TOP = functools.partial(operations.top, operands.contiguous)
+_PAGED_TOP = functools.partial(operations.top, operands.paged)
 
 
 def indexer_scores(
@@ -34,9 +37,8 @@ def indexer_scores(
     Returns:
         `[Q, S]`, an array of `q`'s library and device.
     """
-    arrays = {"q": q, "k": k, "weights": weights}
-    arrays |= present({"k_scale": k_scale, "begin": begin, "end": end})
-    return _scored.scores(_scoring.contiguous, arrays, stream)
+    arrays = {"q": q, "k": k, "weights": weights, "k_scale": k_scale, "begin": begin, "end": end}
+    return run(_SCORES, arrays, {}, stream)
 
 
 def indexer_topk(
@@ -49,7 +51,7 @@ def indexer_topk(
     begin: Any = None,
     end: Any = None,
     workspace_bytes: int | None = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> TopK:
     """`topk` of `indexer_scores` within each window, bit for bit, without holding all the scores.
 
@@ -59,10 +61,11 @@ def indexer_topk(
         workspace_bytes: The most memory to use beyond inputs and outputs. The default is 480 MiB.
         options: Those of `topk`, other than `hint`.
     """
-    arrays = {"q": q, "k": k, "weights": weights}
-    arrays |= present({"k_scale": k_scale, "begin": begin, "end": end})
-    gathered = _options.gather(Role(), topk, options)
-    return _scored.top(_scoring.contiguous, arrays, gathered, workspace_bytes)
+    arrays = {"q": q, "k": k, "weights": weights, "k_scale": k_scale, "begin": begin, "end": end}
+    more, scalars, stream = split(options, Options)
+    scalars |= {"topk": topk, "workspace_bytes": workspace_bytes}
+    result: TopK = run(_TOP, arrays | more, scalars, stream)
+    return result
 
 
 def paged_indexer_topk(
@@ -74,7 +77,7 @@ def paged_indexer_topk(
     topk: int,
     *,
     workspace_bytes: int | None = None,
-    **options: Any,
+    **options: Unpack[Options],
 ) -> TopK:
     """`indexer_topk` for decoding, on a paged cache. Indices are positions in the sequence.
 
@@ -96,5 +99,7 @@ def paged_indexer_topk(
         "block_table": block_table,
         "context_lens": context_lens,
     }
-    gathered = _options.gather(Role(), topk, options)
-    return _scored.top(_scoring.paged, arrays, gathered, workspace_bytes)
+    more, scalars, stream = split(options, Options)
+    scalars |= {"topk": topk, "workspace_bytes": workspace_bytes}
+    result: TopK = run(_PAGED_TOP, arrays | more, scalars, stream)
+    return result

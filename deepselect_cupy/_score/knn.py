@@ -1,18 +1,22 @@
 """Exact nearest neighbours, without holding all the scores."""
 
 import functools
-from typing import Any, Literal
+import math
+from typing import Any, Literal, Unpack
 
 from .._core.checks import choice
+from .._runtime.call import run
 from .._topk import TopK
-from .._topk import options as _options
-from .._topk.checks import Role
-from .._topk.plan import METRICS
-from . import api as _scored
-from . import operands as _scoring
+from .._topk.options import KnnOptions, split
+from . import operands, operations
+from .plan import METRICS
 
-_CHECKS = {metric: functools.partial(_scoring.search, metric) for metric in METRICS}
-_ROLE = Role(k_name="k")
+_SEARCHES = {
+    metric: functools.partial(
+        operations.top, functools.partial(operands.search, metric), k_name="k"
+    )
+    for metric in METRICS
+}
 
 
 def knn(
@@ -23,7 +27,7 @@ def knn(
     metric: Literal["ip", "cosine", "l2"] = "ip",
     sorted: bool = True,
     workspace_bytes: int | None = None,
-    **options: Any,
+    **options: Unpack[KnnOptions],
 ) -> TopK:
     """The `k` vectors of `corpus` nearest to each query. Equal scores rank by lowest index.
 
@@ -35,14 +39,17 @@ def knn(
             smallest first. The cosine with a vector of zeros is 0.
         sorted: Return them nearest first. It must be false to pass `sorted_index`.
         workspace_bytes: The most memory to use beyond inputs and outputs. The default is 480 MiB.
-        options: Those of `topk`, other than `hint` and `largest`. For "l2", the default
-            `value_oob_fill_value` is +inf.
+        options: Those of `topk`, other than `begin`, `end`, `hint` and `largest`. For "l2", the
+            default `value_oob_fill_value` is +inf.
 
     Returns:
         float32 scores and rows of `corpus`, both `[Q, k]`.
     """
     largest = choice("metric", metric, METRICS) != "l2"
-    given = options if largest else {"value_oob_fill_value": float("inf")} | options
-    gathered = _options.gather(_ROLE, k, given, ("largest",), sorted=sorted, largest=largest)
-    arrays = {"queries": queries, "corpus": corpus}
-    return _scored.top(_CHECKS[metric], arrays, gathered, workspace_bytes)
+    arrays, scalars, stream = split(options, KnnOptions)
+    scalars |= {"topk": k, "sorted": sorted, "largest": largest, "workspace_bytes": workspace_bytes}
+    if not largest and "value_oob_fill_value" not in options:
+        scalars["value_oob_fill_value"] = math.inf
+    arrays = {"queries": queries, "corpus": corpus} | arrays
+    result: TopK = run(_SEARCHES[metric], arrays, scalars, stream)
+    return result

@@ -5,23 +5,37 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._topk.plan import (
-    ITEM_SIZES,
-    METRICS,
-    PAGE_KEYS,
-    Launch,
-    Limits,
-    ScoreKernel,
-    divide_up,
-    round_up,
-)
+import numpy as np
 
+from .._core.checks import FLOATS
+from .._core.sizes import divide_up, round_up
+from .._core.symbols import apply
+from .._runtime.launch import Launch, Limits
+
+PAGE_KEYS = 64
+METRICS = ("ip", "cosine", "l2")
 SM90_HEADS, SM90_DIMENSION = (32, 64), 128
 SM90_OPERANDS = {"": ("float8_e4m3fn", "bfloat16"), "knn": ("bfloat16", "float16")}
 _SETS = 4  # of 128 heads, in a block with many queries
 KNN_GROUP_QUERIES, KNN_TILE_KEYS = 64, 256
 _SIMT_KNN_QUERIES = (4, 64)
 _ANY = 1 << 30
+
+
+class ScoreKernel(NamedTuple):
+    family: str
+    operand: str
+    thresholded: bool = False
+    queries: int = 1  # in a block
+    heads: int = 0  # 0 for any
+    metric: str = ""
+
+    @property
+    def source(self) -> str:
+        return f"score/{self.family}.cu"
+
+    def constants(self) -> dict[str, int | str]:
+        return self._asdict() | {"shared_bytes": shared_bytes(self)}
 
 
 class ScoreProblem(NamedTuple):
@@ -50,10 +64,10 @@ def block_queries(metric: str, heads: int) -> int:
     """A multiple of this many queries leaves no tensor-core block partly idle."""
     if metric:
         return 2 * KNN_GROUP_QUERIES
-    return _SETS * 128 // heads if heads in SM90_HEADS else 1
+    return _SETS * 128 // int(heads) if heads in SM90_HEADS else 1
 
 
-def scorers() -> Iterator[ScoreKernel]:
+def kernels() -> Iterator[ScoreKernel]:
     """Every kernel that `plan` can choose, and those for the metrics' terms."""
     for operand, thresholded in itertools.product(SM90_OPERANDS[""], (False, True)):
         yield ScoreKernel("simt_indexer", operand, thresholded)
@@ -64,7 +78,7 @@ def scorers() -> Iterator[ScoreKernel]:
                     ScoreKernel("sm90_indexer", operand, thresholded, n // heads, heads)
                     for n in (64, 128)
                 )
-    for operand, metric, thresholded in itertools.product(ITEM_SIZES, METRICS, (False, True)):
+    for operand, metric, thresholded in itertools.product(FLOATS, METRICS, (False, True)):
         for queries in _SIMT_KNN_QUERIES:
             yield ScoreKernel("simt_knn", operand, thresholded, queries, metric=metric)
         if operand in SM90_OPERANDS["knn"]:
@@ -103,9 +117,10 @@ def _kernel(problem: ScoreProblem, limits: Limits) -> tuple[ScoreKernel, _Blocks
         return kernel, _Blocks(256, 2, 256, 0.1, _ANY)
     if not (hopper and heads in SM90_HEADS and dimension == SM90_DIMENSION):
         return ScoreKernel("simt_indexer", operand, thresholded), _Blocks(256, 4, 256, 0.1, 16)
+    heads = int(heads)
     if queries <= 128 // heads and not thresholded:
         kernel = ScoreKernel(
-            "sm90_indexer", operand, thresholded, round_up(queries * heads, 64) // heads, heads
+            "sm90_indexer", operand, thresholded, int(round_up(queries * heads, 64) // heads), heads
         )
         return kernel, _Blocks(384, 2, PAGE_KEYS, 3, 128)
     kernel = ScoreKernel("sm90_indexer", operand, thresholded, block_queries(metric, heads), heads)
@@ -113,21 +128,18 @@ def _kernel(problem: ScoreProblem, limits: Limits) -> tuple[ScoreKernel, _Blocks
 
 
 @functools.lru_cache(maxsize=4096)
-def plan(problem: ScoreProblem, limits: Limits) -> tuple[Launch, int]:
-    """The launch, and how many blocks share the columns of the same queries.
+def _splits(units: int, tiles: int, blocks: _Blocks, multiprocessors: int) -> int:
+    """How many blocks share the same queries' columns, so that the last wave is nearly full."""
+    at_once, least = blocks.resident * multiprocessors, max(1, divide_up(tiles, blocks.most_tiles))
+    splits = np.arange(least, least + at_once + 1)
+    durations = -(-units * splits // at_once) * (blocks.start - -tiles // splits)
+    return least + int(durations.argmin())
 
-    That number is chosen so that the last wave of blocks is nearly full.
-    """
+
+def plan(problem: ScoreProblem, limits: Limits) -> tuple[ScoreKernel, Launch, int]:
+    """The kernel, its launch, and its splits."""
     kernel, blocks = _kernel(problem, limits)
     units = problem.sequences * divide_up(problem.queries, kernel.queries)
-    tiles, at_once = (
-        divide_up(problem.columns, blocks.tile_keys),
-        blocks.resident * limits.multiprocessors,
-    )
-    least = max(1, divide_up(tiles, blocks.most_tiles))
-
-    def duration(splits: int) -> float:
-        return divide_up(units * splits, at_once) * (divide_up(tiles, splits) + blocks.start)
-
-    splits = min(range(least, least + at_once + 1), key=duration)
-    return Launch(kernel, units * splits, blocks.threads, shared_bytes(kernel)), splits
+    tiles = divide_up(problem.columns, blocks.tile_keys)
+    splits = apply(_splits, units, tiles, blocks, limits.multiprocessors)
+    return kernel, Launch(kernel, units * splits, blocks.threads, shared_bytes(kernel)), splits

@@ -1,15 +1,14 @@
-"""The public `topk`: checks a call, makes its outputs, and hands it to the host or the GPU."""
+"""The public `topk`."""
 
+import math
 from typing import Any, Literal
 
-from .._core.layout import Layout, View
-from .._runtime import driver as _cuda
-from .._runtime import views as _views
-from .._runtime.libraries import Library
+from .._core.sizes import INT32_MAX
+from .._runtime.call import run
+from .._runtime.trace import Call
 from . import TopK
-from . import gpu as _gpu
-from . import host as _host
-from .checks import INT32_MAX, NAMES, NO_VALUE, checked
+from .checks import Role, checked
+from .select import select_given
 
 
 def get_stride_requirement() -> tuple[int, int]:
@@ -32,7 +31,7 @@ def topk(
     output_idx: Any = None,
     output_idx_offset: Any = None,
     idx_oob_fill_value: int = INT32_MAX,
-    value_oob_fill_value: float = NO_VALUE,
+    value_oob_fill_value: float = -math.inf,
     return_value: bool = True,
     abort_when_nan_found: bool = True,
     *,
@@ -73,57 +72,32 @@ def topk(
     """
     if hint is not None:
         raise ValueError(f"hint is a {type(hint).__name__}; it must be None")
-    library, handle, source, scope = _views.first("input", input, stream)
-    arrays = (output_idx, output_val, begin, end, output_idx_offset, page_rows, None, page_table)
-    options = (
-        topk, sorted, sorted_index, indices_type, idx_oob_fill_value, value_oob_fill_value,
-        return_value, abort_when_nan_found, largest, nan_rank, page_size, None,
-    )  # fmt: skip
-    if scope is None:
-        return run(library, handle, input, source, arrays, options)
-    with scope:
-        return run(library, handle, input, source, arrays, options)
+    arrays = {
+        "input": input,
+        "begin": begin,
+        "end": end,
+        "output_idx": output_idx,
+        "output_val": output_val,
+        "output_idx_offset": output_idx_offset,
+        "page_rows": page_rows,
+        "page_table": page_table,
+    }
+    scalars = {
+        "topk": topk,
+        "sorted": sorted,
+        "sorted_index": sorted_index,
+        "indices_type": indices_type,
+        "idx_oob_fill_value": idx_oob_fill_value,
+        "value_oob_fill_value": value_oob_fill_value,
+        "return_value": return_value,
+        "abort_when_nan_found": abort_when_nan_found,
+        "largest": largest,
+        "nan_rank": nan_rank,
+        "page_size": page_size,
+    }
+    result: TopK = run(_topk, arrays, scalars, stream)
+    return result
 
 
-def run(
-    library: Library,
-    stream: int | None,
-    input: Any,
-    source: View,
-    arrays: tuple[Any, ...],
-    options: tuple[Any, ...],
-) -> TopK:
-    """`arrays` are the rest of NAMES, and `options` are SCALARS. The stream must be current."""
-    address, layout, _ = source
-    addresses: list[int] = [address, 0, 0, 0, 0, 0, 0, 0, 0]
-    layouts: list[Layout | None] = [layout, None, None, None, None, None, None, None, None]
-    views, borrows = {0: source}, not library.has_streams
-    for place, array in enumerate(arrays, 1):
-        if array is not None:
-            view, borrowed = _views.other(NAMES[place], array, library, layout.device, stream)
-            addresses[place], layouts[place], _ = view
-            views[place] = view
-            borrows |= borrowed
-    call = checked(library, tuple(layouts), options)
-    if call.aliasing.pairs:
-        call.aliasing.check(addresses)
-
-    indices, values = arrays[0], arrays[1]
-    if call.make_indices:
-        addresses[1], indices = call.make_indices()
-    if call.make_values:
-        addresses[2], values = call.make_values()
-    if stream is None:
-        _host.select(call.request, addresses)
-    else:
-        for place in call.copied:
-            addresses[place], copy = library.contiguous(views[place])
-            views[-1 - place] = copy
-        gpu = _cuda.gpu(layout.device)
-        _gpu.select(call.request, addresses, library, gpu, stream)
-        if borrows:
-            gpu.hold(views, stream)
-    if not library.has_streams:
-        values = library.result(values, input) if call.make_values else values
-        indices = library.result(indices, input) if call.make_indices else indices
-    return tuple.__new__(TopK, (values, indices))
+def _topk(call: Call, topk: Any, **options: Any) -> TopK:
+    return select_given(call, checked(call, Role(), call.arrays, topk, options), input="input")

@@ -1,63 +1,74 @@
-"""`topk` on a GPU: plans each batch of rows, and launches it."""
+"""The launches of the tuned kernels: one for each batch of rows."""
 
-import functools
-import operator
-from collections.abc import Iterator, Sequence
+from typing import Any
 
-from .._runtime.libraries import Library
-from .._runtime.program import SCRATCH, Device, Program, Step, symbol
-from . import general as _general
-from . import params as _params
-from . import plan as _plan
-from . import tuning as _planner
-from .request import Batch, Operands, Request, batches
+from .._core.sizes import size_class
+from .._core.symbols import apply
+from .._runtime import params
+from .._runtime.launch import VECTOR_BYTES, Launch, Limits
+from .._runtime.trace import Call
+from . import tuning
+from .plan import LISTS, SLOTS, Epilogue, Plan, Problem
+from .request import Request, batches
+
+_EXACT_ROWS = 1024  # below this, the planner's tables have steps
 
 
-def problem(request: Request, batch: Batch, address: int) -> _plan.Problem:
+def fields(batch: Request) -> dict[str, Any]:
+    """`Params` of cuda_src/topk/params.cuh, but for the plan."""
+    operands, table = batch.operands, batch.page_table
+    tables, table_width = table.shape if table else (0, 0)
+    return {
+        "input": operands.input,
+        "begin": operands.begin,
+        "end": operands.end,
+        "rows": operands.input.shape[0],
+        "columns": operands.input.shape[1],
+        "k": batch.k,
+        "largest": batch.largest,
+        "windowed": bool(operands.begin or operands.end),
+        "on_nan": batch.on_nan if batch.on_nan in ("abort", "mark") else "rank",
+        "first_row": batch.first_row,
+        "row_step": batch.row_step,
+        "indices": operands.output_idx,
+        "values": operands.output_val,
+        "index_fill": batch.index_fill,
+        "value_fill": batch.value_fill,
+        "skips_empty": batch.skips_empty,
+        "translated": bool(batch.base is not None or operands.output_idx_offset or table),
+        "offset": operands.output_idx_offset,
+        "base": batch.base,
+        "page_rows": operands.page_rows,
+        "page_table": table,
+        "tables": tables,
+        "table_width": table_width,
+        "page_size": batch.page_size,
+    }
+
+
+def _class_plan(limits: Limits, dtype: str, rows: int, columns: int, *rest: Any) -> Plan:
+    rows = rows if rows <= _EXACT_ROWS else size_class(rows)
+    return tuning.plan(limits, dtype, rows, size_class(columns), *rest)
+
+
+def launch(call: Call, batch: Request, epilogue: Epilogue, **more: Any) -> None:
+    """`more` are the fields that the epilogue's kernel adds to `Params`."""
     source = batch.operands.input
     rows, columns = source.shape
-    aligned = not ((address + batch.offsets[0]) | source.strides[0]) % _plan.VECTOR_BYTES
-    nan_last = request.on_nan == "last"
-    shape = source.dtype, rows, columns, request.k
-    return _plan.Problem(*shape, request.by_rank, nan_last, aligned, request.from_lists)
+    aligned = not (source.address | source.strides[0]) % VECTOR_BYTES
+    order = batch.by_rank, batch.on_nan == "last"
+    problem = Problem(source.dtype, rows, columns, batch.k, *order, aligned, epilogue)
+    plan = apply(_class_plan, call.gpu.limits, *problem)
+    cluster = plan.geometry.cluster
+    call.launch(
+        Launch(plan.kernel, rows * cluster, plan.threads, plan.shared_bytes, cluster),
+        params.of(epilogue.source).pack(fields(batch) | {"plan": plan.geometry} | more),
+    )
 
 
-@functools.lru_cache(maxsize=4096)
-def _launches(
-    request: Request, limits: _plan.Limits, misalignment: int
-) -> list[tuple[_plan.Plan, tuple[int, ...] | None, bytes]]:
-    launches = []
+def select(call: Call, request: Request) -> None:
     for batch in batches(request):
-        plan = _planner.plan(problem(request, batch, misalignment), limits)
-        offsets = batch.offsets if any(batch.offsets) else None
-        launches.append((plan, offsets, _params.pack_rest(request, batch, plan.geometry)))
-    return launches
-
-
-@functools.lru_cache(maxsize=256)
-def _general_program(request: Request, limits: _plan.Limits) -> Program:
-    addresses = [symbol(1 + place) for place in range(len(Operands._fields))]
-    made = _general.steps(request, addresses, SCRATCH, limits)
-    return Program(made, _general.scratch_bytes(request, limits), request.operands.input.device)
-
-
-def select(
-    request: Request, addresses: list[int], library: Library, device: Device, stream: int
-) -> None:
-    if request.is_general:
-        return _general_program(request, device.limits).run(addresses, library, device, stream)
-    # One launch as a rule, and no scratch: a Program would only add to the call's host time.
-    for plan, offsets, rest in _launches(request, device.limits, addresses[0] % _plan.VECTOR_BYTES):
-        moved = map(operator.add, addresses, offsets) if offsets else addresses
-        device.launch(plan, _params.ADDRESSES.pack(*moved) + rest, stream)
-
-
-def steps(
-    request: Request, addresses: Sequence[int], scratch: int, limits: _plan.Limits
-) -> Iterator[Step]:
-    """`select` as part of a larger Program."""
-    if request.is_general:
-        yield from _general.steps(request, addresses, scratch, limits)
-        return
-    for plan, offsets, rest in _launches(request, limits, addresses[0] % _plan.VECTOR_BYTES):
-        yield plan, (*(map(operator.add, addresses, offsets) if offsets else addresses), rest)
+        if counters := batch.operands.counters:
+            launch(call, batch, LISTS, ids=batch.operands.ids, counters=counters)
+        else:
+            launch(call, batch, SLOTS)

@@ -4,26 +4,26 @@ As in the kernels, an element becomes an integer key, lowest for the best. It ra
 its index.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from .request import Batch, Ranking, Request, batches
+from .request import Ranking, Request, batches
 
 _BLOCK = 1 << 18  # elements
 _NAN_MARK = 0x3F3F3F3F
 
 
-def select(request: Request, addresses: Sequence[int]) -> None:
+def select(request: Request) -> None:
     if request.on_nan == "abort":  # before anything is written
-        for block in _blocks(request, addresses):
+        for block in _blocks(request):
             if (rows := block.numbers[block.has_nan()]).size:
                 raise ValueError(
                     f"NaN in row {rows[0]} of input. Pass abort_when_nan_found=False to mark such "
                     "rows, or nan_rank to rank NaN."
                 )
-    for block in _blocks(request, addresses):
+    for block in _blocks(request):
         _write(block, _best(block, request.k), request)
 
 
@@ -44,12 +44,12 @@ def _keys(bits: np.ndarray, ranking: Ranking) -> np.ndarray:
 class _Block:
     """Some rows of a batch, as NumPy arrays."""
 
-    def __init__(self, request: Request, batch: Batch, arrays: list[Any], part: slice) -> None:
-        *by_row, self.page_table = arrays
-        parts: list[Any] = [None if array is None else array[part] for array in by_row]
+    def __init__(self, request: Request, arrays: list[Any], part: slice) -> None:
+        self.page_table = request.page_table and request.page_table.numpy()
+        parts: list[Any] = [None if array is None else array[part] for array in arrays[:-1]]
         source, self.indices, self.values, begin, end, self.offset, self.page_rows, self.ids = parts
         count, columns = source.shape
-        self.numbers = batch.first_row + (part.start + np.arange(count)) * batch.row_step
+        self.numbers = request.first_row + (part.start + np.arange(count)) * request.row_step
         self.begin = np.zeros(count, np.int64) if begin is None else begin.clip(0, columns)
         self.end = np.full(count, columns) if end is None else end.clip(0, columns)
         self.bits = source.view(f"u{source.itemsize}")
@@ -79,16 +79,13 @@ class _Block:
         return columns if self.ids is None else np.take_along_axis(self.ids, columns, 1)
 
 
-def _blocks(request: Request, addresses: Sequence[int]) -> Iterator[_Block]:
+def _blocks(request: Request) -> Iterator[_Block]:
     for batch in batches(request):
-        places = zip(batch.operands, addresses, batch.offsets, strict=True)
-        arrays = [
-            layout.numpy(address + offset) if layout else None for layout, address, offset in places
-        ]
+        arrays = [tensor and tensor.numpy() for tensor in batch.operands]
         count, columns = batch.operands.input.shape
         step = max(1, _BLOCK // max(columns, request.k))
         for first in range(0, count, step):
-            yield _Block(request, batch, arrays, slice(first, first + step))
+            yield _Block(batch, arrays, slice(first, first + step))
 
 
 def _best(block: _Block, k: int) -> np.ndarray:
@@ -131,7 +128,7 @@ def _translate(
     block: _Block, indices: np.ndarray, valid: np.ndarray, request: Request
 ) -> tuple[np.ndarray, np.ndarray]:
     """Applies the offset and the page table. An index stays valid if it exists and fits."""
-    offset = request.base if block.offset is None else block.offset[:, None]
+    offset = (request.base or 0) if block.offset is None else block.offset[:, None]
     valid = valid & ((indices + offset < offset) == (indices < 0))
     indices = indices + offset
     if block.page_table is not None:

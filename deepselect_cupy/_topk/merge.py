@@ -1,16 +1,15 @@
 """The top k among candidates that carry their own indices."""
 
-import contextlib
-from typing import Any
+from typing import Any, Unpack
 
-from .._runtime import views as _views
-from .._runtime.libraries import library_of
+from .._core import checks as check
+from .._core.sizes import INT32_MAX
+from .._runtime.call import run
+from .._runtime.trace import Call
 from . import TopK
-from . import options as _options
-from .api import run
-from .checks import INT32_MAX, Role
-
-_ROLE = Role("values")
+from .checks import Role, checked
+from .options import MergeOptions, split
+from .select import select_given
 
 
 def merge_topk(
@@ -20,7 +19,7 @@ def merge_topk(
     *,
     largest: bool = True,
     idx_oob_fill_value: int = INT32_MAX,
-    **options: Any,
+    **options: Unpack[MergeOptions],
 ) -> TopK:
     """Selects among candidates, such as every shard's `topk`. Equal values rank by lowest index.
 
@@ -30,11 +29,20 @@ def merge_topk(
         topk: How many to select from each row.
         largest: If false, select the smallest.
         idx_oob_fill_value: A candidate with this index is skipped. It also fills short results.
-        options: Those of `topk`, other than `hint`. `sorted_index` orders by these indices.
+        options: Those of `topk`, other than `begin`, `end` and `hint`. `sorted_index` orders by
+            these indices.
     """
-    library_of("indices", indices)
-    own = {"indices": indices, "largest": largest, "idx_oob_fill_value": idx_oob_fill_value}
-    arrays, scalars, stream = _options.gather(_ROLE, topk, options, (), **own)
-    library, handle, source, scope = _views.first("values", values, stream)
-    with scope or contextlib.nullcontext():
-        return run(library, handle, values, source, arrays, scalars)
+    arrays, scalars, stream = split(options, MergeOptions)
+    scalars |= {"topk": topk, "largest": largest, "idx_oob_fill_value": idx_oob_fill_value}
+    result: TopK = run(merge, {"values": values, "indices": indices} | arrays, scalars, stream)
+    return result
+
+
+def merge(call: Call, topk: Any, absent_id: int | None = None, **options: Any) -> TopK:
+    """A candidate is skipped if its index is `absent_id`, by default the fill."""
+    request, ids = checked(call, Role("values"), call.arrays, topk, options), call.arrays["indices"]
+    shape = request.operands.input.shape
+    if check.array("indices", ids.layout, check.INTEGERS).shape != shape:
+        raise ValueError(f"indices has shape {ids.shape}; it must be that of values, {shape}")
+    request = request._replace(absent_id=request.index_fill if absent_id is None else absent_id)
+    return select_given(call, request.on(ids=ids), input="values", ids="indices")

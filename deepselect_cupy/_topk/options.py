@@ -1,36 +1,65 @@
-"""`topk`'s options, for the functions that take them by the same names."""
+"""`topk`'s options, for the functions that take them by the same names. Its docstring has them."""
 
-import inspect
-from collections.abc import Collection
-from typing import Any, NamedTuple
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, TypedDict
 
-from .api import topk
-from .checks import NAMES, SCALARS, Role
-
-_PARAMETERS = inspect.signature(topk).parameters
-DEFAULTS = {
-    name: parameter.default
-    for name, parameter in _PARAMETERS.items()
-    if name not in ("input", "topk", "begin", "end", "hint")
-}
+from .._core.sizes import INT32_MAX
 
 
-class Options(NamedTuple):
-    """In the order that `_topk.run` takes them."""
-
-    arrays: tuple[Any, ...]
-    scalars: tuple[Any, ...]
+class _Shared(TypedDict, total=False):
+    indices_type: Any
+    sorted_index: bool
+    output_idx: Any
+    output_val: Any
+    output_idx_offset: Any
+    value_oob_fill_value: float
+    return_value: bool
+    abort_when_nan_found: bool
+    nan_rank: Literal["first", "last"] | None
+    page_table: Any
+    page_size: int | None
+    page_rows: Any
     stream: Any
 
 
-def gather(
-    role: Role, k: Any, given: dict[str, Any], without: Collection[str] = (), **own: Any
-) -> Options:
-    """`given` are the user's options, and `own` the function's, which may be any of NAMES too."""
-    if unknown := [name for name in given if name not in DEFAULTS or name in without]:
-        known = ", ".join(name for name in DEFAULTS if name not in without)
-        raise TypeError(f"{unknown[0]} is no option; they are {known}")
-    options = DEFAULTS | given | own | {"topk": k, "role": role}
-    return Options(
-        tuple(map(options.get, NAMES[1:])), tuple(map(options.get, SCALARS)), options["stream"]
-    )
+class KnnOptions(_Shared, total=False):
+    idx_oob_fill_value: int
+
+
+class MergeOptions(_Shared, total=False):
+    sorted: bool
+
+
+class Options(KnnOptions, MergeOptions, total=False):
+    largest: bool
+
+
+OUTPUTS = ("output_idx", "output_val")
+ARRAYS = (*OUTPUTS, "output_idx_offset", "page_rows", "page_table")
+# The other options, but for the stream, and their defaults.
+SCALARS: dict[str, Any] = {
+    "sorted": False,
+    "sorted_index": False,
+    "indices_type": None,
+    "idx_oob_fill_value": INT32_MAX,
+    "value_oob_fill_value": -math.inf,
+    "return_value": True,
+    "abort_when_nan_found": True,
+    "largest": True,
+    "nan_rank": None,
+    "page_size": None,
+}
+
+
+def split(options: Mapping[str, Any], kind: Any) -> tuple[dict[str, Any], dict[str, Any], Any]:
+    """The arrays, all of SCALARS, and the stream. `kind` is the TypedDict of the known options."""
+    arrays, scalars = {}, SCALARS.copy()
+    for name, value in options.items():
+        if name not in kind.__optional_keys__:
+            raise TypeError(f"{name} is no option; they are {', '.join(kind.__annotations__)}")
+        if name in ARRAYS:
+            arrays[name] = value
+        elif name != "stream":
+            scalars[name] = value
+    return arrays, scalars, options.get("stream")

@@ -1,35 +1,34 @@
-"""What a launch consists of, and the layout of its shared memory."""
+"""What a selection's launch consists of, and the layout of its shared memory."""
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
+
+from .._core.sizes import divide_up, round_up
+from .._runtime.launch import VECTOR_BYTES
 
 MAX_K = 4096
 MAX_LIST = 16384  # slots: four vectors for each of a block's threads
-VECTOR_BYTES = 16
-PAGE_KEYS = 64
-METRICS = ("ip", "cosine", "l2")
 CANDIDATE_BYTES = VECTOR_BYTES + 4  # and its place in the row
 ITEM_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4}
-# The size of `Params` in each kind of kernel, as it checks when it compiles.
-PARAMS_BYTES = {"select": 304, "draw": 592, "general": 400, "scoring": 896}
-HEADER_BYTES = 2048  # Header in common/block.cuh, and what topk/long_rows.cu saves behind it
+HEADER_BYTES = 2048  # Header in common/block.cuh, and what topk/long_rows.cuh saves behind it
 MAX_SAMPLES = 4  # to a thread: kMaxSamples in topk/estimate.cuh
+SORT_ITEMS = 8
 _HISTOGRAM_BYTES = 512  # 256 16-bit counts
 _FINALISTS_BYTES = 2 * 4 * 512  # two lists of kMaxFinalists in topk/cluster.cuh
-SORT_ITEMS = 8
-_MASS_BYTES, _ANSWER_BYTES = 2 * 256 * 16 * 4, 256 * 8  # MassMemory in sample/whole_row.cuh
+_VECTORS = {"short_rows": (1, 2, 4, 8), "long_rows": (1, 2, 4)}  # to a thread, for each method
 
 
-class Limits(NamedTuple):
-    """What the planner needs to know of a GPU."""
+class Epilogue(NamedTuple):
+    """What becomes of the winners: a kernel's source, and the memory that it needs behind them."""
 
-    capability: int  # 90 for sm_90
-    multiprocessors: int
-    shared_bytes: int  # the most that one block may have
-    max_cluster: int  # 1 without clusters
+    source: str
+    shared_bytes: int = 0
+    peer_bytes: int = 0  # more, for each block of a cluster
 
 
-H100 = Limits(90, 132, 232448, 16)
+SLOTS = Epilogue("topk/select_rows.cu")
+LISTS = Epilogue("topk/list_rows.cu")  # its rows come in no order, and so are always sorted somehow
 
 
 class Problem(NamedTuple):
@@ -40,11 +39,7 @@ class Problem(NamedTuple):
     by_rank: bool = False
     nan_last: bool = False
     aligned: bool = True  # every row starts on a vector boundary
-    listed: bool = (
-        False  # the rows are the lists of a threshold epilogue, which are always sorted somehow
-    )
-    draws: bool = False  # the output is one token a row
-    draws_beyond: bool = False  # some row may draw from more than k
+    epilogue: Epilogue = SLOTS
 
     @property
     def need(self) -> int:
@@ -52,7 +47,7 @@ class Problem(NamedTuple):
 
     @property
     def sorts(self) -> bool:
-        return self.by_rank or self.listed
+        return self.by_rank or self.epilogue == LISTS
 
     @property
     def vectors(self) -> int:
@@ -69,7 +64,7 @@ class Problem(NamedTuple):
 class Tuning(NamedTuple):
     """The planner's choices. Any that `build` accepts gives the same results."""
 
-    family: str  # a file in cuda_src
+    method: str  # a header in cuda_src/topk
     threads: int
     vectors: int  # that a thread holds at once
     cluster: int = 1  # blocks to a row
@@ -79,25 +74,42 @@ class Tuning(NamedTuple):
     resident: int = 1  # blocks that the GPU holds at once
 
 
-class Kernel(NamedTuple):
-    """One specialisation, compiled on its own."""
-
-    family: str
+class SelectKernel(NamedTuple):
+    source: str
+    method: str
     dtype: str
     vectors: int
     clustered: bool
     by_rank: bool
     nan_last: bool
-    draws: bool = False
 
     @property
     def sort_items(self) -> int:
         """To a thread, at most. The kernel for small shared memory has fewer threads."""
-        return SORT_ITEMS * (2 if (self.family, self.vectors) == ("long_rows", 1) else 1)
+        return SORT_ITEMS * (2 if (self.method, self.vectors) == ("long_rows", 1) else 1)
+
+    def constants(self) -> dict[str, int | str]:
+        own = {name: getattr(self, name) for name in self._fields[1:]}
+        return own | {"sort_items": self.sort_items, "header_bytes": HEADER_BYTES}
+
+
+def specialisations(
+    source: str, by_rank: tuple[bool, ...], nan_last: tuple[bool, ...]
+) -> Iterator[SelectKernel]:
+    for method, counts in _VECTORS.items():
+        for choice in itertools.product(ITEM_SIZES, counts, (False, True), by_rank, nan_last):
+            yield SelectKernel(source, method, *choice)
+
+
+def kernels() -> Iterator[SelectKernel]:
+    both = False, True
+    yield from specialisations(SLOTS.source, both, both)
+    for vectors, by_rank, nan_last in itertools.product((1, 4), both, both):
+        yield SelectKernel(LISTS.source, "short_rows", "float32", vectors, False, by_rank, nan_last)
 
 
 class Geometry(NamedTuple):
-    """The plan's part of `Params`, in order."""
+    """`Geometry` of topk/params.cuh."""
 
     cluster: int = 1
     capacity: int = 0
@@ -111,58 +123,11 @@ class Geometry(NamedTuple):
     counters_at: int = 0
 
 
-class GeneralKernel(NamedTuple):
-    """One specialisation of the general path."""
-
-    family: str
-    element_bytes: int
-    listed: bool
-
-
-class ScoreKernel(NamedTuple):
-    """One specialisation of a scorer."""
-
-    family: str
-    operand: str
-    thresholded: bool = False
-    queries: int = 1  # in a block
-    heads: int = 0  # 0 for any
-    metric: str = ""
-
-
-AnyKernel = Kernel | GeneralKernel | ScoreKernel
-
-
-@dataclass(frozen=True, eq=False)  # compared by identity, which makes it a cheap cache key
-class Launch:
-    kernel: AnyKernel
-    blocks: int
+class Plan(NamedTuple):
+    kernel: SelectKernel
     threads: int
     shared_bytes: int
-
-    @property
-    def cluster(self) -> int:
-        return 1
-
-
-@dataclass(frozen=True, eq=False)
-class Plan(Launch):
-    """The launch of a selection."""
-
-    kernel: Kernel
     geometry: Geometry
-
-    @property
-    def cluster(self) -> int:
-        return self.geometry.cluster
-
-
-def divide_up(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, b: int) -> int:
-    return divide_up(a, b) * b
 
 
 def share(problem: Problem, cluster: int) -> int:
@@ -172,12 +137,11 @@ def share(problem: Problem, cluster: int) -> int:
 
 def build(problem: Problem, tuning: Tuning) -> Plan:
     """Lays out shared memory for a tuning, and checks what the kernels' safety rests on."""
-    family, threads, vectors, cluster, lookahead, capacity, sample_stride, resident = tuning
+    method, threads, vectors, cluster, lookahead, capacity, sample_stride, resident = tuning
     need, clustered, tile = problem.need, cluster > 1, threads * vectors
-    kernel = Kernel(
-        family, problem.dtype, vectors, clustered, problem.by_rank, problem.nan_last, problem.draws
-    )
-    if family != "long_rows":
+    order, epilogue = (problem.by_rank, problem.nan_last), problem.epilogue
+    kernel = SelectKernel(epilogue.source, method, problem.dtype, vectors, clustered, *order)
+    if method != "long_rows":
         held, least = tile, share(problem, cluster)
         held_bytes = tile * VECTOR_BYTES if vectors > 2 else 0  # to transpose through
     else:
@@ -196,13 +160,13 @@ def build(problem: Problem, tuning: Tuning) -> Plan:
     # The sort reuses the candidates' memory, unless other blocks send items while it is in use.
     items_at = end if clustered else candidates_at
     counters_at, sort_end = sort_layout(items_at, need, threads)
-    mass_end = counters_at + _MASS_BYTES + cluster * _ANSWER_BYTES
-    end = max(end, sort_end * problem.sorts, mass_end * problem.draws_beyond)
+    extra = epilogue.shared_bytes + cluster * epilogue.peer_bytes
+    end = max(end, sort_end * problem.sorts, extra and counters_at + extra)
 
     offsets = histograms_at, winners_at, candidates_at, items_at, counters_at
     wave = max(1, resident // cluster)
     geometry = Geometry(cluster, capacity, wave, lookahead, sample_stride, *offsets)
-    return Plan(kernel, problem.rows * cluster, threads, end, geometry)
+    return Plan(kernel, threads, end, geometry)
 
 
 def sort_layout(items_at: int, count: int, threads: int) -> tuple[int, int]:

@@ -8,20 +8,19 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
+from .._core.sizes import divide_up, round_up
+from .._runtime.launch import H100, VECTOR_BYTES, Limits
 from .plan import (
     CANDIDATE_BYTES,
-    H100,
+    LISTS,
     MAX_SAMPLES,
-    VECTOR_BYTES,
-    Limits,
     Plan,
     Problem,
     Tuning,
     build,
-    divide_up,
     least_threads,
-    round_up,
     share,
 )
 
@@ -148,13 +147,15 @@ def _long(problem: Problem, limits: Limits) -> Iterator[Tuning]:
 
 
 def tune(problem: Problem, limits: Limits) -> Tuning:
-    if problem.listed:
+    if problem.epilogue == LISTS:
         few = problem.rows <= limits.multiprocessors and problem.vectors <= 1024
-        return short_tuning(problem, limits, 1, 1 if few else 4)._replace(family="list_rows")
+        return short_tuning(problem, limits, 1, 1 if few else 4)
     tunings = itertools.chain(_short(problem, limits), _long(problem, limits))
     return next(t for t in tunings if build(problem, t).shared_bytes <= limits.shared_bytes)
 
 
 @functools.lru_cache(maxsize=4096)
-def plan(problem: Problem, limits: Limits) -> Plan:
+def plan(limits: Limits, *fields: Any) -> Plan:
+    """For the Problem of these fields, which is made only if its plan is new."""
+    problem = Problem(*fields)
     return build(problem, tune(problem, limits))

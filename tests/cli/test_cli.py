@@ -1,14 +1,19 @@
 import functools
+import itertools
 import json
 
+import backends
+import emulator
 import inputs
 import numpy as np
 import pytest
 from conftest import NO_GPU
 
+import deepselect_cupy as ds
 from deepselect_cupy._bench import rivals, scores, workloads
 from deepselect_cupy._cli import bench
 from deepselect_cupy._cli.main import main
+from deepselect_cupy._runtime import driver
 
 SMALL = ["--batch", "3", "--length", "2K", "-k", "16"]
 
@@ -107,7 +112,10 @@ def test_own_scores(deepselect, alone, saved, flags, dtype, batch):
         ("bench --length 100", "only 100"),
         ("bench --scores missing.npy", "missing.npy"),
         ("bench --scores text.npy", "numpy.save"),
-        ("bench --scores many.npz", "numpy.save"),
+        ("bench --scores many.npz", ".npz archive"),
+        ("bench --scores corrupt.npy", "numpy.save"),
+        ("bench --scores cut.npy", "numpy.save"),
+        ("bench --scores empty.npy", "numpy.save"),
         ("bench --scores double.npy", "--dtype"),
         ("bench --scores nan.npy", "NaN in row 1"),
         ("bench --scores nan.npy --batch 2", "--batch"),
@@ -122,6 +130,13 @@ def test_bad_flags_get_one_line(deepselect, tmp_path, arguments, cause):
     (tmp_path / "text.npy").write_text("1,2,3\n4,5,6\n")
     np.savez("many.npz", X)
     np.save("double.npy", X.astype(np.float64))
+    whole = (tmp_path / "double.npy").read_bytes()
+    for name, data in {
+        "corrupt": whole.replace(b"600)", b"600("),
+        "cut": whole[:-9],
+        "empty": b"",
+    }.items():
+        (tmp_path / f"{name}.npy").write_bytes(data)
     np.save("nan.npy", np.float32([[1], [np.nan]]))
     status, text, error = deepselect(*arguments.split())
     assert (status, text, error.count("\n")) == (2, "", 1) and cause in error
@@ -133,10 +148,28 @@ def test_info_shows_the_plan(deepselect):
     assert "general_rows" in deepselect("info", "-k", "5000")[1]
 
 
-def test_warmup(deepselect):
-    status, text, error = deepselect("warmup", "--dtype", "bfloat16")
-    assert (
-        (status == 2 and "no GPU" in error)
-        if NO_GPU
-        else (status == 0 and "kernels are ready" in text)
-    )
+@pytest.mark.skipif(not NO_GPU, reason="needs a machine without a GPU")
+def test_warmup_needs_a_gpu(deepselect):
+    status, _, error = deepselect("warmup")
+    assert status == 2 and "no GPU" in error
+
+
+@pytest.mark.parametrize("gpu", ["sm_86", "sm_90"])
+def test_warmup_compiles_what_later_calls_launch(deepselect, monkeypatch, gpu):
+    compiled, launched = set(), set()
+    device = emulator.Device(backends.GPUS[gpu])
+    device.name, device.function = gpu, compiled.add
+    device.launch = lambda launch, *_: launched.add(launch.kernel)
+    monkeypatch.setattr(driver, "why_no_gpu", lambda: None)
+    monkeypatch.setattr(driver, "current_gpu", lambda: device)
+    status, text, _ = deepselect("warmup", "--dtype", "bfloat16", "--nan-last")
+    assert status == 0 and f"{len(compiled)} kernels are ready" in text
+    assert {kernel.constants().get("dtype") for kernel in compiled} == {"bfloat16", "float32"}
+
+    backend = backends.Emulator(device)
+    for rows, n, k in itertools.product((1, 40, 300), (100, 20_000, 1 << 20), (8, 2048, 5000)):
+        x = np.broadcast_to(np.ones(n, "bfloat16"), (rows, n))
+        backend.call(ds.topk, x, k, nan_rank="last", end=np.full(rows, n))
+        backend.call(ds.topk, x, k, sorted=True)
+        backend.call(ds.sample, x, top_k=k, seed=0)
+    assert len(launched) > 10 and launched <= compiled

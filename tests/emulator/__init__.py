@@ -10,7 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from deepselect_cupy import _catalog as _kernels
+from deepselect_cupy._catalog import KERNELS
+from deepselect_cupy._runtime import sources as _sources
 
 HERE = Path(__file__).resolve().parent
 BUILD = HERE.parents[1] / "build" / "emulator"
@@ -91,7 +92,7 @@ def regions(array, writable):
 class Device:
     """Takes the place of a GPU with the given limits."""
 
-    def __init__(self, limits, sources=_kernels.SOURCES):
+    def __init__(self, limits, sources=_sources.FOLDER):
         # A capability above 90 keeps the plans, but not Hopper's tensor cores.
         self.limits = limits._replace(capability=100) if limits.capability == 90 else limits
         self.sources = sources
@@ -108,11 +109,12 @@ class Device:
     def launch(self, plan, params, stream):
         assert plan.shared_bytes <= self.limits.shared_bytes
         assert plan.cluster <= self.limits.max_cluster
+        assert plan.kernel in KERNELS
         machine = library(HERE, "machine.cpp", ("-O2",))
         kernel = library(
             self.sources,
-            _kernels.PATHS[plan.kernel.family],
-            KERNEL_FLAGS + _kernels.defines(plan.kernel),
+            plan.kernel.source,
+            KERNEL_FLAGS + _sources.defines(plan.kernel),
         )
         allowed = self.allowed
         flat = (ctypes.c_int64 * (5 * len(allowed)))(

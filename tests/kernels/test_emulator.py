@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from conftest import NEEDS_COMPILER
 
-from deepselect_cupy import _catalog as _kernels
+from deepselect_cupy._runtime.sources import FOLDER
 
 pytestmark = NEEDS_COMPILER
 
@@ -59,8 +59,8 @@ FAULTS = {
     ),
     "ties go to the highest column": (
         "topk/compact.cuh",
-        "1u << ptx::highest_bit(winners & kTieBits)",
-        "winners & kTieBits & (0 - (winners & kTieBits))",
+        "1u << ptx::highest_bit(marks & kTieBits)",
+        "marks & kTieBits & (0 - (marks & kTieBits))",
         "registers",
         "output_idx",
     ),
@@ -73,15 +73,15 @@ FAULTS = {
     ),
     "a store past k": (
         "topk/slots.cuh",
-        "slot < (kDraws",
-        "slot <= (kDraws",
+        "slot < p_.k",
+        "slot <= p_.k",
         "registers",
         "out of bounds",
     ),
     "a candidate past the buffer": (
         "topk/candidates.cuh",
-        "> p_.capacity",
-        "> p_.capacity + 64",
+        "> p_.plan.capacity",
+        "> p_.plan.capacity + 64",
         "streamed-tight",
         "",
     ),
@@ -99,8 +99,8 @@ def exercise(sources, how):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_planted_fault_is_caught(fault, tmp_path):
     name, right, wrong, how, report = FAULTS[fault]
-    exercise(_kernels.SOURCES, how)
-    sources = shutil.copytree(_kernels.SOURCES, tmp_path / "cuda_src")
+    exercise(FOLDER, how)
+    sources = shutil.copytree(FOLDER, tmp_path / "cuda_src")
     text = (sources / name).read_text()
     assert text.count(right) == 1
     (sources / name).write_text(text.replace(right, wrong))

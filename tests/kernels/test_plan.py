@@ -8,12 +8,14 @@ import pytest
 from backends import GPUS
 from inputs import DTYPES
 
-from deepselect_cupy import _catalog as _kernels
+from deepselect_cupy._catalog import KERNELS
+from deepselect_cupy._runtime import sources
+from deepselect_cupy._runtime.launch import H100
+from deepselect_cupy._sample.plan import DRAW, DRAW_BEYOND
 from deepselect_cupy._score import fusion as _fusion
 from deepselect_cupy._score import plan as _score_plan
-from deepselect_cupy._topk import plan as _plan
-from deepselect_cupy._topk import tuning as _planner
-from deepselect_cupy._topk.plan import Kernel, Problem
+from deepselect_cupy._topk import tuning
+from deepselect_cupy._topk.plan import LISTS, SORT_ITEMS, Problem
 
 ROWS = (1, 7, 8, 16, 17, 31, 37, 57, 67, 133, 265, 600, 5000, 1 << 26)
 COLUMNS = (0, 1, 100, 1024, 4097, 16384, 16385, 33000, 65537, 129280, 262145, 1 << 20, 2**31 - 1)
@@ -22,36 +24,36 @@ KS = (1, 32, 512, 513, 1500, 2048, 3000, 4096)
 
 @pytest.mark.parametrize("gpu", GPUS)
 def test_every_plan_fits_its_gpu(gpu):
-    limits, compiled = GPUS[gpu], set(_kernels.specialisations())
+    limits, compiled = GPUS[gpu], set(KERNELS)
     for *shape, by_rank, aligned in itertools.product(
         DTYPES, ROWS, COLUMNS, KS, *[(False, True)] * 2
     ):
         problem = Problem(*shape, by_rank, False, aligned)
-        plan = _planner.plan(problem, limits)
+        plan = tuning.plan(limits, *problem)
         assert plan.shared_bytes <= limits.shared_bytes, problem
         assert plan.geometry.cluster <= limits.max_cluster, problem
-        assert plan.blocks == problem.rows * plan.geometry.cluster < 2**31, problem
+        assert problem.rows * plan.geometry.cluster < 2**31, problem
         assert plan.kernel in compiled, problem
 
 
 @pytest.mark.parametrize("gpu", GPUS)
 def test_every_draw_and_list_fits_its_gpu(gpu):
-    limits, compiled = GPUS[gpu], set(_kernels.specialisations())
+    limits, compiled = GPUS[gpu], set(KERNELS)
     problems = [
-        Problem(*shape, k, True, draws=True, draws_beyond=k == 4096)
+        Problem(*shape, k, True, epilogue=DRAW_BEYOND if k == 4096 else DRAW)
         for *shape, k in itertools.product(DTYPES, ROWS, COLUMNS, (1, 50, 4096))
     ]
     for rows, keys, k in itertools.product((64, 5000), COLUMNS, KS):
         if fusion := _fusion.choose(rows, keys, k, 256, search=True):
-            problems.append(Problem("float32", rows, fusion.capacity, k, listed=True))
+            problems.append(Problem("float32", rows, fusion.capacity, k, epilogue=LISTS))
     for problem in problems:
-        plan = _planner.plan(problem, limits)
+        plan = tuning.plan(limits, *problem)
         assert plan.shared_bytes <= limits.shared_bytes and plan.kernel in compiled, problem
 
 
 def test_every_scorer_fits_every_gpu_that_runs_it():
-    for kernel in _score_plan.scorers():
-        gpus = [GPUS["sm_90"]] if _kernels.needs_hopper(kernel) else GPUS.values()
+    for kernel in _score_plan.kernels():
+        gpus = [GPUS["sm_90"]] if sources.needs_hopper(kernel) else GPUS.values()
         assert _score_plan.shared_bytes(kernel) <= min(gpu.shared_bytes for gpu in gpus), kernel
 
 
@@ -65,45 +67,44 @@ def test_every_scorer_fits_every_gpu_that_runs_it():
     ],
 )
 def test_regimes(rows, columns, family, cluster):
-    plan = _planner.plan(Problem("bfloat16", rows, columns, 512), _plan.H100)
-    assert (plan.kernel.family, plan.geometry.cluster) == (family, cluster)
+    plan = tuning.plan(H100, "bfloat16", rows, columns, 512)
+    assert (plan.kernel.method, plan.geometry.cluster) == (family, cluster)
 
 
-def some_kernels(family, limits):
+def some_kernels(source, limits):
     """On Hopper, enough to reach every branch on a constant. Elsewhere one, if it can run there."""
-    kernels = [kernel for kernel in _kernels.every_kernel() if kernel.family == family]
-    if family in ("short_rows", "long_rows"):
-        clustered = limits.max_cluster > 1
-        kernels = [
-            Kernel(family, "bfloat16", 4, False, False, False),
-            Kernel(family, "float16", 1, clustered, False, True),
-            Kernel(family, "float32", 4, clustered, True, False),
-            Kernel(family, "float32", 2, clustered, True, False, draws=True),
-        ]
+    kernels = [
+        kernel
+        for kernel in KERNELS
+        if kernel.source == source
+        and (limits.max_cluster > 1 or not kernel.constants().get("clustered"))
+    ]
+    if sources.needs_hopper(kernels[0]):  # the emulator cannot run them
+        return kernels if limits.capability == 90 else []
     if limits.capability != 90:
         # The oldest and the newest stand for those between, in all but the planner's own kernels.
-        if limits.capability not in (80, 120):
-            return kernels[2:3] if family in ("short_rows", "long_rows") else []
-        return [] if _kernels.needs_hopper(kernels[0]) else kernels[-1:]
-    if _kernels.needs_hopper(kernels[0]):  # the emulator cannot run them
-        return kernels
+        return kernels[-1:] if limits.capability in (80, 120) or "select_rows" in source else []
     seen, some = set(), []
     for kernel in reversed(kernels):
-        if not seen >= set(enumerate(kernel)):
-            seen |= set(enumerate(kernel))
+        choices = {(getattr(kernel, "method", ""), *choice) for choice in enumerate(kernel)}
+        if not seen >= choices:
+            seen |= choices
             some.append(kernel)
     return some
 
 
+SOURCES = [name for name in sources.TEXTS if name.endswith(".cu")]
+
+
 @pytest.mark.parametrize(
-    ("gpu", "family"),
-    [(gpu, family) for gpu in GPUS for family in _kernels.CODE if some_kernels(family, GPUS[gpu])],
+    ("gpu", "source"),
+    [(gpu, source) for gpu in GPUS for source in SOURCES if some_kernels(source, GPUS[gpu])],
 )
-def test_nvrtc_compiles(gpu, family):
+def test_nvrtc_compiles(gpu, source):
     nvrtc = pytest.importorskip("cupy").cuda.nvrtc
-    for kernel in some_kernels(family, GPUS[gpu]):
-        program = nvrtc.createProgram(_kernels.CODE[family], f"{family}.cu", [], [])
-        options = [*_kernels.options(kernel), "-ftz=true", "-default-device", "--ptxas-options=-v"]
+    for kernel in some_kernels(source, GPUS[gpu]):
+        program = nvrtc.createProgram(sources.TEXTS[source], "kernel.cu", [], [])
+        options = [*sources.options(kernel), "-ftz=true", "-default-device", "--ptxas-options=-v"]
         if not any(option.startswith("-arch") for option in options):
             options.append(f"-arch={gpu}")
         try:
@@ -111,17 +112,17 @@ def test_nvrtc_compiles(gpu, family):
         finally:
             print(log := nvrtc.getProgramLog(program))
         assert "warning" not in log and "Performance Loss" not in log
-        if gpu == "sm_90":  # an array of keys in local memory would halve the speed
-            most = 128 if "general" in family or getattr(kernel, "draws", False) else 64
+        small = getattr(kernel, "sort_items", 0) > SORT_ITEMS  # for GPUs with little shared memory
+        if gpu == "sm_90" and not small:  # an array of keys in local memory would halve the speed
+            most = 128 if "general" in source or "draw" in source else 64
             assert int(re.search(r"(\d+) bytes stack frame", log)[1]) <= most
-        assert family.encode() in nvrtc.getCUBIN(program)
+        assert sources.entry(kernel).encode() in nvrtc.getCUBIN(program)
         nvrtc.destroyProgram(program)
 
 
 def test_editing_a_header_changes_the_cache_key(tmp_path):
-    sources = shutil.copytree(_kernels.SOURCES, tmp_path / "cuda_src")
-    options = " ".join(_kernels.options(next(_kernels.specialisations())))
-    assert _kernels.digest(sources) in options
-    with (sources / "common/keys.cuh").open("a") as header:
+    folder, options = shutil.copytree(sources.FOLDER, tmp_path / "src"), sources.options(KERNELS[0])
+    assert sources.digest(sources.read(folder)) in " ".join(options)
+    with (folder / "common/keys.cuh").open("a") as header:
         header.write("\n")
-    assert _kernels.digest(sources) not in options
+    assert sources.digest(sources.read(folder)) not in " ".join(options)

@@ -11,6 +11,7 @@ from reference import assert_same
 
 import deepselect_cupy as ds
 from deepselect_cupy._core.checks import REALS
+from deepselect_cupy._runtime import trace
 from deepselect_cupy._topk import general as _general
 from deepselect_cupy.array_api import top_k
 
@@ -36,9 +37,16 @@ def test_k_above_4096(general, dtype, by_rank):
     general.check(x[-1:], 4097, sorted=by_rank, largest=False, nan_rank="last")
 
 
-def test_rows_beyond_the_scratch_limit_take_turns(backend):
-    with backends.replaced(_general, _MOST_SCRATCH=150_000):
-        backend.check(inputs.normal((3, 4200), "float16"), 4100, sorted=True)
+def test_rows_beyond_the_scratch_limit_take_turns(kernels):
+    taken, memory = [], trace.memory
+    with (
+        backends.replaced(_general, _MOST_SCRATCH=150_000),
+        backends.replaced(
+            trace, memory=lambda size, *rest: taken.append(size) or memory(size, *rest)
+        ),
+    ):
+        kernels.check(inputs.normal((3, 4200), "float16"), 4100, sorted=True)
+    assert 2 * 4100 * 16 <= max(taken) <= 150_000  # room for two rows, and not for three
 
 
 def every_magnitude(dtype, n):

@@ -1,4 +1,4 @@
-"""Random calls against the reference: the same few in every run, and many on a GPU."""
+"""Random calls against the reference: the same in every run, and many more on a GPU."""
 
 import functools
 
@@ -27,7 +27,7 @@ def _steps(choice, low, high):
 def _choice(gpu, dtype, rows, columns, k):
     tuning = _planner.tune(_plan.Problem(dtype, rows, columns, k), GPUS[gpu])
     sampled = _plan.Problem(dtype, rows, columns, k).vectors > 2 * k + 512 * tuning.cluster
-    return tuning.family, tuning.vectors, tuning.cluster, sampled
+    return tuning.method, tuning.vectors, tuning.cluster, sampled
 
 
 @functools.cache
@@ -104,7 +104,7 @@ def calls(draw, most_elements):
 def test_random_calls(backend):
     @settings(
         max_examples=EXAMPLES[backend.name],
-        derandomize=backend.name != "gpu",
+        derandomize=True,
         deadline=None,
         database=None,
         print_blob=True,

@@ -80,7 +80,7 @@ def wrong_rows(x, k, end, largest, result):
 @pytest.mark.parametrize("dtype", inputs.DTYPES)
 def test_soak(dtype):
     """With the other dtypes, over a million rows: each a different stretch of some hard input."""
-    random = np.random.default_rng()
+    random = np.random.default_rng(inputs.DTYPES.index(dtype))
     source = cupy.asarray(reference.bits(inputs.every_kind(1 << 20, dtype, random))).ravel()
     total = 0
     for _ in range(2000):

@@ -26,19 +26,17 @@ _LIBRARIES: dict[str, Callable[[], Library]] = {
 }
 
 
-@functools.lru_cache(maxsize=256)
-def _library_of(kind: type) -> Library | None:
-    packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
-    if not hasattr(kind, "__dlpack__"):
-        return Parts() if kind is Part else None
-    return next((_LIBRARIES[name]() for name in packages if name in _LIBRARIES), ANY)
+_by_type: dict[type, Library] = {Part: Parts()}
 
 
 def library_of(name: str, array: Any) -> Library:
-    library = _library_of(type(array))  # type: ignore[arg-type]
-    if library is None:
+    if library := _by_type.get(kind := type(array)):
+        return library
+    if not hasattr(kind, "__dlpack__"):
         raise TypeError(
-            f"{name} is a {type(array).__name__}; it must be a CuPy, torch, JAX or NumPy array, "
+            f"{name} is a {kind.__name__}; it must be a CuPy, torch, JAX or NumPy array, "
             "or have __dlpack__"
         )
-    return library
+    packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
+    library = next((_LIBRARIES[name]() for name in packages if name in _LIBRARIES), ANY)
+    return _by_type.setdefault(kind, library)

@@ -11,7 +11,8 @@ from ..._core import dlpack
 from ..._core.layout import HOST, Layout, Shape, View
 from .. import driver
 
-Allocator = Callable[[], tuple[int, Any]]  # makes an array on the current stream: address, array
+# Makes an array of a shape and of strides in elements, on the current stream: address, array.
+Allocator = Callable[[Shape, Shape], tuple[int, Any]]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -25,8 +26,10 @@ class Library:
     """Any DLPack producer. Its outputs are CuPy's arrays, or NumPy's on the host."""
 
     # Whether it has a current stream, and reuses freed memory only in that stream's order.
+    # Its `view` then ignores the stream.
     has_streams = False
     knows_graphs = False  # whether its allocator keeps a captured graph's memory for that graph
+    converts_results = False  # whether `result` does anything
 
     def device(self, array: Any) -> int:
         return dlpack.device_of(array)
@@ -44,10 +47,10 @@ class Library:
     def has_int64(self) -> bool:
         return True
 
-    def allocator(self, layout: Layout) -> Allocator:
-        shape, dtype, device = layout.shape, np.dtype(layout.dtype), layout.device
+    def allocator(self, dtype_name: str, device: int) -> Allocator:
+        dtype = np.dtype(dtype_name)
 
-        def on_host() -> tuple[int, Any]:
+        def on_host(shape: Shape, _: Shape) -> tuple[int, Any]:
             array = np.empty(shape, dtype)
             return array.ctypes.data, array
 
@@ -56,10 +59,10 @@ class Library:
         cupy = driver.require_cupy()
         current_device = cupy.cuda.runtime.getDevice
 
-        def on_gpu() -> tuple[int, Any]:
+        def on_gpu(shape: Shape, strides: Shape) -> tuple[int, Any]:
             if current_device() != device:
                 with cupy.cuda.Device(device):
-                    return on_gpu()
+                    return on_gpu(shape, strides)
             array = cupy.ndarray(shape, dtype)
             return array.data.ptr, array
 
@@ -82,16 +85,6 @@ class Library:
         with contextlib.nullcontext() if isinstance(bits, np.ndarray) else bits.device:
             return bits.copy().view(result.dtype)
 
-    @contextlib.contextmanager
-    def scratch(self, size: int, device: int, stream: int | None) -> Iterator[int]:
-        """The address of memory for the work that the block enqueues on the current stream."""
-        if stream is not None and not self.knows_graphs and driver.gpu(device).is_capturing(stream):
-            with driver.gpu(device).graph_memory(max(size, 1), stream) as address:
-                yield address
-        else:
-            address, _memory = _scratch_allocator(self, size, device)()
-            yield address
-
     def result(self, made: Any, like: Any) -> Any:
         """What the caller gets for an array from `allocator`."""
         return made
@@ -101,11 +94,6 @@ class Library:
         cuda = driver.require_cupy().cuda
         with cuda.Device(device), cuda.Stream.from_external(driver.StreamHandle(stream)):
             yield
-
-
-@functools.lru_cache(maxsize=256)
-def _scratch_allocator(library: Library, size: int, device: int) -> Allocator:
-    return library.allocator(Layout.contiguous((size,), "uint8", device))
 
 
 ANY = Library()

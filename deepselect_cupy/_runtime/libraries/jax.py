@@ -13,6 +13,8 @@ from .base import Library
 class Jax(Library):
     """JAX has no current stream and no writable arrays, so CuPy's stand in until the end."""
 
+    converts_results = True
+
     def __init__(self) -> None:
         self._jax = sys.modules["jax"]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..._core import dlpack
-from ..._core.layout import HOST, Layout, Shape, View, contiguous_strides
+from ..._core.layout import HOST, Layout, Shape, View
 from .base import ANY, Allocator, Library
 
 
@@ -35,25 +35,21 @@ class Torch(Library):
         return int(self._torch._C._cuda_getCurrentRawStream(device))
 
     def view(self, array: Any, stream: int | None) -> View:
+        device = array.get_device() if array.is_cuda else self.device(array)
         if array.is_neg():
             raise BufferError("its negation is pending; pass its resolve_neg()")
-        layout = _torch_layout(array.shape, array.stride(), array.dtype, array.get_device())
+        layout = _torch_layout(array.shape, array.stride(), array.dtype, device)
         return array.data_ptr(), layout, array
 
     def export(self, array: Any, stream: int | None) -> View:
         return dlpack.view(array.detach(), stream)
 
-    def allocator(self, layout: Layout) -> Allocator:
-        empty, shape, dtype = (
-            self._torch.empty_strided,
-            layout.shape,
-            getattr(self._torch, layout.dtype),
-        )
-        strides = contiguous_strides(shape, 1)
-        device = self._torch.device("cpu" if layout.device == HOST else f"cuda:{layout.device}")
+    def allocator(self, dtype_name: str, device: int) -> Allocator:
+        empty, dtype = self._torch.empty_strided, getattr(self._torch, dtype_name)
+        place = self._torch.device("cpu" if device == HOST else f"cuda:{device}")
 
-        def allocate() -> tuple[int, Any]:
-            array = empty(shape, strides, dtype=dtype, device=device)
+        def allocate(shape: Shape, strides: Shape) -> tuple[int, Any]:
+            array = empty(shape, strides, dtype=dtype, device=place)
             return array.data_ptr(), array
 
         return allocate

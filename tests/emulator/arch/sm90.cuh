@@ -5,8 +5,8 @@
 
 #define DEVICE inline
 #define COLD inline
-#define BOUNDED_KERNEL(name, threads, blocks) KERNEL(name)
-#define KERNEL(name)                                                                    \
+#define BOUNDED_KERNEL(name, Params, threads, blocks) KERNEL(name, Params)
+#define KERNEL(name, Params)                                                            \
   static void name(const Params& p);                                                    \
   extern "C" __attribute__((visibility("default"))) void kernel(const Params* params) { \
     name(*params);                                                                      \

@@ -1,8 +1,10 @@
 // Rows of any length, read once: guess a threshold, keep the vectors that pass it, select there.
+#pragma once
+
 #include "topk/candidates.cuh"
 #include "topk/compact.cuh"
 #include "topk/estimate.cuh"
-#include "topk/output.cuh"
+#include "topk/winners.cuh"
 
 // Kept behind the header, which spares the streaming loop a dozen registers.
 struct Saved {
@@ -13,12 +15,12 @@ static_assert(sizeof(Header) + sizeof(Saved) <= HEADER_BYTES);
 
 DEVICE Saved& saved() { return *shared_at<Saved>(sizeof(Header)); }
 
-DEVICE bool has_next(const Params& p) { return Cluster::row() + p.wave < p.rows; }
+DEVICE bool has_next(const Params& p) { return Cluster::row() + p.plan.wave < p.rows; }
 
 DEVICE void save(const Params& p, const Row& row) {
   if (ptx::thread() == 0) saved().row = row;
   if (ptx::thread() == ptx::threads() - 32 && has_next(p)) {
-    const u32 next = Cluster::row() + p.wave;
+    const u32 next = Cluster::row() + p.plan.wave;
     saved().next = Row(p, next, p.window(next));
   }
 }
@@ -53,15 +55,17 @@ DEVICE u32 stream(const Params& p, u32 from, Vec (&raw)[kVectors], u32 bound, u3
     for (u32 i = 0; i < kVectors; ++i) hit[i] = filter.passes(drafts[i]);
     if (!candidates.append(drafts, hit, place, block)) break;
     // With k vectors at least as good as the threshold in hand, a later tie with it has lost.
-    if (candidates.count() >= row.k(p)) bound = lesser(bound, tied);
+    if (candidates.count() >= row.k) bound = lesser(bound, tied);
   }
   ptx::sync_block();
   return from;
 }
 
-KERNEL(long_rows) {
+template <class Epilogue, class AllParams>
+DEVICE void long_rows(const AllParams& p) {
   Row opened = open_row(p, [&](const Row& guess) { Sample::prefetch(p, guess); });
-  if (settle_at_once(p, opened)) return;
+  if (opened.length == 0) return Epilogue::empty(p);
+  opened.k = Epilogue::k(p, Cluster::row());
   const Codec codec(p.largest);
   Sample sample(p, opened);
   Vec raw[kVectors] = {};
@@ -69,12 +73,11 @@ KERNEL(long_rows) {
   save(p, opened);
   prepare_row(p, opened, codec);
   const Row& row = saved().row;
-  const Output output(p, row);
 
   Block block;
   Cluster cluster(p);
   Candidates candidates(p, row);
-  u16* winners = shared_at<u16>(p.winners_at);
+  u16* winners = shared_at<u16>(p.plan.winners_at);
   u32 sampled_bound = sample.bound(p, row, codec);  // the same in the whole cluster
   u32 bound = sampled_bound;                        // this block's own, never laxer
   u32 from = row.first;
@@ -84,12 +87,11 @@ KERNEL(long_rows) {
     const bool done = from >= row.last;
     // Blocks that start together also select together, which would leave the memory idle.
     if (done && has_next(p) && warp() == ptx::threads() / 32 - 1)
-      saved().next.prefetch(p.lookahead);
+      saved().next.prefetch(p.plan.lookahead);
     const u32 near = done ? sampled_bound : bound;
     const u32 guess = near == kAbsent ? 0 : greater(near, kGuessSpan) - kGuessSpan;
-    const Cut cut =
-        radix_select(candidates, {output.need(), sampled_bound, guess, 0, output.finds_nan(), done},
-                     cluster, block);
+    const Cut cut = radix_select(
+        candidates, {row.need(), sampled_bound, guess, 0, finds_nan(p), done}, cluster, block);
     if (cut.state == Cut::missed) {
       // Too strict: fewer than k elements passed. Start again with no threshold, which cannot miss.
       sampled_bound = bound = kAbsent;
@@ -97,9 +99,12 @@ KERNEL(long_rows) {
       looked_ahead = false;
       candidates.clear();
     } else {
-      if (done && output.found_nan(cut)) return output.report_nan();
+      if (done && found_nan(p, cut)) return Epilogue::nan(p);
       const u32 count = compact(candidates, cut, winners, block);
-      if (done) return output.write(candidates, cut, count, block, cluster);
+      if (done) {
+        return Epilogue::finish(p, Winners<Candidates>{p, row, candidates, cluster, cut, count},
+                                block);
+      }
       // Too lax: the buffer is full. Keep the best k so far, which a later column has to beat.
       // They fill at most k vectors, and the plan leaves room for a whole tile beside those.
       const bool rising = winners[count / 2] / kPerVector > candidates.count() / 8 * 5;

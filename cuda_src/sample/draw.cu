@@ -1,15 +1,13 @@
-// Draws a token, given a row's best in rank order.
-#pragma once
-
+// `sample`: the epilogue draws a token from the winners.
 #include "sample/whole_row.cuh"
-#include "topk/sort.cuh"
+#include "topk/methods.cuh"
 
 // The mass of a row's top k, and that of its tokens of at least some weight.
 struct Masses {
   u64 top, likely;
 };
 
-DEVICE Masses masses_of(WholeRow& row, const Params& p, u32 k, const Scale& scale, u64 least) {
+DEVICE Masses masses_of(WholeRow& row, const DrawParams& p, u32 k, const Scale& scale, u64 least) {
   Spot last = {kAbsent, k};  // the k-th key, and how many are better
   if (k < p.columns) last = row.key_spanning(k - 1, Question::counts);
   Masses masses;
@@ -21,7 +19,7 @@ DEVICE Masses masses_of(WholeRow& row, const Params& p, u32 k, const Scale& scal
 // Draws among the top k, of which `count` are sorted. kBeyond: those are not all of them. Even
 // then they hold most of the mass as a rule, so the row is searched only for a place behind them.
 template <bool kBeyond>
-DEVICE i32 draw(const Params& p, u32 count, u32 k, WholeRow& row, Block& block) {
+DEVICE i32 draw_token(const DrawParams& p, u32 count, u32 k, WholeRow& row, Block& block) {
   const u64* items = sort_items(p);
   const Rule rule(p, Cluster::row());
   const Scale scale(p, Cluster::row(), key_of(items[0]));
@@ -49,15 +47,20 @@ DEVICE i32 draw(const Params& p, u32 count, u32 k, WholeRow& row, Block& block) 
   return column_of(items[sorted.find(place).index]);
 }
 
-template <bool kBeyond>
-DEVICE void write_token(const Params& p, u32 count, u32 k, Block& block) {
-  WholeRow row(p, key_of(sort_items(p)[0]), block);
-  const i32 token = draw<kBeyond>(p, count, k, row, block);
-  if (kBeyond) row.dismiss();
-  if (ptx::thread() == 0) ptx::store(p.row<i32>(kIndices, Cluster::row()), token);
+DEVICE void put_token(const DrawParams& p, i32 token) {
+  if (Cluster::rank() == 0 && ptx::thread() == 0)
+    ptx::store(p.indices.at<i32>(Cluster::row()), token);
 }
 
-COLD void draw_beyond(const Params& p, u32 count, u32 k, Block block) {
+template <bool kBeyond>
+DEVICE void write_token(const DrawParams& p, u32 count, u32 k, Block& block) {
+  WholeRow row(p, key_of(sort_items(p)[0]), block);
+  const i32 token = draw_token<kBeyond>(p, count, k, row, block);
+  if (kBeyond) row.dismiss();
+  put_token(p, token);
+}
+
+COLD void draw_beyond(const DrawParams& p, u32 count, u32 k, Block block) {
   if (Cluster::rank() == 0) {
     write_token<true>(p, count, k, block);
   } else if constexpr (kClustered) {
@@ -65,9 +68,18 @@ COLD void draw_beyond(const Params& p, u32 count, u32 k, Block block) {
   }
 }
 
-// Every block of the row calls it, the first with `count` items sorted.
-DEVICE void finish_draw(const Params& p, u32 count, Block& block) {
-  const u32 k = top_k_of(p, Cluster::row());
-  if (k > count) return draw_beyond(p, count, k, block);
-  if (Cluster::rank() == 0) write_token<false>(p, count, k, block);
-}
+struct Draw {
+  static DEVICE u32 k(const DrawParams& p, u32 row) { return lesser(top_k_of(p, row), p.k); }
+  static DEVICE void empty(const DrawParams& p) { put_token(p, -1); }
+  static DEVICE void nan(const DrawParams& p) { put_token(p, -1); }
+
+  template <class Held>
+  static DEVICE void finish(const DrawParams& p, const Winners<Held>& winners, Block& block) {
+    winners.sort(block);
+    const u32 count = winners.row.need(), k = top_k_of(p, Cluster::row());
+    if (k > count) return draw_beyond(p, count, k, block);
+    if (Cluster::rank() == 0) write_token<false>(p, count, k, block);
+  }
+};
+
+KERNEL(draw, DrawParams) { METHOD<Draw>(p); }

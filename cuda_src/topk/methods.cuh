@@ -1,0 +1,5 @@
+// The ways to select from a row. A kernel is the one that METHOD names, with its own epilogue.
+#pragma once
+
+#include "topk/long_rows.cuh"
+#include "topk/short_rows.cuh"

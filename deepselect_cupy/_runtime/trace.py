@@ -1,0 +1,136 @@
+"""Runs an operation once on symbols, and gives a program for all calls that decide alike."""
+
+import numbers
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._core import aliasing, codegen
+from .._core.layout import Layout, Tensor, View, contiguous_strides
+from .._core.symbols import Trace, value_of
+from .launch import Launch
+from .libraries import Library
+from .workspace import Workspace, memory
+
+# Stands in for the address of memory that is yet to be allocated. It is as well aligned.
+_UNALLOCATED = 1 << 60
+
+# Takes a call's arrays, their views, its scalars and its stream. Gives None unless it serves them.
+Program = Callable[[dict[str, Any], list[View], dict[str, Any], int | None], Any]
+Operation = Callable[..., Any]  # takes a Call, and the scalars by name
+
+
+def _print(launch: Launch) -> None:
+    print(f"deepselect_cupy: {launch}", file=sys.stderr)
+
+
+class _Arrays(dict[str, Tensor]):
+    def __missing__(self, name: str) -> Tensor:
+        raise TypeError(f"{name} is a NoneType; it must be an array")
+
+
+class Call:
+    """What an operation sees of its arrays, and the steps that it may take.
+
+    Addresses, sizes, strides and numbers are symbols: see _core/symbols.py. No step happens until
+    the operation has returned, so an error in it leaves everything as it was.
+    """
+
+    def __init__(
+        self, library: Library, gpu: Any, arrays: dict[str, Any], views: list[View],
+        scalars: dict[str, Any], stream: int | None,
+    ) -> None:  # fmt: skip
+        """`gpu` is None on the host."""
+        trace = self._trace = Trace()
+        self.library, self.gpu, self.device = library, gpu, views[0][1].device
+        self._given = trace.parameter("arrays", arrays)
+        all_views, all_scalars = (
+            trace.parameter("views", views),
+            trace.parameter("scalars", scalars),
+        )
+        self.stream: int = trace.parameter("stream", stream)
+        self.scalars = {name: self._scalar(trace.item(all_scalars, name)) for name in scalars}
+        names = [name for name, array in arrays.items() if array is not None]
+        self._views = {name: trace.item(all_views, i) for i, name in enumerate(names)}
+        self.arrays = _Arrays({name: self._tensor(view) for name, view in self._views.items()})
+        self.workspace = Workspace(trace.scoped(_UNALLOCATED), self.device)
+
+    def _scalar(self, symbol: Any) -> Any:
+        """A number stays a symbol. The program is for just this value of anything else."""
+        value, guard = value_of(symbol), self._trace.guard
+        if isinstance(value, bool | np.bool_) or not isinstance(
+            value, numbers.Real | np.generic | str
+        ):
+            guard("{} is {}", symbol, value)
+            return value
+        guard("type({}) is {}", symbol, type(value))
+        if not isinstance(value, str):
+            return self._trace.key(symbol) if isinstance(value, numbers.Integral) else symbol
+        guard("{} == {}", symbol, value)
+        return value
+
+    def _tensor(self, view: Any) -> Tensor:
+        trace, item = self._trace, self._trace.item
+        layout = trace.key(item(view, 1))
+        now: Layout = value_of(layout)
+        form = "{0}[2:] == {1} and len({0}[0]) == {2}"
+        trace.guard(form, layout, now[2:], len(now.shape))
+        shape, strides = (
+            tuple(item(item(layout, field), axis) for axis in range(len(now.shape)))
+            for field in (0, 1)
+        )
+        return Tensor(item(view, 0), now._replace(shape=shape, strides=strides))
+
+    def given(self, name: str) -> Any:
+        """The caller's own array, to return."""
+        return self._trace.item(self._given, name)
+
+    def current(self, function: Callable[[], Any]) -> Any:
+        """What a function without effects gives at the time of each call."""
+        return self._trace.expression(function(), "{}()", function)
+
+    def do(self, function: Callable[..., Any], *arguments: Any, stand_in: Any = None) -> Any:
+        """Adds any step. Its result may only be passed to later steps, or returned."""
+        return self._trace.step(function, *arguments, stand_in=stand_in)
+
+    def check_aliasing(self, outputs: tuple[str, ...]) -> None:
+        for pair in aliasing.suspects(self.arrays, outputs):
+            self.do(aliasing.check, *pair)
+
+    def _allocate(self, function: Callable[..., Any], *arguments: Any) -> tuple[int, Any]:
+        made = self.do(function, *arguments, stand_in=(_UNALLOCATED, None))
+        return self._trace.item(made, 0), self._trace.item(made, 1)
+
+    def empty(self, layout: Layout) -> tuple[Tensor, Any]:
+        """A new contiguous array, and what `result` takes for it."""
+        allocator = self.library.allocator(layout.dtype, self.device)
+        address, made = self._allocate(allocator, layout.shape, contiguous_strides(layout.shape, 1))
+        return Tensor(address, layout), made
+
+    def result(self, made: Any) -> Any:
+        """A new array as the caller gets it, once the steps so far are enqueued."""
+        if not self.library.converts_results:
+            return made
+        return self.do(self.library.result, made, self.given(next(iter(self.arrays))))
+
+    def contiguous(self, name: str, tensor: Tensor) -> Tensor:
+        """A copy of a GPU tensor that lies in the array of this name."""
+        owner = self._trace.item(self._views[name], 2)
+        address, _ = self._allocate(self.library.contiguous, (*tensor, owner))
+        return Tensor(address, Layout.contiguous(tensor.shape, tensor.dtype, self.device))
+
+    def launch(self, launch: Launch, params: bytes) -> None:
+        if os.environ.get("DEEPSELECT_PRINT_PLAN"):
+            self.do(_print, launch)
+        self.do(self.gpu.launch, launch, params, self.stream)
+
+    def program(self, operation: Operation) -> Program:
+        result = operation(self, **self.scalars)
+        if (size := self.workspace.peak) is not None:
+            allocator = self.library.allocator("uint8", self.device)
+            gpu = None if self.library.knows_graphs else self.gpu
+            self._trace.enclose(memory, size, allocator, gpu, self.stream)
+        return codegen.function(self._trace, result)
