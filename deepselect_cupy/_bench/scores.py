@@ -1,5 +1,7 @@
 """Scores to benchmark on, made or read on the host."""
 
+import tokenize
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -37,11 +39,13 @@ def make(distribution: str, rows: int, columns: int, dtype: str) -> np.ndarray:
 
 
 def read(path: Path, dtype: str | None) -> np.ndarray:
-    with path.open("rb") as file:
-        try:
-            x = np.lib.format.read_array(file)
-        except ValueError as error:
-            raise ValueError(f"{path} is not an array saved by numpy.save: {error}") from error
+    try:
+        x = np.load(path)
+    except (ValueError, EOFError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile) as error:
+        raise ValueError(f"{path} is damaged, or not an array saved by numpy.save") from error
+    if not isinstance(x, np.ndarray):
+        x.close()
+        raise ValueError(f"{path} is an .npz archive; save one array of it with numpy.save")
     if x.dtype == "V2":  # how numpy.save records bfloat16
         x = x.view("bfloat16")
     elif x.dtype.kind not in "fiu":
