@@ -2,13 +2,14 @@
 
     python -m benchmarks.compare [SUITE ...] [--json FILE]
 
-A cell's ratio is the fastest peer's time over ours. See deepselect_cupy/_cli/timing.py for the
+A cell's ratio is the fastest peer's time over ours. See deepselect_cupy/_bench/timing.py for the
 method, and bundle.py for the peers.
 """
 
 import argparse
 import functools
 import importlib
+import itertools
 import json
 import statistics
 import time
@@ -23,23 +24,25 @@ import torch
 import deepselect_cupy as ds
 from deepselect_cupy._bench import scores, timing
 from deepselect_cupy._cli import info
-from deepselect_cupy._runtime import driver as _cuda
-from deepselect_cupy._topk import plan as _plan
-from deepselect_cupy._topk import tuning as _planner
+from deepselect_cupy._runtime import driver
+from deepselect_cupy._topk import tuning
 
 from . import adversary, bundle, operations
+from .report import FIGURES
 from .suites import OPERATION_SUITES, SOLO_SUITES, SUITES, Cell
+
+_MOST_RESERVED = 24 << 30
 
 
 def _scores(cell: Cell) -> Any:
     dtype = getattr(torch, cell.dtype)
-    if cell.kind in ("normal", "ragged"):
+    if cell.kind in ("normal", "one full"):
         columns = cell.length + (cell.option == "unaligned")
         return torch.randn(cell.batch, columns, device="cuda", dtype=dtype)
     if cell.kind in scores.DISTRIBUTIONS:
         x = scores.make(cell.kind, cell.batch, cell.length, cell.dtype)
     else:
-        plan = _planner.plan(_plan.Problem(*cell[:4]), _cuda.current_gpu().limits)
+        plan = tuning.plan(driver.current_gpu().limits, *cell[:4])
         x = scores.make(
             "ascending" if "ascending" in cell.kind else "normal", 2, cell.length, cell.dtype
         )
@@ -48,17 +51,24 @@ def _scores(cell: Cell) -> Any:
     return rows[torch.arange(cell.batch, device="cuda") % len(rows)]
 
 
+def _lengths(cell: Cell) -> Any:
+    """Evenly spread from half the mean to one and a half times it, in no order."""
+    shares = 0.5 + (torch.randperm(cell.batch, device="cuda") + 0.5) / cell.batch
+    end = (shares * cell.live).int()
+    if cell.kind == "one full":
+        end[cell.batch // 2] = cell.length
+    return end
+
+
 def _is_right(x: Any, indices: Any, end: Any, by_rank: bool) -> bool:
     """Some 16 rows, against a stable sort."""
-    rows = slice(None, None, max(1, len(x) // 16))
-    x = x[rows].float() + 0.0
-    if end is not None:
-        x[torch.arange(x.shape[1], device="cuda") >= end[rows, None]] = -torch.inf
-    want = x.sort(descending=True, stable=True).indices[:, : indices.shape[1]]
-    got = indices[rows].long()
-    return bool(
-        torch.equal(got, want) if by_rank else torch.equal(got.sort().values, want.sort().values)
-    )
+    for row in range(0, len(x), max(1, len(x) // 16)):
+        own = x[row, : None if end is None else end[row]].float() + 0.0
+        want = own.sort(descending=True, stable=True).indices[: indices.shape[1]]
+        got = indices[row, : len(want)].long()
+        if not (got.equal(want) if by_rank else got.sort().values.equal(want.sort().values)):
+            return False
+    return True
 
 
 def _options(cell: Cell) -> dict[str, Any]:
@@ -76,34 +86,30 @@ def _options(cell: Cell) -> dict[str, Any]:
     return {"return_value": False, "indices_type": torch.int32} | options.get(cell.option, {})
 
 
-def _peer_times(cell: Cell, inputs: list[Any], end: Any) -> dict[str, float]:
-    times: dict[str, float] = {}
-    by_rank = cell.option == "sorted"
-    for name, make in importlib.import_module("benchmarks.peers").SELECTORS.items():
-        if select := make(inputs[0], cell.k, by_rank, by_rank, end):
-            span = timing.torch_graph_microseconds(
-                [functools.partial(select, x) for x in inputs], 5
-            )
-            peer = name.partition(".")[0]
-            times[peer] = min(times.get(peer, np.inf), span)
-    return times
-
-
 def _measure(cell: Cell, with_peers: bool) -> dict[str, Any]:
-    x, end = _scores(cell), None
-    if cell.kind == "ragged":  # log-uniform lengths
-        end = cell.k * (cell.length / cell.k) ** torch.rand(cell.batch, device="cuda")
-        end = end.int().clamp(cell.k, cell.length)
-    copies = timing.rotation(cupy.from_dlpack(x.view(torch.uint8)))
-    inputs = [torch.from_dlpack(copy).view(x.dtype)[:, : cell.length] for copy in copies]
-    options = _options(cell)
-    calls = [functools.partial(ds.topk, each, cell.k, end=end, **options) for each in inputs]
-    reads = [functools.partial(timing.read_all, copy) for copy in copies]
+    whole, end = _scores(cell), _lengths(cell) if cell.live else None
+    x, raw = whole[:, : cell.length], cupy.from_dlpack(whole.view(torch.uint8))
+    live = None if end is None else cupy.from_dlpack(end) * x.element_size()
+    write = timing.writer(raw, live)
+    steps = timing.steps_for(raw.nbytes if live is None else int(live.sum()))
+
+    def timed(function: Callable[..., object], *arguments: Any) -> float:
+        return timing.step_microseconds(
+            [functools.partial(function, *arguments)] * steps, write, torch=True
+        )
+
+    ours = functools.partial(ds.topk, x, cell.k, end=end, **_options(cell))
+    by_rank, times = cell.option == "sorted", dict[str, float]()
+    peers = importlib.import_module("benchmarks.peers").SELECTORS if with_peers else {}
+    for name, make in peers.items():
+        if select := make(x, cell.k, by_rank, by_rank, end):
+            peer = name.partition(".")[0]
+            times[peer] = min(times.get(peer, np.inf), timed(select, x))
     return cell._asdict() | {
-        "right": _is_right(inputs[0], calls[0]().indices, end, cell.option == "sorted"),
-        "ours": timing.torch_graph_microseconds(calls),
-        "floor": timing.graph_microseconds(reads) if end is None else None,
-        "peers": _peer_times(cell, inputs, end) if with_peers else {},
+        "right": _is_right(x, ours().indices, end, by_rank),
+        "ours": timed(ours),
+        "floor": timed(timing.read_all, raw) if end is None else None,
+        "peers": times,
     }
 
 
@@ -119,22 +125,28 @@ def _enqueue_microseconds(call: Callable[[], object]) -> float:
 
 
 def _host() -> list[dict[str, Any]]:
-    """CPU time to enqueue one eager call, outputs allocated."""
-    cell = Cell("bfloat16", 6, 1024, 512)
-    x, results = _scores(cell), []
-    for name, array in (("torch", x), ("cupy", cupy.from_dlpack(x))):
-        call = functools.partial(ds.topk, array, cell.k)
-        theirs = functools.partial(torch.topk, x, cell.k, sorted=False)
-        results.append(
-            cell._replace(option=f"{name} array")._asdict()
-            | {
-                "right": _is_right(x, torch.from_dlpack(call().indices), None, False),
-                "ours": _enqueue_microseconds(call),
-                "floor": None,
-                "peers": {"torch": _enqueue_microseconds(theirs)},
-            }
-        )
-    return results
+    """CPU time to enqueue one eager call, outputs allocated, beside `torch.topk`'s."""
+    cell = Cell("bfloat16", 6, 32768, 512)
+    x, shorter = _scores(cell), itertools.count(cell.length, -1).__next__
+    on_cupy, replacement = cupy.from_dlpack(x), importlib.import_module("deepselect_cupy.torch")
+    calls: dict[str, Callable[[], Any]] = {
+        "torch array": lambda: ds.topk(x, cell.k),
+        "cupy array": lambda: ds.topk(on_cupy, cell.k),
+        "replacement": lambda: replacement.topk(x, cell.k, sorted=False),
+        "new length": lambda: ds.topk(x[:, : shorter()], cell.k),
+    }
+    narrow = x[:, :1024].contiguous()  # one launch of torch's, so that the GPU keeps up
+    theirs = _enqueue_microseconds(functools.partial(torch.topk, narrow, cell.k, sorted=False))
+    return [
+        cell._replace(option=name)._asdict()
+        | {
+            "right": _is_right(x, torch.from_dlpack(call().indices), None, False),
+            "ours": _enqueue_microseconds(call),
+            "floor": None,
+            "peers": {"torch": theirs},
+        }
+        for name, call in calls.items()
+    ]
 
 
 def _run(suite: str) -> list[dict[str, Any]]:
@@ -148,9 +160,10 @@ def _run(suite: str) -> list[dict[str, Any]]:
             _measure(cell, suite in SUITES) if selects else operations.measure(suite, cell)
         )
         freed = torch.cuda.memory_reserved()
-        torch.cuda.empty_cache()
         cupy.get_default_memory_pool().free_all_blocks()
-        time.sleep(freed / 2e10)  # right after gigabytes are freed, a cell runs a fifth slower
+        if freed > _MOST_RESERVED:
+            torch.cuda.empty_cache()
+            time.sleep(0.5)  # right after gigabytes are freed, a cell runs a fifth slower
     return results
 
 
@@ -169,13 +182,26 @@ def _show(suite: str, results: list[dict[str, Any]]) -> None:
         print(f"{suite}: geometric mean {mean:.2f}, worst {min(ratios):.2f}\n")
 
 
+def _save(path: Path, suite: str, results: list[dict[str, Any]]) -> None:
+    """A line for each cell. The file's other suites stay."""
+    figures = json.loads(path.read_text()) if path.exists() else {"cells": []}
+    cells = [r for r in figures["cells"] if r["suite"] != suite]
+    cells += ({"suite": suite} | r for r in results)
+    rounded = json.loads(json.dumps(cells), parse_float=lambda text: round(float(text), 2))
+    head = {"gpu": torch.cuda.get_device_name(), "versions": info.versions() | bundle.WHEELS}
+    lines = ",\n".join(map(json.dumps, rounded))
+    path.write_text(f'{json.dumps(head)[:-1]}, "cells": [\n{lines}\n]}}\n')
+
+
 def main() -> int:
     names = [*SUITES, *OPERATION_SUITES, "host", *SOLO_SUITES]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: {' '.join(names)}")
-    parser.add_argument("--json", type=Path, help="write every figure here, for report.py")
+    parser.add_argument(
+        "--json", type=Path, default=FIGURES, help="whose figures to update; default: the docs'"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(names):
         parser.error(f"no such suite: {', '.join(unknown)}")
@@ -185,17 +211,13 @@ def main() -> int:
         *SOLO_SUITES,
     }:
         parser.error(f"{bundle.ARCHIVE} is missing: run python -m benchmarks.bundle")
-    suites: dict[str, list[dict[str, Any]]] = {}
+    right = True
     for suite in arguments.suites or names:
-        suites[suite] = _run(suite)
-        _show(suite, suites[suite])
-        if arguments.json:
-            head = {
-                "gpu": torch.cuda.get_device_name(),
-                "versions": info.versions() | bundle.WHEELS,
-            }
-            arguments.json.write_text(json.dumps(head | {"suites": suites}))
-    return 0 if all(r["right"] for results in suites.values() for r in results) else 1
+        results = _run(suite)
+        _show(suite, results)
+        _save(arguments.json, suite, results)
+        right &= all(r["right"] for r in results)
+    return 0 if right else 1
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from deepselect_cupy._bench import timing
 
 from .suites import Cell
 
-_ONLY_INDICES = {"return_value": False, "indices_type": torch.int32}
+_ONLY_INDICES: dict[str, Any] = {"return_value": False, "indices_type": torch.int32}
 _TOP_P = 0.95
 Calls = list[Callable[[], Any]]
 
@@ -23,6 +23,7 @@ class _Contest(NamedTuple):
     inputs: list[Any]  # what each call has to read; empty where arithmetic is the bound
     right: bool
     peers: Iterator[tuple[str, Calls]]  # a peer may come several times, and its best counts
+    write: timing.Call | None = None  # stands for the kernel that makes the scores
 
 
 def _peer(module: str) -> Any:
@@ -44,6 +45,10 @@ def _random(*shape: int, dtype: str = "float32") -> Any:
 def _rotation(x: Any) -> list[Any]:
     copies = timing.rotation(cupy.from_dlpack(x.view(torch.uint8)))
     return [torch.from_dlpack(copy).view(x.dtype) for copy in copies]
+
+
+def _writer(x: Any) -> timing.Call:
+    return timing.writer(cupy.from_dlpack(x.view(torch.uint8)))
 
 
 def _ranked(scores: Any, k: int) -> Any:
@@ -156,9 +161,8 @@ def _knn(cell: Cell) -> _Contest:
 
 def _sampler(cell: Cell) -> _Contest:
     """With no k, top-p alone. `peaked` logits have a deviation of 5."""
-    inputs = _rotation(_random(cell.batch, cell.length) * (5 if cell.kind == "peaked" else 1))[
-        : 32 if cell.k else 4
-    ]
+    logits = _random(cell.batch, cell.length) * (5 if cell.kind == "peaked" else 1)
+    inputs = [logits] * (timing.steps_for(logits.nbytes) if cell.k else 4)
     uniform = torch.rand(cell.batch, device="cuda")
     draw = functools.partial(ds.sample, top_k=cell.k, top_p=_TOP_P)
     on_host = draw(inputs[0][:4].cpu(), uniform=uniform[:4].cpu())
@@ -176,13 +180,17 @@ def _sampler(cell: Cell) -> _Contest:
         for fixed in (True, False)
     )
     return _Contest(
-        [functools.partial(draw, x, uniform=uniform) for x in inputs], inputs, right, peers
+        [functools.partial(draw, x, uniform=uniform) for x in inputs],
+        inputs,
+        right,
+        peers,
+        _writer(inputs[0]),
     )
 
 
 def _general(cell: Cell) -> _Contest:
     inputs, by_rank = (
-        _rotation(_random(cell.batch, cell.length, dtype=cell.dtype))[:4],
+        [_random(cell.batch, cell.length, dtype=cell.dtype)] * 2,
         bool(cell.option),
     )
     ours: Calls = [functools.partial(ds.array_api.top_k, x, cell.k, sorted=by_rank) for x in inputs]
@@ -193,7 +201,7 @@ def _general(cell: Cell) -> _Contest:
         else torch.equal(got.sort().values, wanted.sort().values)
     )
     theirs: Calls = [functools.partial(torch.topk, x, cell.k, sorted=by_rank) for x in inputs]
-    return _Contest(ours, inputs, right, iter([("torch", theirs)]))
+    return _Contest(ours, inputs, right, iter([("torch", theirs)]), _writer(inputs[0]))
 
 
 _CONTESTS = {
@@ -214,18 +222,19 @@ def _peak_bytes(call: Callable[[], Any]) -> int:
 
 
 def measure(suite: str, cell: Cell) -> dict[str, Any]:
-    ours, inputs, right, peers = _CONTESTS[suite](cell)
+    ours, inputs, right, peers, write = _CONTESTS[suite](cell)
     reads = [
         functools.partial(timing.read_all, cupy.from_dlpack(x.view(torch.uint8))) for x in inputs
     ]
+    timed = functools.partial(timing.step_microseconds, write=write, torch=True)
     times: dict[str, float] = {}
     figures = {
         "right": right,
         "peak_bytes": _peak_bytes(ours[0]),
-        "ours": timing.torch_graph_microseconds(ours, 5),
-        "floor": timing.graph_microseconds(reads) if reads else None,
+        "ours": timed(ours),
+        "floor": timed(reads) if reads else None,
         "peers": times,
     }
     for name, calls in peers:
-        times[name] = min(timing.torch_graph_microseconds(calls, 5), times.get(name, float("inf")))
+        times[name] = min(timed(calls), times.get(name, float("inf")))
     return cell._asdict() | figures

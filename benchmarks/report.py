@@ -1,12 +1,8 @@
-"""Rewrites the tables of docs/performance.md, and its plot, from compare.py's figures.
-
-python -m benchmarks.report FIGURES.json
-"""
+"""Rewrites the tables of docs/performance.md, and its plot, from docs/performance.json."""
 
 import json
 import re
 import statistics
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -14,9 +10,11 @@ from typing import Any
 from deepselect_cupy._bench import report
 from deepselect_cupy._topk.plan import ITEM_SIZES
 
-from .suites import F8, OPERATION_SUITES, SUITES
+from .suites import F8
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
+FIGURES = DOCS / "performance.json"
+_WORST_CELLS = 2  # of each suite
 _PEERS = {
     "sglang": "SGLang",
     "deepselect": "DeepSelect",
@@ -34,6 +32,8 @@ def _name(r: Result) -> str:
     extras = "".join(f", {word}" for word in (r["kind"], r["option"]) if word not in ("", "normal"))
     if r["width"]:
         extras += f", {r['width']} {'heads' if r['dtype'] == F8 else 'dimensions'}"
+    if r["live"]:
+        extras += f", about {r['live']} live"
     k = f", k={r['k']}" if r["k"] else ""
     return f"{r['dtype']} {r['batch']} x {r['length']}{k}{extras}"
 
@@ -55,38 +55,22 @@ def _peer_times(r: Result) -> dict[str, float | None]:
     }
 
 
-def _against_peers(results: list[Result]) -> str:
-    rows = (
-        [
-            _name(r),
-            *map(_time, (r["ours"], r["floor"], *_peer_times(r).values())),
-            f"{_ratio(r):.2f}",
-        ]
-        for r in results
-    )
-    return _table(["Cell", "Ours", "Floor", *_PEERS.values(), "Ratio"], rows)
+def _worst(suites: dict[str, list[Result]]) -> str:
+    rows = []
+    for name, results in suites.items():
+        for r in sorted(results, key=_ratio)[:_WORST_CELLS]:
+            peer, span = min(r["peers"].items(), key=lambda item: item[1])
+            label = next((full for short, full in _PEERS.items() if peer.startswith(short)), peer)
+            if _ratio(r) < 1:
+                times = _time(r["ours"]), f"{label}, {_time(span)}", f"{_ratio(r):.2f}"
+                rows.append([f"`{name}`", _name(r), *times])
+    return _table(["Suite", "Cell", "Ours", "Fastest peer", "Ratio"], rows)
 
 
-def _operation(results: list[Result]) -> str:
-    peers = list(dict.fromkeys(peer for r in results for peer in r["peers"]))
-    rows = (
-        [
-            _name(r),
-            *map(_time, (r["ours"], r["floor"], *map(r["peers"].get, peers))),
-            f"{_ratio(r):.2f}",
-            f"{r['peak_bytes'] / 1e6:.0f}",
-        ]
-        for r in results
-    )
-    return _table(["Cell", "Ours", "Floor", *peers, "Ratio", "Peak MB"], rows)
-
-
-def _alone(results: list[Result]) -> str:
-    rows = (
-        [_name(r), _time(r["ours"]), _time(r["floor"]), f"{r['floor'] / r['ours']:.1%}"]
-        for r in results
-    )
-    return _table(["Cell", "Ours", "Floor", "Share of floor"], rows)
+def _host(results: list[Result]) -> str:
+    times = [*(r["ours"] for r in results), results[0]["peers"]["torch"]]
+    head = [*(r["option"].capitalize() for r in results), "`torch.topk`"]
+    return _table(head, [list(map(_time, times))])
 
 
 def _misleading(results: list[Result]) -> str:
@@ -109,10 +93,11 @@ def _summary(suites: dict[str, list[Result]]) -> str:
     for name, results in suites.items():
         ratios = [_ratio(r) for r in results]
         best = [f"{statistics.geometric_mean(ratios):.2f}", f"{min(ratios):.2f}"]
+        lost = str(sum(ratio < 1 for ratio in ratios))
         named = [against(results, peer) for peer in ("deepselect", "torch")]
-        rows.append([f"`{name}`", str(len(results)), *best, *named])
+        rows.append([f"`{name}`", str(len(results)), lost, *best, *named])
     return _table(
-        ["Suite", "Cells", "Fastest peer, mean", "Worst cell", "DeepSelect", "torch"], rows
+        ["Suite", "Cells", "Lost", "Fastest peer, mean", "Worst cell", "DeepSelect", "torch"], rows
     )
 
 
@@ -122,26 +107,23 @@ def _for_plot(workload: str, r: Result) -> Result:
         "workload": workload,
         "microseconds": r["ours"],
         "gigabytes_per_second": size / r["ours"] / 1e3,
+        "clock_microseconds": {},
         "floor_microseconds": r["floor"],
         "rival_microseconds": _peer_times(r),
     }
 
 
 def main() -> None:
-    figures = json.loads(Path(sys.argv[1]).read_text())
-    suites: dict[str, list[Result]] = figures["suites"]
+    figures = json.loads(FIGURES.read_text())
+    suites: dict[str, list[Result]] = {}
+    for r in figures["cells"]:
+        suites.setdefault(r["suite"], []).append(r)
+    host = suites.pop("host")
     compared = {name: results for name, results in suites.items() if results[0]["peers"]}
-    lost = [
-        r for name, results in compared.items() if name in SUITES for r in results if _ratio(r) < 1
-    ]
     tables = {
-        name: (_against_peers if name in compared else _alone)(results)
-        for name, results in suites.items()
-    }
-    tables |= {name: _operation(suites[name]) for name in OPERATION_SUITES}
-    tables |= {
         "summary": _summary(compared),
-        "lost": _against_peers(lost),
+        "worst": _worst(compared),
+        "host": _host(host),
         "misleading": _misleading(suites["misleading"]),
         "versions": f"{figures['gpu']}; "
         + ", ".join(map(" ".join, figures["versions"].items()))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 BF16, F16, F32 = "bfloat16", "float16", "float32"
 K128, M1 = 1 << 17, 1 << 20
 BATCHES = (1, 6, 64, 256, 4096)
-HARD_KINDS = ("ascending", "equal", "narrow", "walk", "masked", "ragged")
+HARD_KINDS = ("ascending", "equal", "narrow", "walk", "masked")
 OPTIONS = ("sorted_index", "page_table", "begin", "unaligned", "values", "sorted")
 
 
@@ -18,12 +18,21 @@ class Cell(NamedTuple):
     kind: str = "normal"
     # "sorted" also returns values and int64 indices. With no option: int32 indices alone.
     option: str = ""
+    live: int = 0  # the mean length of ragged rows, of which the kind "one full" has a full one
     width: int = 0  # an indexer's heads, or a vector's dimensions
 
 
 _INDEXER = [(n, 512) for n in (1024, 4096, 16384, 65536, K128, M1)] + [(16384, 1024), (K128, 1024)]
 # Just past a wave or a step in the planner's tables.
 _ODD_BATCHES = (3, 8, 17, 31, 37, 57, 67, 133, 265, 530, 1100)
+
+_LOADS = [
+    *(
+        (batch, live, "normal")
+        for batch, live in product((1, 4, 12, 32, 128, 512), (2500, 8000, 40_000))
+    ),
+    *((batch, 3000, "one full") for batch in (16, 64, 256)),
+]
 
 # Timed beside the peers.
 SUITES = {
@@ -35,6 +44,11 @@ SUITES = {
     "hard": [
         Cell(dtype, batch, K128, k, kind)
         for (dtype, k), kind, batch in product(((BF16, 512), (F32, 2048)), HARD_KINDS, (6, 256))
+    ],
+    "ragged": [
+        Cell(dtype, batch, n, k, kind, live=live)
+        for dtype, k, n in ((F32, 2048, 163_840), (F32, 2048, M1), (BF16, 512, 1 << 18))
+        for batch, live, kind in _LOADS
     ],
     "between": [
         *(

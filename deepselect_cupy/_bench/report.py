@@ -10,7 +10,8 @@ Result = dict[str, Any]
 def table(results: list[Result]) -> str:
     rivals = list(dict.fromkeys(name for r in results for name in r["rival_microseconds"]))
     head = ["workload", "dtype", "batch", "length", "k", "result", "time us", "GB/s", "of floor"]
-    lines = [[*head, "peak MB", *(f"vs {name}" for name in rivals)]]
+    clocked = {name for r in results for name in r["clock_microseconds"]}
+    lines = [[*head, "peak MB", *(f"vs {name}" + "*" * (name in clocked) for name in rivals)]]
     for r in results:
         time = r["microseconds"]
         lines.append(
@@ -22,12 +23,15 @@ def table(results: list[Result]) -> str:
             ]
             + [f"{r['floor_microseconds'] / time:.0%}", f"{r['peak_bytes'] / 1e6:.0f}"]
             + [
-                f"{theirs / time:.2f}x" if theirs else "-"
-                for theirs in map(r["rival_microseconds"].get, rivals)
+                f"{theirs / r['clock_microseconds'].get(name, time):.2f}x"
+                if (theirs := r["rival_microseconds"].get(name))
+                else "-"
+                for name in rivals
             ]
         )
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
+    text = "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
+    return text + "\n* No graph can hold it, so both sides are timed by the clock." * bool(clocked)
 
 
 def _figure(**options: Any) -> Any:
@@ -55,6 +59,7 @@ def plot(results: list[Result], title: str, path: Path) -> None:
         times |= {
             name: [r["rival_microseconds"].get(name) for r in cells]
             for name in cells[0]["rival_microseconds"]
+            if not any(name in r["clock_microseconds"] for r in cells)
         }
         sizes = [r["gigabytes_per_second"] * r["microseconds"] for r in cells]
         width = 0.8 / len(times)

@@ -14,7 +14,7 @@ import numpy as np
 from .._bench import report, scores, timing, workloads
 from .._bench.workloads import Job, Shape
 from .._core.checks import FLOATS
-from .._runtime import driver as _cuda
+from .._runtime import driver
 from . import info
 from .progress import progress
 
@@ -106,12 +106,13 @@ def _job(case: _Case, xp: Any, distribution: str) -> Job:
 
 
 def _measure(case: _Case, on_gpu: bool, distribution: str) -> dict[str, Any]:
-    job, shape = _job(case, _cuda.require_cupy() if on_gpu else np, distribution), case.shape
+    job, shape = _job(case, driver.require_cupy() if on_gpu else np, distribution), case.shape
     peak = timing.peak_bytes(job.calls[0], on_gpu)
-    right, ours = job.is_right(), timing.microseconds(job.calls, on_gpu)
+    right, ours = job.is_right(), timing.microseconds(job.calls, on_gpu, job.write)
     reads = [
         functools.partial(timing.read_all, x) if on_gpu else x.view("uint8").max for x in job.inputs
     ]
+    others = job.others()
     return {
         "workload": case.workload,
         "dtype": shape.dtype,
@@ -121,9 +122,10 @@ def _measure(case: _Case, on_gpu: bool, distribution: str) -> dict[str, Any]:
         "right": right,
         "microseconds": ours,
         "gigabytes_per_second": job.inputs[0].nbytes / ours / 1e3,
-        "floor_microseconds": timing.microseconds(reads, on_gpu),
+        "floor_microseconds": timing.microseconds(reads, on_gpu, job.write),
         "peak_bytes": peak,
-        "rival_microseconds": job.rivals(),
+        "rival_microseconds": {name: t and t.theirs for name, t in others.items()},
+        "clock_microseconds": {name: t.ours for name, t in others.items() if t and t.ours},
     }
 
 
@@ -144,19 +146,19 @@ def _check_destinations(arguments: argparse.Namespace) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     _check_destinations(arguments)
-    reason = _cuda.why_no_gpu()
+    reason = driver.why_no_gpu()
     cases = list(_cases(arguments, not reason))
     if reason:
         print(
             f"No GPU, so this times the host path, by default on small shapes. ({reason})",
             file=sys.stderr,
         )
-    device = "host" if reason else _cuda.current_gpu().name
+    device = "host" if reason else driver.current_gpu().name
     results = []
     for case in progress(cases, len(cases), "timing"):
         results.append(_measure(case, not reason, arguments.distribution or "normal"))
         if not reason:
-            _cuda.require_cupy().get_default_memory_pool().free_all_blocks()
+            driver.require_cupy().get_default_memory_pool().free_all_blocks()
 
     source = str(arguments.scores or arguments.distribution or "normal")
     figures = json.dumps(
