@@ -2,12 +2,14 @@
 
 import importlib
 
+import backends
 import inputs
 import numpy as np
 import pytest
 from producers import Bare, Modern, assert_right, native, on_both, to_jax, to_torch
 
 import deepselect_cupy as ds
+from deepselect_cupy._runtime import driver
 
 
 @on_both
@@ -109,14 +111,10 @@ def test_devices_do_not_mix():
     [native, to_torch, to_jax, lambda *a: Bare(native(*a))],
     ids=["cupy", "torch", "jax", "bare"],
 )
-def test_the_kernel_reads_the_callers_own_memory(convert, monkeypatch):
-    from deepselect_cupy._runtime import driver as _cuda
-
+def test_the_kernel_reads_the_callers_own_memory(convert):
     array = convert(inputs.normal((4, 3000), "float32"), True)
     address = importlib.import_module("cupy").from_dlpack(getattr(array, "_array", array)).data.ptr
     launched = []
-    monkeypatch.setattr(
-        _cuda.gpu(0), "launch", lambda plan, params, stream: launched.append(params)
-    )
-    ds.topk(array, 8)
+    with backends.replaced(driver.gpu(0), launch=lambda _, params, __: launched.append(params)):
+        ds.topk(array, 8)
     assert [int.from_bytes(params[:8], "little") for params in launched] == [address]
