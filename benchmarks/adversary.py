@@ -3,20 +3,18 @@
 import numpy as np
 
 from deepselect_cupy._runtime.launch import VECTOR_BYTES
-from deepselect_cupy._topk.plan import MAX_SAMPLES, Plan
-
-_RUN = 4
+from deepselect_cupy._topk.plan import MAX_SAMPLES, SAMPLE_RUN, Plan
 
 
 def sampled_vectors(vectors: int, plan: Plan) -> np.ndarray:
     each = min(-(-vectors // (plan.geometry.sample_stride * plan.threads)), MAX_SAMPLES)
-    index = np.arange(each * plan.threads // _RUN, dtype=np.uint32)
-    stretch = np.uint64((2**32 - 1) // len(index))
-    noise = index * np.uint32(0x9E3779B1)
+    index = np.arange(plan.threads // SAMPLE_RUN, dtype=np.uint32)
+    stretch = np.uint64(plan.geometry.sample_stretch)
+    noise = (index + (np.arange(each, dtype=np.uint32)[:, None] << 8)) * np.uint32(0x9E3779B1)
     noise = (noise ^ noise >> 15) * np.uint32(0x85EBCA6B)
     place = index * stretch + (noise * stretch >> 32)
-    runs = 1 + (place * (vectors // _RUN - 2) >> 32).astype(np.int64)
-    return np.asarray(runs[:, None] * _RUN + np.arange(_RUN)).ravel()
+    runs = 1 + (place * (vectors // SAMPLE_RUN - 2) >> 32).astype(np.int64)
+    return np.asarray(runs[..., None] * SAMPLE_RUN + np.arange(SAMPLE_RUN)).ravel()
 
 
 def mislead(x: np.ndarray, plan: Plan, too: str) -> np.ndarray:

@@ -100,7 +100,8 @@ def topk(
         group: A `torch.distributed` group, by default the world, or a `cupyx.distributed`
             communicator.
         begin, end: One integer a row: use only the shard's own columns `[begin, end)`.
-        options: Those of `topk`, other than `hint`. Indices are columns of the whole rows.
+        options: Those of `topk`, other than `hint`, `keep_*` and `block_size`. Indices are columns
+            of the whole rows.
     """
     arrays, scalars, given_stream = split(options, Options)
     scalars["topk"] = topk
@@ -120,7 +121,7 @@ def topk(
             for kind, (at, _) in planes.items()
         )
         # NaN is left for the merge to report, so that no rank fails alone while others wait.
-        nan_rank = "last" if request.on_nan == "last" else "first"
+        nan_rank = "last" if request.nan_last else "first"
         order = {"topk": k, "base": base, "largest": request.largest, "nan_rank": nan_rank}
         places = {"begin": begin, "end": end, "output_idx": indices, "output_val": values}
         run(_own_top, {"shard": shard} | places, order, stream)

@@ -34,7 +34,7 @@ def _short(vectors, cluster):
     def tune(problem):
         each = _plan.share(problem, cluster)
         threads = _threads(problem, max(-(-each // vectors), 128 if cluster > 1 else 1))
-        return Tuning("short_rows", threads, vectors, cluster, lookahead=1500, resident=2 * cluster)
+        return Tuning("short_rows", threads, vectors, cluster)
 
     return tune
 
@@ -48,17 +48,44 @@ def _long(vectors, cluster, spare):
     return tune
 
 
+def _ragged(vectors, cluster, helper_cluster=0):
+    def tune(problem):
+        def of(cluster, *ragged):
+            tuning = _long(vectors, cluster, 400)(problem)
+            return tuning._replace(method="ragged_rows", ragged=_plan.Ragged(SOLO_COLUMNS, *ragged))
+
+        if not (helper_cluster and problem.windowed):
+            return of(cluster)
+        outliers = OUTLIER_WEIGHT, MOST_OUTLIERS
+        return of(cluster, *outliers)._replace(helper=of(helper_cluster, *outliers, True))
+
+    return tune
+
+
+SOLO_COLUMNS, OUTLIER_WEIGHT, MOST_OUTLIERS = 1200, 1, 2
 # Small tunings, with which rows of PATH_COLUMNS reach every part of the kernels.
 PATHS = {
     "registers": _short(8, 1),
     "registers-cluster-3": _short(4, 3),
     "registers-cluster-8": _short(1, 8),
     "registers-cluster-16": _short(2, 16),
-    "streamed": _long(4, 1, 400),
+    "streamed": _long(2, 1, 400),
     "streamed-cluster": _long(2, 2, 400),
     "streamed-tight": _long(1, 1, 0),
+    "ragged": _ragged(2, 1, 8),
+    "ragged-cluster": _ragged(1, 3, 4),
 }
 PATH_COLUMNS = 20_000
+
+
+def _tuning(how, problem):
+    """Only `topk` has ragged kernels, and only those are extended: others take the nearest path."""
+    tuning = PATHS[how](problem)
+    if problem.extended and tuning.method != "ragged_rows":
+        return _ragged(1, tuning.cluster)(problem)
+    if problem.epilogue != _plan.SLOTS and tuning.method == "ragged_rows":
+        return tuning._replace(method="long_rows", ragged=_plan.Ragged(), helper=None)
+    return tuning
 
 
 @contextlib.contextmanager
@@ -106,7 +133,8 @@ class Host:
         def plan(_, *fields):
             problem = _plan.Problem(*fields)
             return _plan.build(
-                problem, PATHS[how](problem) if how in PATHS else _planner.tune(problem, GPUS[how])
+                problem,
+                _tuning(how, problem) if how in PATHS else _planner.tune(problem, GPUS[how]),
             )
 
         with replaced(_planner, plan=plan):
@@ -164,7 +192,7 @@ class Emulator(Host):
 
         for name, value in (*(("", value) for value in arguments), *options.items()):
             if isinstance(value, np.ndarray):
-                allow(value, name in ("output_idx", "output_val"))
+                allow(value, name in ("output_idx", "output_val", "output_raw_idx"))
         with (
             mock.patch.object(_call, "first", on_a_stream),
             mock.patch.object(_libraries.Library, "contiguous", contiguous),

@@ -16,7 +16,6 @@ namespace ptx {
 
 DEVICE u32 thread() { return threadIdx.x; }
 DEVICE u32 threads() { return blockDim.x; }
-// A row's blocks lie along x, one cluster to a row.
 DEVICE u32 block() { return blockIdx.x; }
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
@@ -146,6 +145,13 @@ DEVICE T load(const T* address) {
   return __ldca(address);
 }
 
+DEVICE i32 load_if(bool wanted, const i32* address, i32 otherwise) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.s32 %0, [%2]; }"
+               : "+r"(otherwise)
+               : "r"(u32(wanted)), "l"(address));
+  return otherwise;
+}
+
 template <class T>
 DEVICE void store(T* address, T value) {
   __stwb(address, value);
@@ -179,18 +185,6 @@ DEVICE Vec load_vector_once(const Vec* address) {
                : "l"(address));
   return v;
 }
-
-DEVICE void prefetch_vector(const Vec* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
-// Starts a copy that is done once the same thread has called await_copies.
-DEVICE void copy_vector_async(Vec* shared, const Vec* global) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
-               "l"(global)
-               : "memory");
-}
-DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEVICE void abort_for_nan(i64 row) {
   printf(

@@ -22,13 +22,11 @@ DEVICE void pdl_launch_dependents() {}
 DEVICE void prefetch(const Vec*, u32) {}
 #endif
 
-// ---- Clusters: sm_90 and later. An mbarrier is an mbarrier that counts arriving bytes. ----
+// In place of pdl_wait, where the kernel before did that before it launched this one. It sees to it
+// that nothing older is read from L1.
+DEVICE void pdl_inherit_wait() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
-DEVICE u32 cluster_index() {
-  u32 index;
-  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
-  return index;
-}
+// ---- Clusters: sm_90 and later. Their mbarriers count arriving bytes. ----
 
 DEVICE u32 cluster_rank() {
   u32 rank;

@@ -8,6 +8,14 @@ namespace ptx {
 
 DEVICE u32 from_lane(u32 x, u32 lane) { return __shfl_sync(~0u, x, lane); }
 
+// Starts a copy that is done once the same thread has called await_copies.
+DEVICE void copy_vector_async(Vec* shared, const Vec* global) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+               "l"(global)
+               : "memory");
+}
+DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Unless `wanted` is 0, stores x and then a tag at a shared address, and moves that on. As C++,
 // this would compile to a branch.
 template <u32 kStride>

@@ -25,11 +25,13 @@ struct Header {
   alignas(16) u32 bins[kBins];  // all zero between uses
   Vec edges[2];                 // drafts of the window's first and last vector
   Cut cut;
-  Vec spare[32];        // for a Probe, and once the winners are known for the epilogue
+  Vec spare[3];         // for the epilogue
   u32 per_warp[2][32];  // used in turn, so that one barrier is enough for each use
   struct {
     u32 total, earlier, own;
-  } finalists;  // keys in the bin that a round chose: the cluster's, earlier blocks', this one's
+  } finalists;    // keys in the bin that a round chose: the team's, earlier blocks', this one's
+  u32 guess;      // a Probe's
+  u32 tied_rank;  // how many of the last round's bin the team selects
   u64 mbarriers[kMbarriers];
   i64 offset, table;  // the row's output_idx_offset and row of the page table
 };
@@ -43,9 +45,9 @@ DEVICE T* shared_at(u32 offset) {
 
 DEVICE Header& header() { return *shared_at<Header>(0); }
 
-// By the first warp.
 DEVICE void clear_bins() {
-  ptx::check_shared_memory();
+  ptx::check_shared_memory();  // in a branch, it would cost the whole kernel its uniform registers
+  if (ptx::thread() >= 32) return;
   Vec* bins = reinterpret_cast<Vec*>(header().bins);
   bins[lane()] = bins[32 + lane()] = Vec{};
 }

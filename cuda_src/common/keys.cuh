@@ -19,6 +19,8 @@ constexpr u32 kAbsent = ~0u >> (32 - kKeyBits);
 constexpr u32 kSign = 1u << (kKeyBits - 1);
 constexpr u32 kNanBits = kSign - 1;
 constexpr u32 kNanFirstKey = 0;
+constexpr u32 kNanKey = kNanLast ? kAbsent - 1 : kNanFirstKey;
+constexpr u32 kKeptKey = 1;  // no float's: it is ahead of both infinities
 constexpr u32 kOne = kDtype == Dtype::bfloat16  ? 0x3f80
                      : kDtype == Dtype::float16 ? 0x3c00
                                                 : 0x3f800000;
@@ -42,7 +44,7 @@ DEVICE Vec each_word(const Vec& v, F f) {
 
 class Codec {
  public:
-  // Canonical NaN is above +inf. To rank it last, order the negated values and turn that around.
+  // Canonical NaN is above +inf. To rank it last, order the negated values from the least.
   DEVICE explicit Codec(bool largest) : sign_(largest == kNanLast ? kSign : 0) {}
 
   DEVICE u32 keys(u32 word) const { return finish(draft(word)); }
@@ -51,56 +53,70 @@ class Codec {
     return each_word(v, [&](u32 word) { return keys(word); });
   }
 
+  DEVICE u32 key_at(const Bits* address) const { return keys(ptx::load(address)) & kAbsent; }
+
   // A draft is as little of the way to a key as lets `Filter` test it. `finish` goes the rest of
   // the way. kAbsent is its own draft.
-  DEVICE u32 draft(u32 word) const {
-    const u32 canonical = ptx::canonical<kDtype>(word, (kOne | sign_) * kEach);
-    return kNanLast ? ~descending(canonical) - kEach : canonical;
-  }
+  DEVICE u32 draft(u32 word) const { return ptx::canonical<kDtype>(word, (kOne | sign_) * kEach); }
 
   DEVICE Vec draft(const Vec& v) const {
     return each_word(v, [&](u32 word) { return draft(word); });
   }
 
-  static DEVICE u32 finish(u32 drafts) { return kNanLast ? drafts : descending(drafts); }
+  static DEVICE u32 finish(u32 drafts) {
+    return kNanLast ? add_keys(by_sign(drafts), kNanBits * kEach) : descending(drafts);
+  }
 
-  // Those of the key's value, but for the sign where the order negates it.
+  // A key's draft: the bits of its value, but for the sign where the order negates it.
   static DEVICE u32 canonical_bits(u32 key) {
     return descending(kNanLast ? ~(key + 1) : key) & kAbsent;
   }
 
-  // The bits of the element at `address`, whose key is known. Only a zero or a NaN is read again.
-  DEVICE u32 bits(u32 key, const Bits* address) const {
-    const u32 canonical = canonical_bits(key);
-    return canonical == 0 || canonical == kNanBits ? ptx::load(address) : canonical ^ sign_;
-  }
+  // Whether elements with different bits share the key, as zeros and NaNs do.
+  static DEVICE bool is_ambiguous(u32 key) { return key == kNanKey || canonical_bits(key) == 0; }
+
+  // Those of the element with a key that is not ambiguous.
+  DEVICE u32 bits(u32 key) const { return canonical_bits(key) ^ sign_; }
 
   // The number that a key stands for, where the largest are the best.
   static DEVICE float value(u32 key) { return ptx::widen<kDtype>(canonical_bits(key)); }
 
  private:
-  // Maps floats, largest first, to ascending integers. It is its own inverse.
-  static DEVICE u32 descending(u32 word) {
+  // Maps floats to signed integers in the same order.
+  static DEVICE u32 by_sign(u32 word) {
     const u32 negative = kPerWord == 2 ? ptx::spread_half_signs(word) : u32(i32(word) >> 31);
-    return word ^ (~negative & kNanBits * kEach);
+    return word ^ (negative & kNanBits * kEach);
   }
+
+  // Maps floats, largest first, to ascending integers. It is its own inverse.
+  static DEVICE u32 descending(u32 word) { return by_sign(word) ^ kNanBits * kEach; }
 
   u32 sign_;
 };
 
-// Tests drafts for a key below a bound. The drafts that pass are one range of integers: the floats
-// from a positive threshold up to NaN, or all positive floats and the negative ones down to it.
+// Tests drafts, none of them kAbsent, for a key below a bound. The drafts that pass are one range
+// of integers, which may wrap: all floats of one sign and the smaller ones of the other, or the
+// larger ones of one sign.
 class Filter {
  public:
-  DEVICE explicit Filter(u32 bound)
-      : width_(bound * kEach), rebase_(!kNanLast && bound < kSign ? (bound + kSign) * kEach : 0) {}
-
-  DEVICE bool passes(const Vec& drafts) const {
-    u32 least = width_;
-    for_each(drafts.word, [&](u32 word) { least = min_keys(add_keys(word, rebase_), least); });
-    return least != width_;
+  DEVICE explicit Filter(u32 bound) {
+    const bool one_sign = bound < kSign;
+    const u32 rebase = kNanLast ? (one_sign ? bound + 1 : kSign) : (one_sign ? bound + kSign : 0);
+    rebase_ = rebase * kEach;
+    all_ = kNanLast && bound == kAbsent;
+    width_ = (kNanLast && !one_sign && !all_ ? bound + 1 : bound) * kEach;
   }
+
+  // A vector passes unless its mark is `failure`.
+  DEVICE u32 mark(const Vec& drafts) const {
+    u32 least = all_ ? 0 : width_;
+    for_each(drafts.word, [&](u32 word) { least = min_keys(add_keys(word, rebase_), least); });
+    return least;
+  }
+
+  DEVICE u32 failure() const { return width_; }
 
  private:
   u32 width_, rebase_;
+  bool all_;
 };

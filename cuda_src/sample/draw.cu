@@ -21,8 +21,8 @@ DEVICE Masses masses_of(WholeRow& row, const DrawParams& p, u32 k, const Scale& 
 template <bool kBeyond>
 DEVICE i32 draw_token(const DrawParams& p, u32 count, u32 k, WholeRow& row, Block& block) {
   const u64* items = sort_items(p);
-  const Rule rule(p, Cluster::row());
-  const Scale scale(p, Cluster::row(), key_of(items[0]));
+  const Rule rule(p, Team::whole_cluster(p).row);
+  const Scale scale(p, Team::whole_cluster(p).row, key_of(items[0]));
   if (scale.is_empty()) return -1;
   const auto weight = [&](u32 i) { return scale(key_of(items[i])); };
   const auto sorted = running_sum(count, block, weight);
@@ -48,8 +48,8 @@ DEVICE i32 draw_token(const DrawParams& p, u32 count, u32 k, WholeRow& row, Bloc
 }
 
 DEVICE void put_token(const DrawParams& p, i32 token) {
-  if (Cluster::rank() == 0 && ptx::thread() == 0)
-    ptx::store(p.indices.at<i32>(Cluster::row()), token);
+  if (Team::whole_cluster(p).rank == 0 && ptx::thread() == 0)
+    ptx::store(p.indices.at<i32>(Team::whole_cluster(p).row), token);
 }
 
 template <bool kBeyond>
@@ -61,7 +61,7 @@ DEVICE void write_token(const DrawParams& p, u32 count, u32 k, Block& block) {
 }
 
 COLD void draw_beyond(const DrawParams& p, u32 count, u32 k, Block block) {
-  if (Cluster::rank() == 0) {
+  if (Team::whole_cluster(p).rank == 0) {
     write_token<true>(p, count, k, block);
   } else if constexpr (kClustered) {
     answer_questions(p);
@@ -70,15 +70,15 @@ COLD void draw_beyond(const DrawParams& p, u32 count, u32 k, Block block) {
 
 struct Draw {
   static DEVICE u32 k(const DrawParams& p, u32 row) { return lesser(top_k_of(p, row), p.k); }
-  static DEVICE void empty(const DrawParams& p) { put_token(p, -1); }
-  static DEVICE void nan(const DrawParams& p) { put_token(p, -1); }
+  static DEVICE void all(const DrawParams& p, const Row&) { put_token(p, -1); }
+  static DEVICE void nan(const DrawParams& p, const Row&) { put_token(p, -1); }
 
   template <class Held>
   static DEVICE void finish(const DrawParams& p, const Winners<Held>& winners, Block& block) {
     winners.sort(block);
-    const u32 count = winners.row.need(), k = top_k_of(p, Cluster::row());
+    const u32 count = winners.total, k = top_k_of(p, Team::whole_cluster(p).row);
     if (k > count) return draw_beyond(p, count, k, block);
-    if (Cluster::rank() == 0) write_token<false>(p, count, k, block);
+    if (Team::whole_cluster(p).rank == 0) write_token<false>(p, count, k, block);
   }
 };
 

@@ -26,6 +26,8 @@ struct DrawHeader {
   Vec question[2];  // see whole_row.cuh
 };
 
+static_assert(sizeof(DrawHeader) <= sizeof(Header::spare));
+
 DEVICE DrawHeader& draw_header() { return *reinterpret_cast<DrawHeader*>(header().spare); }
 
 constexpr u32 kFractionBits = 26;  // of an exponent

@@ -28,15 +28,15 @@ DEVICE Window share_of(const DrawParams& p, u32 rank) {
 }
 
 DEVICE u32 key_at(const DrawParams& p, u32 column) {
-  return Codec(true).keys(ptx::load(p.input.at<Bits>(Cluster::row()) + column)) & kAbsent;
+  return Codec(true).key_at(p.input.at<Bits>(Team::whole_cluster(p).row) + column);
 }
 
 // Calls f(key) for this thread's part of its block's share, in no order.
 template <class F>
 DEVICE void each_key(const DrawParams& p, F f) {
   constexpr u32 kAtOnce = 4;  // vectors in flight
-  const Window share = share_of(p, Cluster::rank());
-  const Bits* data = p.input.at<Bits>(Cluster::row()) + share.from;
+  const Window share = share_of(p, Team::whole_cluster(p).rank);
+  const Bits* data = p.input.at<Bits>(Team::whole_cluster(p).row) + share.from;
   const u32 lead =
       lesser(u32(-reinterpret_cast<u64>(data) % sizeof(Vec) / sizeof(Bits)), share.length());
   const u32 vectors = (share.length() - lead) / kPerVector, thread = ptx::thread();
@@ -99,7 +99,7 @@ DEVICE u64* mass_mbarrier() { return &header().mbarriers[kWinnerMbarrier]; }
 // Answers the question in the header.
 COLD void answer(const DrawParams& p) {
   const Question question = *reinterpret_cast<Question*>(draw_header().question);
-  const Scale scale(p, Cluster::row(), question.best_key);
+  const Scale scale(p, Team::whole_cluster(p).row, question.best_key);
   MassMemory& memory = MassMemory::of(p);
   for (u32 i = ptx::thread(); i < sizeof memory / sizeof(Vec); i += ptx::threads()) {
     reinterpret_cast<Vec*>(&memory)[i] = Vec{};
@@ -121,10 +121,11 @@ COLD void answer(const DrawParams& p) {
   }
   ptx::sync_block();
   for (u32 bin = ptx::thread(); bin < kBins; bin += ptx::threads()) {
-    if (Cluster::rank() == 0) {
+    if (Team::whole_cluster(p).rank == 0) {
       memory.answer(0, bin) = memory.sum(bin);
     } else if constexpr (kClustered) {
-      ptx::store_remote(0, &memory.answer(Cluster::rank(), bin), memory.sum(bin), mass_mbarrier());
+      ptx::store_remote(0, &memory.answer(Team::whole_cluster(p).rank, bin), memory.sum(bin),
+                        mass_mbarrier());
     }
   }
 }

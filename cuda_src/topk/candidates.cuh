@@ -1,19 +1,22 @@
-// The vectors of a long row that may hold a winner, kept whole, as drafts, in column order.
+// The vectors of a long row that may hold a winner, kept whole and in column order.
 //
 // Neighbours often pass a threshold together, so the number of passing elements depends on the
 // data. The number of passing vectors hardly does.
 #pragma once
 
+#include "topk/compact.cuh"
 #include "topk/row.cuh"
 
 class Candidates {
  public:
   static constexpr bool kGuesses = true;
+  static constexpr u32 kCodeWords = 2;
+  static constexpr bool kHasMoreCodes = true;
 
   DEVICE Candidates(const Params& p, const Row& row) : p_(p), row_(row) {}
 
-  DEVICE u32 count() const { return count_; }
-  DEVICE void clear() { count_ = 0; }
+  DEVICE u32 size() const { return count_; }
+  DEVICE void clear() { count_ = finished_ = 0; }
 
   // Adds the vectors that are `hit`, or adds nothing and returns false if they do not all fit.
   // Their order is by warp, then by i, then by lane, and vector i is the row's place + 32 * i.
@@ -40,6 +43,15 @@ class Candidates {
     return true;
   }
 
+  // Turns drafts into keys, for all that follows. A thread does those of its own `each_vector`.
+  DEVICE void finish() {
+#pragma unroll 1
+    for (u32 slot = ptx::thread(); slot < count_; slot += ptx::threads()) {
+      if (slot >= finished_) vectors()[slot] = each_word(vectors()[slot], Codec::finish);
+    }
+    finished_ = count_;
+  }
+
   // Drops every vector that holds none of the `count` winning handles. A vector only moves down,
   // and only after the barrier in `append`, so none is overwritten before it is read.
   DEVICE void keep(const u16* winners, u32 count, Block& block) {
@@ -50,42 +62,45 @@ class Candidates {
       const Vec drafts[1] = {hit[0] ? vectors()[slot] : Vec{}};
       append(drafts, hit, hit[0] ? places()[slot] : 0, block);
     }
+    finished_ = count_;
   }
 
   template <class F>
   DEVICE void each_vector(F f) const {
 #pragma unroll 1
     for (u32 slot = ptx::thread(); slot < count_; slot += ptx::threads()) {
-      const Vec keys = keys_at(slot);
+      const Vec keys = vectors()[slot];
       f(keys.word);
     }
   }
 
-  template <class F>
-  DEVICE void each_group(F f) const {
-    // An odd run for each thread spreads a warp's reads over all banks.
-    const u32 run = divide_up(count_, ptx::threads()) | 1, first = ptx::thread() * run;
-#pragma unroll 1
-    for (u32 slot = first; slot < lesser(first + run, count_); ++slot) {
-      const Vec group[1] = {keys_at(slot)};
-      f(group, slot * kPerVector);
+  // An odd length spreads a warp's reads over all banks.
+  DEVICE Run run(u32) const {
+    const u32 length = divide_up(count_, ptx::threads()) | 1;
+    const u32 first = lesser(ptx::thread() * length, count_);
+    return {first, lesser(length, count_ - first)};
+  }
+
+  DEVICE u32 code_word(u32 first, u32 count, u32 key) const {
+    u32 word = 0;
+#pragma unroll
+    for (u32 i = 0; i < kPerCodeWord; ++i) {
+      if (i < count) word |= compare(vectors()[first + i], key) << 2 * kPerVector * i;
     }
+    return word;
   }
 
   DEVICE u32 column(u32 handle) const {
     return row_.origin + places()[handle / kPerVector] * kPerVector + handle % kPerVector;
   }
 
-  DEVICE u32 key(u32 handle) const {
-    return Codec::finish(reinterpret_cast<const Bits*>(vectors())[handle]) & kAbsent;
-  }
+  DEVICE u32 key(u32 handle) const { return reinterpret_cast<const Bits*>(vectors())[handle]; }
 
  private:
   DEVICE Vec* vectors() const { return shared_at<Vec>(p_.plan.candidates_at); }
-  DEVICE Vec keys_at(u32 slot) const { return each_word(vectors()[slot], Codec::finish); }
   DEVICE u32* places() const { return reinterpret_cast<u32*>(vectors() + p_.plan.capacity); }
 
   const Params& p_;
   const Row& row_;
-  u32 count_ = 0;
+  u32 count_ = 0, finished_ = 0;  // the vectors behind the first `finished_` are still drafts
 };

@@ -1,27 +1,25 @@
 // Estimates from a sample of a row. They affect only speed: the kernels recover from a wrong one.
-// Every block of a cluster draws the same sample, and so reaches the same estimate without asking.
+// Every block of a team draws the same sample, and so reaches the same estimate without asking.
 #pragma once
 
 #include "topk/radix_select.cuh"
 #include "topk/row.cuh"
 
 constexpr u32 kMaxSamples = 4;  // vectors to a thread
+constexpr u32 kSampleRun = 4;   // neighbouring vectors that are sampled together
 
-// Vector `index` of a sample of `size`, taken in runs of kRun neighbours: one run from a scrambled
-// place in each of equal stretches. The row's first and last run may not be whole, and are left
-// out.
-template <u32 kRun>
-DEVICE const Vec* sampled(const Row& row, u32 index, u32 size) {
-  const u32 stretch = ~0u / (size / kRun);  // places are fractions of 2^32
-  u32 noise = index / kRun * 0x9e3779b1;
+// The first vector of run `index` of a sample: from a scrambled place in its `stretch` of the row,
+// which is a fraction of 2^32. The row's first and last run may not be whole, and are left out.
+DEVICE u32 sampled(const Row& row, u32 index, u32 stretch, u32 seed) {
+  u32 noise = (index + seed) * 0x9e3779b1;
   noise = (noise ^ noise >> 15) * 0x85ebca6b;
-  const u32 place = index / kRun * stretch + ptx::multiply_high(noise, stretch);
-  return row.base + ((1 + ptx::multiply_high(place, row.vectors / kRun - 2)) * kRun + index % kRun);
+  const u32 place = index * stretch + ptx::multiply_high(noise, stretch);
+  return (1 + ptx::multiply_high(place, row.vectors / kSampleRun - 2)) * kSampleRun;
 }
 
-// How many of the row's k best vectors a sample of `size` holds: the mean, plus some deviations.
-DEVICE u32 expected_rank(const Row& row, u32 size, float deviations) {
-  const float mean = ptx::divide(float(row.k * size), float(row.vectors));
+// How many of the k best among `all` a sample of `size` holds: the mean, plus some deviations.
+DEVICE u32 expected_rank(u32 k, u32 all, u32 size, float deviations) {
+  const float mean = ptx::divide(float(k * size), float(all));
   return u32(mean + deviations * ptx::square_root(mean));
 }
 
@@ -44,9 +42,9 @@ struct BestKeys {
 
   // At least `rank` of the keys are below the result, unless it is kAbsent.
   DEVICE u32 bound(const Params& p, u32 rank) const {
-    Cluster cluster(p);  // a radix select of one block's keys uses neither
-    Block block;
-    const Cut cut = radix_select(*this, {rank, kAbsent, 0, rank / 8, false, false}, cluster, block);
+    const Team unused = {};
+    Cluster cluster(p, unused);
+    const Cut cut = radix_select(*this, {rank, kAbsent, 0, rank / 8, false, false}, cluster);
     return cut.state == Cut::found ? cut.key + 1 : kAbsent;
   }
 };
@@ -75,84 +73,90 @@ COLD u32 certain_bound(const Params& p, const Row& saved_row, u32 from) {
 // For long rows: a key that somewhat more than k vectors probably beat.
 class Sample {
  public:
-  static DEVICE void prefetch(const Params& p, const Row& row) {
-    each_address(p, row, [](u32, const Vec* address) { ptx::prefetch_vector(address); });
-  }
-
   // Starts the loads.
   DEVICE Sample(const Params& p, const Row& row) {
-    each_ = each_address(p, row,
-                         [&](u32 i, const Vec* address) { raw_[i] = ptx::load_vector(address); });
+    // About 2k vectors would pass anyway, and a threshold costs as much as 512 more in each block.
+    if (row.vectors <= 2 * row.need() + 512 * row.team.blocks) return;
+#pragma unroll
+    for (u32 i = 0; i < kMaxSamples; ++i) {
+      if (i * p.plan.sample_stride * ptx::threads() >= row.vectors) break;
+      const u32 run = sampled(row, ptx::thread() / kSampleRun, p.plan.sample_stretch, i << 8);
+      const u32 vector = run + ptx::thread() % kSampleRun;
+      raw_[i] = kBlocks ? row.drafts(p, vector) : ptx::load_vector(row.base + vector);
+      each_ = i + 1;
+    }
   }
 
   // Keys below the result are candidates.
-  DEVICE u32 bound(const Params& p, const Row& row, Codec codec) const {
+  DEVICE u32 bound(const Params& p, const Row& row) const {
     if (each_ == 0) return kAbsent;
     BestKeys best = {each_, {}};
 #pragma unroll
     for (u32 i = 0; i < kMaxSamples; ++i) {
       if (i >= each_) break;
-      best.keys[i] = best_key(codec.keys(raw_[i]));
+      const Vec drafts = kBlocks ? raw_[i] : Codec(p.largest).draft(raw_[i]);
+      best.keys[i] = best_key(each_word(drafts, Codec::finish));
     }
     // A miss costs a second read. The 3 is for small means, whose tails are longer.
-    return best.bound(p, expected_rank(row, each_ * ptx::threads(), 4) + 3);
+    return best.bound(p, expected_rank(row.k, row.vectors, each_ * ptx::threads(), 4) + 3);
   }
 
  private:
-  // Calls f(i, address) for this thread's samples, and returns their number.
-  template <class F>
-  static DEVICE u32 each_address(const Params& p, const Row& row, F f) {
-    // About 2k vectors would pass anyway, and a threshold costs as much as 512 more in each block.
-    if (row.vectors <= 2 * row.need() + 512 * p.plan.cluster) return 0;
-    const u32 each =
-        lesser(divide_up(row.vectors, p.plan.sample_stride * ptx::threads()), kMaxSamples);
-#pragma unroll
-    for (u32 i = 0; i < kMaxSamples; ++i) {
-      if (i >= each) break;
-      f(i, sampled<4>(row, i * ptx::threads() + ptx::thread(), each * ptx::threads()));
-    }
-    return each;
-  }
-
   u32 each_ = 0;
   Vec raw_[kMaxSamples] = {};
 };
 
-// For short rows in a cluster, where every round is an exchange: a RadixSelect::guess.
+// For rows in registers: a RadixSelect::guess, which the last warp makes while the row arrives.
 class Probe {
  public:
   // In float16, kGuessSpan is a quarter of an octave: too narrow to hit.
-  static constexpr bool kUseful = kClustered && kDtype != Dtype::float16;
+  static constexpr bool kUseful = kDtype != Dtype::float16;
 
-  // Starts the loads.
-  DEVICE explicit Probe(const Row& row)
-      : active_(kUseful && ptx::threads() >= kSize && row.vectors >= greater(2 * row.k, kSize)) {
-    if (active_ && ptx::thread() < kSize)
-      raw_ = ptx::load_vector(sampled<1>(row, ptx::thread(), kSize));
-  }
-
-  // A barrier must come between this and `guess`.
-  DEVICE void share(Codec codec) const {
-    if (active_ && ptx::thread() < kSize) {
-      reinterpret_cast<u32*>(header().spare)[ptx::thread()] = best_key(codec.keys(raw_));
+  // Starts the loads. If k is much of the row, the k-th tends to lie among many small exponents.
+  DEVICE Probe(const Params& p, const Row& row)
+      : active_(kUseful && !kBlocks && row.vectors >= kSize && 2 * row.length >= 5 * row.k) {
+    if (!probes()) return;
+#pragma unroll
+    for (u32 i = 0; i < kSize / 32; ++i) {
+      // Steps of the golden ratio spread evenly, and fall in with no period.
+      const u32 place = (32 * i + lane()) * 0x9e3779b1;
+      raw_[i] = ptx::load_vector(row.base + (1 + ptx::multiply_high(place, row.vectors - 2)));
     }
   }
 
-  // A span that starts a little ahead of the best key seen, if it holds enough of the sample.
-  DEVICE u32 guess(const Row& row) const {
-    if (!active_) return 0;
-    const u32 enough = expected_rank(row, kSize, 1) + 2;  // a miss costs just a round
-    const Vec keys = header().spare[lane()];
-    u32 best = kAbsent, inside = 0;
-    for_each(keys.word, [&](u32 key) { best = lesser(best, key); });
-    const u32 start = ptx::warp_min(best) - kGuessSpan * 3 / 8;
-    for_each(keys.word, [&](u32 key) { inside += key - start < kGuessSpan; });
-    return ptx::warp_sum(inside) >= enough && start <= kAbsent - kGuessSpan ? start : 0;
+  // Finds which of four steps behind the sample's best holds its estimate of the k-th, and centres
+  // the span there. A barrier must follow.
+  DEVICE void share(const Row& row, Codec codec) const {
+    if (!probes()) return;
+    // The best one or two alone may lie octaves from their neighbours, as they do around zero.
+    const u32 ahead = expected_rank(row.k, row.length, kUsed, 0), rank = greater(ahead + 1, 3u);
+    u32 keys[kUsed / 32], best = kAbsent, counts = 0;  // a byte each
+#pragma unroll
+    for (u32 i = 0; i < kUsed / 32; ++i) {
+      keys[i] = codec.keys(raw_[i % 2].word[i / 2]) & kAbsent;
+      best = lesser(best, keys[i]);
+    }
+    best = ptx::warp_min(best);
+    for_each(keys, [&](u32 key) {
+      const u32 steps = (key - best) / kStep;
+      counts += steps < 4 ? 0x01010101u << 8 * steps : 0;
+    });
+    counts = ptx::warp_sum(counts);
+    u32 steps = 0;
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) steps += (counts >> 8 * i & 0xff) < rank;
+    // With none of the sample ahead of it, the k-th is nearer to the step's start.
+    const u32 start = best + steps * kStep + (ahead ? kStep / 2 : 0) - kGuessSpan / 2;
+    if (lane() == 0) header().guess = steps < 4 && start <= kAbsent - kGuessSpan ? start : 0;
   }
 
+  DEVICE u32 guess() const { return active_ ? header().guess : 0; }
+
  private:
-  static constexpr u32 kSize = sizeof(Header::spare) / sizeof(u32);
+  static constexpr u32 kSize = 64, kUsed = 7 * 32, kStep = kGuessSpan * 3 / 8;
+
+  DEVICE bool probes() const { return active_ && ptx::thread() + 32 >= ptx::threads(); }
 
   const bool active_;
-  Vec raw_ = {};
+  Vec raw_[kSize / 32] = {};
 };

@@ -28,9 +28,34 @@ struct GeneralParams : Params {
 class Elements {
  public:
   DEVICE Elements(const GeneralParams& p, u32 row)
-      : p_(p), row_(row), data_(p.input.at<Element>(row)) {}
+      : p_(p), row_(row), data_(p.input.at<Element>(row)) {
+    if (kExtended) columns_ = p.window(row);
+  }
 
-  DEVICE Element bits(u32 position) const { return ptx::load(data_ + position); }
+  // The row's window: of columns, or of blocks.
+  DEVICE Window positions() const {
+    if (!kExtended) return p_.window(row_);
+    if (!p_.block_shift) return columns_;
+    return {0, (columns_.length() + (1 << p_.block_shift) - 1) >> p_.block_shift};
+  }
+
+  // A block's are those of its first best column.
+  DEVICE Element bits(u32 position) const {
+    if (!kExtended || !p_.block_shift) return ptx::load(data_ + position);
+    const u32 from = columns_.from + (position << p_.block_shift);
+    Element best = ptx::load(data_ + from);
+#pragma unroll 1
+    for (u32 at = from + 1; at < lesser(from + (1 << p_.block_shift), columns_.to); ++at) {
+      const Element next = ptx::load(data_ + at);
+      if (key(next, false) < key(best, false)) best = next;
+    }
+    return best;
+  }
+
+  DEVICE bool is_kept(u32 position) const {
+    return kExtended && (position - positions().from < p_.keep_first ||
+                         positions().to - position <= p_.keep_last);
+  }
 
   DEVICE i64 id(u32 position) const {
     if constexpr (!kListed) return position;
@@ -42,24 +67,26 @@ class Elements {
   }
 
   // The lower, the better.
-  DEVICE Key key(Element bits) const {
+  DEVICE Key key(Element bits, bool kept) const {
     Element key = bits;
     if (p_.infinity) key = bits & kSignBit ? 0 - bits : bits | kSignBit;
-    key = is_nan(bits) ? p_.nan_key : key ^ p_.flip;
+    key = is_nan(bits) ? p_.nan_key : kept ? kKeptKey : key ^ p_.flip;
     return Key(key) << 8 * (sizeof(Key) - sizeof(Element));
   }
+
+  DEVICE Key key_at(u32 position) const { return key(bits(position), is_kept(position)); }
 
   // In the ids' order, and in its highest bytes.
   DEVICE u64 id_key(i64 id) const { return (u64(id) << (p_.ids.is_wide() ? 0 : 32)) ^ 1ull << 63; }
 
   // What the output is ordered by before the id.
-  DEVICE Key order_key(u32 position) const { return p_.by_rank ? key(bits(position)) : 0; }
+  DEVICE Key order_key(u32 position) const { return p_.by_rank ? key_at(position) : 0; }
 
   DEVICE Slots<Element> slots() const { return {p_, row_}; }
 
   DEVICE void output(u32 slot, u32 position) const {
-    const i64 index = p_.translated ? slots().translate(id(position)) : id(position);
-    slots().put(slot, index, p_.values ? bits(position) : 0);
+    slots().put_column(slot, id(position));
+    if (p_.values) slots().put_value(slot, bits(position));
   }
 
   // Puts up to kRunLength ascending positions in the output's order, by stable sorts from the least
@@ -73,7 +100,7 @@ class Elements {
       u32 least = ~0u, most = 0;
 #pragma unroll 2
       for (u32 i = ptx::thread(); i < count; i += ptx::threads()) {
-        const u64 whole = word < 2 ? id_key(id(positions[i])) : key(bits(positions[i]));
+        const u64 whole = word < 2 ? id_key(id(positions[i])) : key_at(positions[i]);
         const u32 part = whole >> 32 * (word % 2);
         least = lesser(least, part), most = greater(most, part);
         items[i] = make_item(part, i);
@@ -117,6 +144,7 @@ class Elements {
   const GeneralParams& p_;
   const u32 row_;
   const Element* data_;
+  Window columns_ = {};  // in an extended kernel
 };
 
 // How far a row's radix select has come: the digits that its k-th element is known to start with.

@@ -17,7 +17,7 @@ class Selection {
  public:
   DEVICE explicit Selection(const GeneralParams& p)
       : p_(p), row_(ptx::block() / p.splits), split_(ptx::block() % p.splits), elements_(p, row_) {
-    const Window window = p.window(row_);
+    const Window window = elements_.positions();
     const u32 each = divide_up(window.length(), 32 * p.splits) * 32;
     from_ = window.from + lesser(u64(split_) * each, u64(window.length()));
     to_ = from_ + lesser(each, window.to - from_);
@@ -45,7 +45,7 @@ class Selection {
   struct Held {
     Key bits;  // widened: the compiler would spend registers on packing bytes
     i64 id;
-    bool present;
+    bool present, kept;
   };
 
   // Calls f(held, position) for each tile, where element i is at position + 32 * i.
@@ -59,10 +59,14 @@ class Selection {
       for (u32 i = 0; i < kAtOnce; ++i) {
         if (position + 32 * i < to_) {
           held[i] = {elements_.bits(position + 32 * i),
-                     kListed ? elements_.id(position + 32 * i) : 0, true};
+                     kListed ? elements_.id(position + 32 * i) : 0, true,
+                     elements_.is_kept(position + 32 * i)};
         }
       }
-      for_each(held, [&](Held& x) { x.present &= !kListed || x.id != p_.absent_id; });
+      for_each(held, [&](Held& x) {
+        x.present &= !kListed || x.id != p_.absent_id;
+        x.present &= !(kExtended && p_.on_nan == OnNan::skip && elements_.is_nan(x.bits));
+      });
       f(held, position);
     }
   }
@@ -77,7 +81,7 @@ class Selection {
   };
 
   DEVICE Standing standing(const Held& x) const {
-    const Key key = first_digits(elements_.key(x.bits), at_.digits), known = at_.key;
+    const Key key = first_digits(elements_.key(x.bits, x.kept), at_.digits), known = at_.key;
     const u64 id = kListed ? first_digits(elements_.id_key(x.id), id_digits()) : at_.id;
     return {x.present && (key < known || (key == known && id < at_.id)),
             x.present && key == known && id == at_.id};
@@ -90,7 +94,7 @@ class Selection {
       for_each(held, [&](const Held& x) {
         const u32 digit = kListed && at_.digits >= sizeof(Element)
                               ? elements_.id_key(x.id) >> (56 - 8 * id_digits())
-                              : elements_.key(x.bits) >> 8 * (sizeof(Key) - 1 - at_.digits);
+                              : elements_.key(x.bits, x.kept) >> 8 * (sizeof(Key) - 1 - at_.digits);
         nans += x.present && elements_.is_nan(x.bits);
         count_from(0, 0, standing(x).tied ? digit % kBins : kBins);
       });
@@ -132,7 +136,8 @@ class Selection {
   // Ends a round, and says whether it was the last. `earlier` is this thread's part of the earlier
   // blocks' count in bin thread % kBins.
   DEVICE bool advance(u32 earlier) {
-    Cluster cluster(p_);
+    const Team unused = {};
+    Cluster cluster(p_, unused);
     const Cut cut = end_round({0, at_.ties, 0, Cut::searching}, 8, false, {0, kAbsent}, cluster);
     const u64 digit = cut.key >> 8;
     if (p_.splits > 1) {
@@ -218,7 +223,7 @@ class Selection {
 };
 
 KERNEL(general_rows, GeneralParams) {
-  if (warp() == 0) clear_bins();
+  clear_bins();
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
   Selection selection(p);

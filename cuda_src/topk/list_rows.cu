@@ -9,17 +9,18 @@ struct ListParams : Params {
   Strided<1> counters;  // [rows], Counters
 };
 
-constexpr u32 kNanLastKey = kAbsent - 1;
+using List = Registers<kVectors>;
 
 // Returns the cut among the scores, or if that parts equal ones, among their columns. Those then
 // take the place of the keys: every better score gets 0, and every worse one kAbsent.
-DEVICE Cut select_in_list(const Params& p, Registers& held, const u32* columns, u32 need,
+DEVICE Cut select_in_list(const Params& p, const Row& row, List& held, const u32* columns, u32 need,
                           u32& worst, Block& block) {
-  Cluster cluster(p);
+  Cluster cluster(p, row.team);
 #pragma unroll 1
   for (bool by_score = true;; by_score = false) {
     const bool refuses_nan = by_score && finds_nan(p);
-    const Cut cut = radix_select(held, {need, kAbsent, 0, 0, refuses_nan, false}, cluster, block);
+    const Cut cut = radix_select(
+        held, {need, kAbsent, by_score ? held.guess() : 0, 0, refuses_nan, false}, cluster);
     if (!by_score) return cut;
     worst = cut.key;
     u32 reaching = 0;
@@ -33,12 +34,13 @@ DEVICE Cut select_in_list(const Params& p, Registers& held, const u32* columns, 
 }
 
 KERNEL(list_rows, ListParams) {
-  const Row row = open_row(p, [](const Row&) {});
+  start_block();
+  const Row row = own_row(p);
   Counters* counters = p.counters.at<Counters>(ptx::block());
   const Vec noted = ptx::load_vector(reinterpret_cast<Vec*>(counters));
   const u32 passed = noted.word[0], length = noted.word[1], end = noted.word[2];
   const Codec codec(p.largest);
-  Registers held(p, row, codec);
+  List held(p, row);
   const Slots<u32> slots(p, ptx::block());
   const u32 need = lesser(p.k, length);
   if (passed > p.columns || passed < need) return;
@@ -47,9 +49,9 @@ KERNEL(list_rows, ListParams) {
   Block block;
   const u32* columns = p.ids.at<u32>(ptx::block());
   u32 worst;
-  const Cut cut = select_in_list(p, held, columns, need, worst, block);
+  const Cut cut = select_in_list(p, row, held, columns, need, worst, block);
   // A NaN that ranks last passed the threshold ahead of numbers that did not.
-  if (kNanLast && worst == kNanLastKey && passed < length) return;
+  if (kNanLast && worst == kNanKey && (passed < length || p.on_nan == OnNan::skip)) return;
   if (ptx::thread() == 0) ptx::store(&counters->redo_end, 0u);
   if (finds_nan(p) && worst == kNanFirstKey) return slots.report_nan();
 
@@ -68,7 +70,8 @@ KERNEL(list_rows, ListParams) {
     const u64 item = kSorted ? sort_items(p)[slot] : swap_halves(sort_items(p)[slot]);
     const u32 column = column_of(item) >> 1;
     const u32 bits = (codec.canonical_bits(key_of(item)) & ~kSign) | column_of(item) << 31;
-    slots.put(slot, p.translated ? slots.translate(column) : column, bits);
+    slots.put_column(slot, column);
+    if (p.values) slots.put_value(slot, bits);
   }
   slots.fill_from(need);
 }

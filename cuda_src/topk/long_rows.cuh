@@ -15,22 +15,39 @@ static_assert(sizeof(Header) + sizeof(Saved) <= HEADER_BYTES);
 
 DEVICE Saved& saved() { return *shared_at<Saved>(sizeof(Header)); }
 
-DEVICE bool has_next(const Params& p) { return Cluster::row() + p.plan.wave < p.rows; }
+DEVICE bool has_next(const Params& p, const Row& row) {
+  return row.team.row + p.plan.wave < p.rows;
+}
 
+// Notes the row, its edges and its successor, and prefetches. A barrier must follow.
 DEVICE void save(const Params& p, const Row& row) {
   if (ptx::thread() == 0) saved().row = row;
-  if (ptx::thread() == ptx::threads() - 32 && has_next(p)) {
-    const u32 next = Cluster::row() + p.plan.wave;
-    saved().next = Row(p, next, p.window(next));
+  if (!kExtended && ptx::thread() < 2 && (row.lead | row.length % kPerVector)) {
+    header().edges[ptx::thread()] = row.drafts(p, ptx::thread() * (row.vectors - 1));
+  }
+  if (ptx::thread() + 32 < ptx::threads()) return;
+  if (row.team.row < p.plan.wave) row.prefetch(p.plan.lookahead);
+  if (lane() == 0 && has_next(p, row)) {
+    Team team = row.team;
+    team.row += p.plan.wave;
+    saved().next = Row(p, team, p.window(team.row));
   }
 }
 
 // A block reads its share in tiles, each warp taking 32 * kVectors consecutive vectors.
 DEVICE u32 place_in_tile() { return warp() * 32 * kVectors + lane(); }
 
-DEVICE void load_tile(const Row row, u32 from, Vec (&raw)[kVectors]) {
-  row.each_whole(from + place_in_tile(), 32,
-                 [&](u32 i, const Vec* address) { raw[i] = ptx::load_vector_once(address); });
+DEVICE bool are_whole(const Row& row, u32 place) {
+  return place >= row.whole_first && place + 32 * (kVectors - 1) < row.whole_last;
+}
+
+DEVICE void load_tile(const Row& row, u32 from, Vec (&raw)[kVectors]) {
+  const u32 place = from + place_in_tile();
+  const Vec* address = row.base + place;
+#pragma unroll
+  for (u32 i = 0; i < kVectors; ++i) {
+    if (row.is_whole(place + 32 * i)) raw[i] = ptx::load_vector_once(address + 32 * i);
+  }
 }
 
 // Collects the vectors with a key below `bound`, from the tile at `from`, whose loads are in
@@ -48,66 +65,76 @@ DEVICE u32 stream(const Params& p, u32 from, Vec (&raw)[kVectors], u32 bound, u3
 #pragma unroll
     for (u32 i = 0; i < kVectors; ++i) drafts[i] = codec.draft(raw[i]);
     load_tile(row, from + tile, raw);
-    row.complete(drafts, place, 32);
     const Filter filter(bound);
+    u32 marks[kVectors];  // as words, since the branch would put flags into registers anyway
+#pragma unroll
+    for (u32 i = 0; i < kVectors; ++i) marks[i] = filter.mark(drafts[i]);
+    if (!are_whole(row, place)) {
+#pragma unroll
+      for (u32 i = 0; i < kVectors; ++i) {
+        const u32 vector = place + 32 * i;
+        if (row.is_whole(vector)) continue;
+        marks[i] = filter.failure();
+        if (vector >= row.last) continue;
+        drafts[i] = kExtended ? row.drafts(p, vector) : header().edges[vector != 0];
+        marks[i] ^= best_key(each_word(drafts[i], Codec::finish)) < bound;
+      }
+    }
     bool hit[kVectors];
 #pragma unroll
-    for (u32 i = 0; i < kVectors; ++i) hit[i] = filter.passes(drafts[i]);
+    for (u32 i = 0; i < kVectors; ++i) hit[i] = marks[i] != filter.failure();
     if (!candidates.append(drafts, hit, place, block)) break;
     // With k vectors at least as good as the threshold in hand, a later tie with it has lost.
-    if (candidates.count() >= row.k) bound = lesser(bound, tied);
+    if (candidates.size() >= row.k) bound = lesser(bound, tied);
   }
   ptx::sync_block();
   return from;
 }
 
 template <class Epilogue, class AllParams>
-DEVICE void long_rows(const AllParams& p) {
-  Row opened = open_row(p, [&](const Row& guess) { Sample::prefetch(p, guess); });
-  if (opened.length == 0) return Epilogue::empty(p);
-  opened.k = Epilogue::k(p, Cluster::row());
-  const Codec codec(p.largest);
-  Sample sample(p, opened);
+DEVICE void select_streaming(const AllParams& p, const Row& opened) {
+  const Sample sample(p, opened);
   Vec raw[kVectors] = {};
   load_tile(opened, opened.first, raw);
+  prepare_slots(p, opened.team.row);
   save(p, opened);
-  prepare_row(p, opened, codec);
+  ptx::sync_block();
   const Row& row = saved().row;
 
   Block block;
-  Cluster cluster(p);
+  Cluster cluster(p, row.team);
   Candidates candidates(p, row);
   u16* winners = shared_at<u16>(p.plan.winners_at);
-  u32 sampled_bound = sample.bound(p, row, codec);  // the same in the whole cluster
-  u32 bound = sampled_bound;                        // this block's own, never laxer
+  u32 sampled_bound = sample.bound(p, row);  // the same in the whole team
+  u32 bound = sampled_bound;                 // this block's own, never laxer
   u32 from = row.first;
   bool looked_ahead = false;
   while (true) {
     from = stream(p, from, raw, bound, sampled_bound - 1, candidates, block);
     const bool done = from >= row.last;
     // Blocks that start together also select together, which would leave the memory idle.
-    if (done && has_next(p) && warp() == ptx::threads() / 32 - 1)
+    if (done && ptx::thread() + 32 >= ptx::threads() && has_next(p, row)) {
       saved().next.prefetch(p.plan.lookahead);
+    }
+    candidates.finish();
     const u32 near = done ? sampled_bound : bound;
     const u32 guess = near == kAbsent ? 0 : greater(near, kGuessSpan) - kGuessSpan;
-    const Cut cut = radix_select(
-        candidates, {row.need(), sampled_bound, guess, 0, finds_nan(p), done}, cluster, block);
+    const RadixSelect select = {row.need(), sampled_bound, guess,
+                                0,          finds_nan(p),  done && row.team.is_shared()};
+    const Cut cut = radix_select(candidates, select, cluster);
     if (cut.state == Cut::missed) {
       // Too strict: fewer than k elements passed. Start again with no threshold, which cannot miss.
       sampled_bound = bound = kAbsent;
       from = row.first;
       looked_ahead = false;
       candidates.clear();
+    } else if (done) {
+      return finish_row<Epilogue>(p, row, candidates, cut, cluster, block);
     } else {
-      if (done && found_nan(p, cut)) return Epilogue::nan(p);
-      const u32 count = compact(candidates, cut, winners, block);
-      if (done) {
-        return Epilogue::finish(p, Winners<Candidates>{p, row, candidates, cluster, cut, count},
-                                block);
-      }
       // Too lax: the buffer is full. Keep the best k so far, which a later column has to beat.
       // They fill at most k vectors, and the plan leaves room for a whole tile beside those.
-      const bool rising = winners[count / 2] / kPerVector > candidates.count() / 8 * 5;
+      const u32 count = compact(candidates, cut, winners, block);
+      const bool rising = winners[count / 2] / kPerVector > candidates.size() / 8 * 5;
       candidates.keep(winners, count, block);
       bound = lesser(bound, cut.key);
       // If the best are mostly the latest, every few tiles would fill the buffer again.
@@ -117,8 +144,14 @@ DEVICE void long_rows(const AllParams& p) {
       }
     }
 #pragma unroll
-    for (u32 i = 0; i < kVectors; ++i)
-      raw[i] = Vec{};  // frees the registers during the radix select
+    for (u32 i = 0; i < kVectors; ++i) raw[i] = Vec{};  // frees the registers until here
     load_tile(row, from, raw);
   }
+}
+
+template <class Epilogue, class AllParams>
+DEVICE void long_rows(const AllParams& p) {
+  start_block();
+  Row row = own_row(p);
+  if (needs_selection<Epilogue>(p, row)) select_streaming<Epilogue>(p, row);
 }

@@ -2,4 +2,5 @@
 #pragma once
 
 #include "topk/long_rows.cuh"
+#include "topk/ragged_rows.cuh"
 #include "topk/short_rows.cuh"

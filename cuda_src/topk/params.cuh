@@ -3,17 +3,32 @@
 
 #include "common/array.cuh"
 
-enum class OnNan : u32 { abort, mark, rank };
+constexpr bool kExtended = EXTENDED;  // it can skip NaN, keep columns and select blocks
+
+enum class OnNan : u32 { abort, mark, rank, skip };
+
+constexpr u32 kOutlierUnit = 4096;  // columns
+
+// For rows whose lengths only the GPU knows. See ragged_rows.cuh and outliers.cuh.
+struct Ragged {
+  u32 solo_columns;    // a row of so many or fewer gets just the first block of its cluster
+  u32 outlier_weight;  // in kOutlierUnit: a row of no more is no outlier
+  u32 most_outliers;
+  u32 takes_outliers;  // this launch has a cluster for each outlier, and not for each row
+};
 
 // What the planner decides.
 struct Geometry {
-  u32 cluster;        // blocks to a row
-  u32 capacity;       // vectors that the candidate buffer holds
-  u32 wave;           // rows that the GPU works on at once
-  u32 lookahead;      // vectors to prefetch for a block before it can load them
-  u32 sample_stride;  // vectors of a row for each one sampled
+  u32 cluster;          // blocks
+  u32 cluster_inverse;  // 2^32 over that, rounded up
+  Ragged ragged;
+  u32 capacity;        // vectors that the candidate buffer holds
+  u32 wave;            // rows that the GPU works on at once
+  u32 lookahead;       // vectors to prefetch for a block before it can load them
+  u32 sample_stride;   // vectors of a row for each one sampled
+  u32 sample_stretch;  // 2^32 over the runs in a sample of a vector to a thread
   // Byte offsets into shared memory.
-  u32 histograms_at, winners_at, candidates_at, items_at, counters_at;
+  u32 histograms_at, finalists_at, winners_at, candidates_at, items_at, counters_at;
 };
 
 // Fields that every launch reads come first, so that they share few lines of the constant cache.
@@ -31,18 +46,32 @@ struct Params {
   i64 index_fill;
   u32 value_fill;   // the dtype's bits
   u32 skips_empty;  // a row with an empty window keeps the output that it has
-  u32 translated;   // there is a base, an offset or a page table
+  u32 translated;   // there is a base, an offset, a page table or raw_indices
 
-  Strided<1> offset;      // [rows], int32 or int64
-  i64 base;               // the offset of rows without their own
-  Strided<1> page_rows;   // [rows], int32 or int64
-  Strided<2> page_table;  // [tables, table_width], int32
+  Strided<1> raw_indices;  // [rows, k], int32 or int64: before the page table
+  Strided<1> offset;       // [rows], int32 or int64
+  i64 base;                // the offset of rows without their own
+  Strided<1> page_rows;    // [rows], int32 or int64
+  Strided<2> page_table;   // [tables, table_width], int32
   i64 tables, table_width, page_size;
   i64 first_row, row_step;  // this launch's row r is the caller's first_row + r * row_step
 
-  // kPeek: see ptx::peek.
-  template <bool kPeek = false>
-  DEVICE Window window(i64 row) const {
-    return Window::clamped(begin.integer<kPeek>(0, row), end.integer<kPeek>(columns, row), columns);
+  // For extended kernels.
+  u32 keep_first, keep_last;
+  u32 block_shift;  // an element is 2^block_shift columns
+
+  DEVICE Window window(u32 row) const {
+    const u32 from = bound(begin, row, 0);
+    return {from, greater(from, bound(end, row, columns))};
+  }
+
+ private:
+  // Word by word, so that it has no branch: it is on the way to every row's first load.
+  DEVICE u32 bound(const Strided<1>& array, u32 row, u32 absent) const {
+    const i32* words = array.at<i32>(row);
+    const i32 low = ptx::load_if(bool(array), words, absent);
+    const i32 wide = ptx::load_if(array.is_wide(), words + 1, 0),
+              high = array.is_wide() ? wide : low >> 31;
+    return high < 0 ? 0 : high > 0 ? columns : lesser(u32(low), columns);
   }
 };

@@ -3,10 +3,12 @@
 // It works on any `Held`, a set of keys spread over a block's threads, which offers:
 //   kGuesses        whether its radix select may have a guess
 //   each_vector(f)  calls f(words) for this thread's keys, an array of words at a time
-// and, for `compact` and the output:
-//   each_group(f)   calls f(vectors, handle) for this thread's keys, at most 16 at a time, where
-//                   `handle` numbers the first. Handles rise with the thread and with the column.
-//   column(handle), key(handle)
+// and, for `compact` and the epilogue, where a handle numbers a key in column order:
+//   size()          its vectors
+//   run(key)        this thread's Run; they rise with the thread. Every thread calls it.
+//   code_word(first, count, key)  the codes of up to kPerCodeWord of those `count` vectors
+//   kCodeWords, kHasMoreCodes     how many such words to keep in registers, and if there can be
+//   more column(handle), key(handle)
 #pragma once
 
 #include "topk/cluster.cuh"
@@ -21,12 +23,19 @@ struct RadixSelect {
   u32 guess;      // the key is probably under kGuessSpan above this; 0 for no guess
   u32 slack;      // accept a cut with this many keys too many at or below it
   bool find_nan;  // a NaN anywhere makes the cut's key kNanFirstKey
-  bool together;  // select among the whole cluster's keys
+  bool together;  // select among the whole team's keys
 };
 
-// Warp 0's part of a round: finds the bin that holds the wanted key, and narrows `cut` to it.
-// While searching, cut.key is where bin 0 starts, and cut.ties the rank wanted among the counted.
-DEVICE Cut narrow(Cut cut, u32 shift, bool guessed, const RadixSelect& select, Cluster& cluster) {
+// The bin of a histogram that holds a wanted rank.
+struct alignas(16) Bin {
+  u32 index;  // kBins if all hold too few
+  u32 rank;   // within it
+  u32 size;
+  u32 earlier_ahead, earlier_within;  // what a team's earlier blocks have before it, and in it
+};
+
+// One warp finds it, and clears the histogram. `together`: that is the sum of the team's.
+DEVICE Bin locate(u32 rank, bool together, Cluster& cluster) {
   Vec* bins = reinterpret_cast<Vec*>(header().bins) + 2 * lane();
   const Vec own[2] = {bins[0], bins[1]};
   bins[0] = bins[1] = Vec{};
@@ -37,7 +46,7 @@ DEVICE Cut narrow(Cut cut, u32 shift, bool guessed, const RadixSelect& select, C
 #pragma unroll
   for (u32 i = 0; i < kBinsPerLane; ++i) counts[i] += below;
   if constexpr (kClustered) {
-    if (select.together) cluster.sum_histograms(counts);
+    if (together) cluster.sum_histograms(counts);
   }
 
   // A count short of the rank wraps around. So the least gap is that of the wanted bin, and the
@@ -45,7 +54,7 @@ DEVICE Cut narrow(Cut cut, u32 shift, bool guessed, const RadixSelect& select, C
   u32 short_bins = 0, least = ~0u, greatest = 0;
 #pragma unroll
   for (u32 i = 0; i < kBinsPerLane; ++i) {
-    const u32 gap = counts[i] - cut.ties;
+    const u32 gap = counts[i] - rank;
     short_bins += gap >> 31;
     least = lesser(least, gap);
     greatest = greater(greatest, gap);
@@ -54,21 +63,30 @@ DEVICE Cut narrow(Cut cut, u32 shift, bool guessed, const RadixSelect& select, C
   const u32 shortfall = 0 - ptx::warp_max(greatest);
   Sums earlier = {};
   if constexpr (kClustered) {
-    if (select.together) earlier = cluster.earlier_counts(lesser(bin, kBins - 1));
+    if (together) earlier = cluster.earlier_counts(lesser(bin, kBins - 1));
   }
+  if (bin > 0) rank = shortfall;
+  return {bin, rank, rank + excess, earlier.before, earlier.total - earlier.before};
+}
 
-  if (bin > 0) cut.ties = shortfall;
-  if (kHasFinals && select.together && lane() == 0) {
-    header().finalists = {cut.ties + excess, earlier.total - earlier.before, 0};
-  }
-  cut.key += bin << shift;
-  const u32 top = cut.key + ((1u << shift) - 1);
-  const bool found = shift == 0 || (excess <= select.slack && top < select.bound);
-  const u32 taken = found ? lesser(earlier.total - earlier.before, cut.ties) : 0;
+// Warp 0's part of a round: narrows `cut` to the bin that holds the wanted key.
+// While searching, cut.key is where bin 0 starts, and cut.ties the rank wanted among the counted.
+DEVICE Cut narrow(Cut cut, u32 shift, bool guessed, const RadixSelect& select, Cluster& cluster) {
+  const Bin bin = locate(cut.ties, select.together, cluster);
+  if (kHasFinals && select.together && lane() == 0)
+    header().finalists = {bin.size, bin.earlier_within, 0};
+  if (kExtended && lane() == 0) header().tied_rank = bin.rank;
+  const u32 start = cut.key + (bin.index << shift), top = start + ((1u << shift) - 1);
+  const bool found = shift == 0 || (bin.size - bin.rank <= select.slack && top < select.bound);
+  const u32 taken = found ? lesser(bin.earlier_within, bin.rank) : 0;
   cut.state = found ? Cut::found : Cut::searching;
-  if (bin == kBins || cut.key >= select.bound) cut.state = Cut::missed;
-  if (guessed && bin % kBins == 0) cut.state = Cut::misguessed;
-  return {found ? top : cut.key, cut.ties - taken, cut.first_slot + earlier.before + taken,
+  if (bin.index == kBins || start >= select.bound) cut.state = Cut::missed;
+  if (guessed && bin.index % kBins == 0) {  // the next span shares a bin with this one
+    const u32 step = kGuessSpan - (1 << shift), next = bin.index ? cut.key + step : cut.key - step;
+    const bool exists = (next > cut.key) == (bin.index != 0) && next <= kAbsent - kGuessSpan;
+    return {exists ? next : 0, 0, 0, Cut::misguessed};
+  }
+  return {found ? top : start, bin.rank - taken, cut.first_slot + bin.earlier_ahead + taken,
           cut.state};
 }
 
@@ -123,25 +141,36 @@ DEVICE Cut end_round(Cut cut, u32 shift, bool guessed, const RadixSelect& select
   return header().cut;
 }
 
-// The keys of a whole cluster that share the cut's first two bytes, by block.
-struct FinalistKeys {
-  const u32* keys;
-  u32 count;
-
-  template <class F>
-  DEVICE void each_vector(F f) const {
+// The first warp ends a selection among the `total` keys of a team that share the cut's first two
+// bytes. They come by block, `earlier` of them from the blocks before this one.
+DEVICE Cut judge_finals(const u32* keys, u32 total, u32 earlier, Cut cut, RadixSelect select,
+                        Cluster& cluster) {
+  select.together = false;
+  u32 shift = 16;
 #pragma unroll 1
-    for (u32 i = ptx::thread(); i < count; i += ptx::threads()) {
-      const u32 words[1] = {keys[i]};
-      f(words);
-    }
+  while (cut.state == Cut::searching) {
+    shift -= 8;
+    ptx::sync_warp();
+#pragma unroll 2
+    for (u32 i = lane(); i < total; i += 32) count_from(cut.key, shift, keys[i]);
+    ptx::sync_warp();
+    cut = narrow(cut, shift, false, select, cluster);
   }
-};
+  // The earlier blocks select all their keys before the last bin, and come first for those in it.
+  const u32 bin_start = cut.key - ((1u << shift) - 1);
+  u32 counts = 0;
+#pragma unroll 2
+  for (u32 i = lane(); i < earlier; i += 32) {
+    counts += keys[i] < bin_start ? 1 : keys[i] <= cut.key ? 1 << 16 : 0;
+  }
+  counts = ptx::warp_sum(counts);
+  const u32 taken = lesser(counts >> 16, cut.ties);
+  return {cut.key, cut.ties - taken, cut.first_slot + (counts & 0xffff) + taken, cut.state};
+}
 
-// Once few keys are left, one exchange of those keys is cheaper than two of histograms.
+// Once few keys are left, one pass for them and one exchange take the place of two of each.
 template <class Held>
-DEVICE Cut hold_finals(const Held& held, Cut cut, RadixSelect select, Cluster& cluster,
-                       Block& block) {
+DEVICE Cut hold_finals(const Held& held, Cut cut, const RadixSelect& select, Cluster& cluster) {
   const u32 total = header().finalists.total, earlier = header().finalists.earlier;
   each_vector_within(held, cut.key, 1 << 16, [&](const auto& words) {
     u32 count = 0;
@@ -152,47 +181,35 @@ DEVICE Cut hold_finals(const Held& held, Cut cut, RadixSelect select, Cluster& c
     });
   });
   ptx::sync_block();
-  const FinalistKeys all = {cluster.share_finalists(header().finalists.own, earlier, total), total};
-
-  select.together = false;
-  u32 shift = 16;
-#pragma unroll 1
-  while (cut.state == Cut::searching) {
-    shift -= 8;
-    count_round(all, cut.key, shift);
-    cut = end_round(cut, shift, false, select, cluster);
+  const u32* all = cluster.share_finalists(header().finalists.own, earlier, total);
+  if (ptx::thread() < 32) {
+    cut = judge_finals(all, total, earlier, cut, select, cluster);
+    if (ptx::thread() == 0) header().cut = cut;
   }
-  // The earlier blocks select all their keys before the last bin, and come first for those in it.
-  const u32 bin_start = cut.key - ((1u << shift) - 1);
-  u32 counts = 0;
-  FinalistKeys{all.keys, earlier}.each_vector([&](const auto& words) {
-    counts += words[0] < bin_start ? 1 : words[0] <= cut.key ? 1 << 16 : 0;
-  });
-  counts = block.total(counts);
-  const u32 taken = lesser(counts >> 16, cut.ties);
-  return {cut.key, cut.ties - taken, cut.first_slot + (counts & 0xffff) + taken, cut.state};
+  ptx::sync_block();
+  return header().cut;
 }
 
 // One round for each byte of a key, fewer if a bin's end happens to be the cut.
 //
 // A guess takes the place of the first round. Bin 0 of the next then also counts all lower keys,
-// so ending there, or behind the last bin, means starting over.
+// so ending there, or behind the last bin, means trying the next span, and then starting over.
 template <class Held>
-DEVICE Cut radix_select(const Held& held, const RadixSelect& select, Cluster& cluster,
-                        Block& block) {
+DEVICE Cut radix_select(const Held& held, const RadixSelect& select, Cluster& cluster) {
   u32 best = ~0u;
   const auto count_first = [&](auto count) {
     held.each_vector([&](const auto& words) {
       for_each(words, [&](u32 word) {
         count(word);
-        best = min_keys(best, word);
+        if (!kNanLast) best = min_keys(best, word);
       });
     });
   };
 
-  bool guessed = Held::kGuesses && select.guess != 0;
+  u32 guess = Held::kGuesses ? select.guess : 0;
   while (true) {
-    Cut cut = {guessed ? select.guess : 0, select.need, 0, Cut::searching};
+    bool guessed = guess != 0;
+    Cut cut = {guess, select.need, 0, Cut::searching};
     u32 shift = guessed ? kTopShift - 8 : kTopShift;
     if (guessed) {
       count_first(
@@ -200,7 +217,7 @@ DEVICE Cut radix_select(const Held& held, const RadixSelect& select, Cluster& cl
     } else {
       count_first([&](u32 word) { count_word(word, kBinWeight << kTopShift); });
     }
-    const bool has_nan = select.find_nan && best_key(best) == kNanFirstKey;
+    const bool has_nan = !kNanLast && select.find_nan && best_key(best) == kNanFirstKey;
 
     while (true) {
       // Swamping the first bin steers every block to NaN's key, at no cost to rows without one.
@@ -210,12 +227,13 @@ DEVICE Cut radix_select(const Held& held, const RadixSelect& select, Cluster& cl
       if (cut.state != Cut::searching) break;
       if constexpr (kHasFinals) {
         if (select.together && shift == 16 && header().finalists.total <= kMaxFinalists) {
-          return hold_finals(held, cut, select, cluster, block);
+          return hold_finals(held, cut, select, cluster);
         }
       }
       shift -= 8;
       count_round(held, cut.key, shift);
     }
     if (!Held::kGuesses || cut.state != Cut::misguessed) return cut;
+    guess = guess == select.guess ? cut.key : 0;
   }
 }

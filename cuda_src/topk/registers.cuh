@@ -2,87 +2,109 @@
 // radix_select.cuh.
 #pragma once
 
+#include "topk/compact.cuh"
 #include "topk/estimate.cuh"
 
-// Each thread holds kVectors consecutive vectors. A handle is a place in the block's share.
+// The share's vectors are dealt to the threads in turn, up to kCount to each, starting with the
+// last eight. So a window's partial vectors are both in the first deal, and the others stay aligned
+// to cache lines. A handle is a place in the share.
+template <u32 kCount>
 class Registers {
  public:
   static constexpr bool kGuesses = Probe::kUseful;
+  static constexpr u32 kCodeWords = divide_up(kCount, kPerCodeWord);
+  static constexpr bool kHasMoreCodes = false;
 
-  DEVICE Registers(const Params& p, const Row& row, Codec codec) : row_(row), codec_(codec) {
-    const u32 from = row.first + ptx::thread() * kVectors;
-    const Probe probe(row);
-    busy_ = from < row.last;
-    if constexpr (kVectors <= 2) {
-      row.each_whole(from, 1,
-                     [&](u32 i, const Vec* address) { keys_[i] = ptx::load_vector(address); });
-      probe.share(codec);
-      prepare_row(p, row, codec);
-    } else {
-      // Longer runs would not coalesce, so a warp transposes through shared memory. The swizzle
-      // keeps both directions free of bank conflicts.
-      Vec* stage = shared_at<Vec>(p.plan.candidates_at) + warp() * 32 * kVectors;
-      const auto staged = [&](u32 place) { return stage + (place ^ place / 8 % kVectors); };
-      row.each_whole(row.first + warp() * 32 * kVectors + lane(), 32,
-                     [&](u32 i, const Vec* address) {
-                       ptx::copy_vector_async(staged(32 * i + lane()), address);
-                     });
-      probe.share(codec);
-      prepare_row(p, row, codec);
-      ptx::await_copies();
-      ptx::sync_warp();
+  DEVICE Registers(const Params& p, const Row& row) : p_(p), row_(row) {
+    const Codec codec(p.largest);
+    const u32 thread = ptx::thread(), turned = lesser(size(), kTurned);
+    left_ = size() - thread;
+    first_place_ = thread - turned + (thread < turned ? size() : 0);
+    const Probe probe(p, row);
+    const auto is_whole = [&](u32 i) {
+      return (i > 0 && !kExtended) || row.is_whole(row.first + place(i));
+    };
+    const Vec* share = row.base + row.first;
 #pragma unroll
-      for (u32 i = 0; i < kVectors; ++i) keys_[i] = *staged(kVectors * lane() + i);
+    for (u32 i = 0; i < kCount; ++i) {
+      if (holds(i) && is_whole(i)) keys_[i] = ptx::load_vector(share + place(i));
     }
-    guess_ = probe.guess(row);
-    for_each(keys_, [&](Vec& vector) { vector = codec.draft(vector); });
-    row.complete(keys_, from, 1);
-    for_each(keys_, [&](Vec& vector) { vector = each_word(vector, Codec::finish); });
+    if (holds(0) && !is_whole(0)) keys_[0] = row.drafts(p, row.first + place(0));
+    probe.share(row, codec);
+    each([&](u32 i) {
+      if (is_whole(i)) {
+        keys_[i] = codec.draft(keys_[i]);
+      } else if (i > 0) {
+        keys_[i] = row.drafts(p, row.first + place(i));
+      }
+      keys_[i] = each_word(keys_[i], Codec::finish);
+    });
+    prepare_slots(p, row.team.row);
+    ptx::sync_block();
+    guess_ = probe.guess();
   }
 
   template <class F>
   DEVICE void each_vector(F f) const {
-    if (!busy_) return;
-#pragma unroll
-    for (u32 i = 0; i < kVectors; ++i) f(keys_[i].word);
+    each([&](u32 i) { f(keys_[i].word); });
   }
 
-  template <class F>
-  DEVICE void each_group(F f) const {
-    constexpr u32 kGroup = lesser(kVectors, 16 / kPerVector);
-    static_assert(kVectors % kGroup == 0);
+  // Codes are an eighth of the keys or less, so they, and not the keys, are put in column order.
+  DEVICE Run run(u32 key) const {
+    each([&](u32 i) { codes()[place(i)] = compare(keys_[i], key); });
+    u32 length = kPerCodeWord;
 #pragma unroll
-    for (u32 first = 0; first < kVectors; first += kGroup) {
-      Vec group[kGroup];
-#pragma unroll
-      for (u32 i = 0; i < kGroup; ++i) group[i] = keys_[first + i];
-      f(group, (ptx::thread() * kVectors + first) * kPerVector);
+    for (u32 i = 1; i < kCodeWords; ++i) {
+      length += size() > i * kPerCodeWord * ptx::threads() ? kPerCodeWord : 0;
     }
+    const u32 first = lesser(ptx::thread() * length, size());
+    ptx::sync_block();
+    return {first, lesser(length, size() - first)};
+  }
+
+  DEVICE u32 code_word(u32 first, u32 count, u32) const {
+    const u32 word = *reinterpret_cast<const u32*>(codes() + first);
+    return count >= kPerCodeWord ? word : word & ((1u << 2 * kPerVector * count) - 1);
   }
 
   // Replaces each 32-bit key by f(key, handle).
   template <class F>
   DEVICE void rewrite(F f) {
+    each([&](u32 i) {
 #pragma unroll
-    for (u32 i = 0; i < 4 * kVectors; ++i) {
-      u32& key = keys_[i / 4].word[i % 4];
-      key = f(key, ptx::thread() * 4 * kVectors + i);
-    }
+      for (u32 j = 0; j < 4; ++j) keys_[i].word[j] = f(keys_[i].word[j], 4 * place(i) + j);
+    });
   }
 
+  DEVICE u32 size() const { return row_.last - row_.first; }
   DEVICE u32 guess() const { return guess_; }
-
   DEVICE u32 column(u32 handle) const { return row_.origin + row_.first * kPerVector + handle; }
 
   // Registers cannot be indexed, and the row is still in cache.
-  DEVICE u32 key(u32 handle) const {
-    return codec_.keys(ptx::load(row_.data + column(handle))) & kAbsent;
-  }
+  DEVICE u32 key(u32 handle) const { return row_.key(p_, column(handle)); }
 
  private:
+  static constexpr u32 kTurned = 8;
+  using Code = Unsigned<4 / kPerCodeWord>;
+
+  DEVICE Code* codes() const { return shared_at<Code>(p_.plan.candidates_at); }
+  DEVICE bool holds(u32 i) const { return i32(i * ptx::threads()) < left_; }
+  DEVICE u32 place(u32 i) const {
+    return i == 0 ? first_place_ : i * ptx::threads() + ptx::thread() - kTurned;
+  }
+
+  template <class F>
+  DEVICE void each(F f) const {
+#pragma unroll
+    for (u32 i = 0; i < kCount; ++i) {
+      if (!holds(i)) break;
+      f(i);
+    }
+  }
+
+  const Params& p_;
   const Row& row_;
-  Codec codec_;
-  Vec keys_[kVectors] = {};
-  bool busy_;
-  u32 guess_;
+  Vec keys_[kCount] = {};
+  i32 left_;  // vectors of the share, from this thread's first deal on
+  u32 first_place_, guess_;
 };

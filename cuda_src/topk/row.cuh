@@ -1,44 +1,101 @@
 // A row's window as aligned vectors, and this block's share of them.
 //
 // The first and last vector may reach outside the window, and so outside the array. Those two are
-// read element by element into Header::edges; only whole vectors are ever loaded as vectors.
+// read element by element; only whole vectors are ever loaded as vectors.
+//
+// In an extended kernel, a row's elements may be blocks of columns, and some may be kept. A vector
+// with any such element does not count as whole either.
 #pragma once
 
 #include "topk/cluster.cuh"
 #include "topk/slots.cuh"
 
 constexpr u32 kVectors = VECTORS;  // that a thread holds at once
+constexpr bool kBlocks = BLOCKS;   // a row's elements are blocks of columns
+
+// The best key among `count` elements.
+DEVICE u32 best_key_among(const Bits* data, u32 count, Codec codec) {
+  const u32 lead = lesser(u32(-reinterpret_cast<u64>(data) % sizeof(Vec) / sizeof(Bits)), count);
+  const u32 vectors = (count - lead) / kPerVector;
+  u32 best = kAbsent;
+#pragma unroll 4
+  for (u32 i = 0; i < vectors; ++i) {
+    const Vec raw = ptx::load_vector(reinterpret_cast<const Vec*>(data + lead) + i);
+    best = lesser(best, best_key(codec.keys(raw)));
+  }
+#pragma unroll 4
+  for (u32 i = 0; i < count - vectors * kPerVector; ++i) {
+    best = lesser(best, codec.key_at(data + (i < lead ? i : i + vectors * kPerVector)));
+  }
+  return best;
+}
+
+// The drafts of a vector of blocks, of which the last may be short. Any beyond it are kAbsent.
+COLD Vec block_drafts(const Bits* data, u32 columns, u32 shift, u32 vector, Codec codec) {
+  const u32 first = vector * kPerVector, each = (1u << shift) / kPerVector;
+  // Blocks that consist of whole vectors are read side by side, so that their loads overlap.
+  const bool abreast = each > 0 && reinterpret_cast<u64>(data) % sizeof(Vec) == 0 &&
+                       first + kPerVector <= columns >> shift;
+  u32 keys[kPerVector];
+  for_each(keys, [](u32& key) { key = kAbsent; });
+#pragma unroll 1
+  for (u32 step = 0; abreast && step < each; ++step) {
+    const Vec* from = reinterpret_cast<const Vec*>(data) + (first * each + step);
+#pragma unroll
+    for (u32 i = 0; i < kPerVector; ++i) {
+      keys[i] = lesser(keys[i], best_key(codec.keys(ptx::load_vector(from + i * each))));
+    }
+  }
+  Vec made = {};
+#pragma unroll
+  for (u32 i = 0; i < kPerVector; ++i) {
+    if (const u32 from = (first + i) << shift; !abreast && from < columns) {
+      keys[i] = best_key_among(data + from, lesser(1u << shift, columns - from), codec);
+    }
+    made.word[i / kPerWord] |= Codec::canonical_bits(keys[i]) << i % kPerWord * kKeyBits;
+  }
+  return made;
+}
 
 struct alignas(16) Row {
   const Vec* base;              // vector 0
   u32 whole_first, whole_last;  // the whole vectors in this block's share
   u32 first, last;              // that share is [first, last)
+  u32 k;                        // the epilogue may lower it
   u32 vectors;                  // vectors that the window touches
   u32 length;                   // elements in the window
   u32 lead;                     // elements of vector 0 that lie before the window
-  u32 origin;                   // the column at which vector 0 starts, modulo 2^32
-  const Bits* data;             // column 0
-  u32 k;                        // the epilogue may lower it
+  u32 origin;                   // the index at which vector 0 starts, modulo 2^32
+  u32 columns;                  // in the window
+  const Bits* data;             // where the element of index 0 starts
+  Team team;
 
-  DEVICE Row(const Params& p, u32 index, Window window) {
-    data = p.input.at<Bits>(index);
-    k = p.k;
-    length = window.length();
+  DEVICE Row(const Params& p, Team team, Window window) : k(p.k), team(team) {
+    data = p.input.at<Bits>(team.row);
+    length = columns = window.length();
     lead = length ? reinterpret_cast<u64>(data + window.from) % sizeof(Vec) / sizeof(Bits) : 0;
     origin = window.from - lead;
     base = reinterpret_cast<const Vec*>(data + window.from - lead);
+    if (kBlocks) {
+      data += window.from, lead = origin = 0;
+      length = (columns + (1 << p.block_shift) - 1) >> p.block_shift;
+    }
     vectors = divide_up(lead + length, kPerVector);
-    const u32 share = kClustered ? divide_up(vectors, 8 * p.plan.cluster) * 8 : vectors;
-    first = lesser(Cluster::rank() * share, vectors);
+    const u32 share = team.share(vectors);
+    first = lesser(team.rank * share, vectors);
     last = lesser(first + share, vectors);
-    whole_first = greater(first, u32(lead != 0));
-    whole_last = greater(whole_first, lesser(last, (lead + length) / kPerVector));
+    const u32 head = kExtended ? p.keep_first : 0, tail = kExtended ? p.keep_last : 0;
+    const u32 stop = kBlocks ? 0 : (lead + length - lesser(tail, length)) / kPerVector;
+    whole_first = greater(first, divide_up(lead + head, kPerVector));
+    whole_last = greater(whole_first, lesser(last, stop));
   }
 
   // How many winners there are.
   DEVICE u32 need() const { return lesser(k, length); }
 
-  DEVICE bool is_whole(u32 vector) const { return vector - whole_first < whole_last - whole_first; }
+  DEVICE bool is_whole(u32 vector) const {
+    return !kBlocks && vector - whole_first < whole_last - whole_first;
+  }
 
   // One warp asks L2 for the start of the share.
   DEVICE void prefetch(u32 count) const {
@@ -50,64 +107,86 @@ struct alignas(16) Row {
     }
   }
 
-  // Calls f(i, address) for the whole ones among the kVectors vectors from + i * step.
-  template <class F>
-  DEVICE void each_whole(u32 from, u32 step, F f) const {
-    const Vec* address = base + from;
-#pragma unroll
-    for (u32 i = 0; i < kVectors; ++i) {
-      if (is_whole(from + i * step)) f(i, address + i * step);
-    }
+  // That of the element with this index, read from memory.
+  DEVICE u32 key(const Params& p, u32 index) const {
+    const u32 own = unkept_key(p, index);
+    return is_kept(p, index - origin - lead) && own != kNanKey ? kKeptKey : own;
   }
 
-  // Gives the others among those vectors their drafts: an edge's, or kAbsent.
-  DEVICE void complete(Vec (&drafts)[kVectors], u32 from, u32 step) const {
-    if (from >= whole_first && from + (kVectors - 1) * step < whole_last) return;
+  // The bits of the element with this index and key. A block's are those of its first best column.
+  DEVICE u32 bits(const Params& p, u32 index, u32 key) const {
+    const Codec codec(p.largest);
+    if (kExtended && key == kKeptKey) key = unkept_key(p, index);
+    const Bits* address = data + (kBlocks ? index << p.block_shift : index);
+    if (!Codec::is_ambiguous(key)) return codec.bits(key);
+    while (kBlocks && codec.key_at(address) != key) ++address;
+    return ptx::load(address);
+  }
+
+  // Those of any vector. What lies outside the window is kAbsent.
+  DEVICE Vec drafts(const Params& p, u32 vector) const {
+    const Codec codec(p.largest);
+    const Vec own = kBlocks ? block_drafts(data, columns, p.block_shift, vector, codec)
+                            : column_drafts(vector, codec);
+    return kExtended && (p.keep_first | p.keep_last) ? with_kept(p, vector, own) : own;
+  }
+
+ private:
+  // Unless it is NaN.
+  DEVICE bool is_kept(const Params& p, u32 place) const {
+    return kExtended && (place < p.keep_first || length - place <= p.keep_last);
+  }
+
+  DEVICE Vec with_kept(const Params& p, u32 vector, Vec drafts) const {
 #pragma unroll
-    for (u32 i = 0; i < kVectors; ++i) {
-      const u32 vector = from + i * step;
-      if (!is_whole(vector))
-        drafts[i] = vector < last ? header().edges[vector != 0] : absent_vector();
+    for (u32 i = 0; i < kPerVector; ++i) {
+      const u32 place = vector * kPerVector + i - lead, shift = i % kPerWord * kKeyBits;
+      const u32 own = drafts.word[i / kPerWord] >> shift & kAbsent;
+      const bool kept =
+          place < length && is_kept(p, place) && own != Codec::canonical_bits(kNanKey);
+      drafts.word[i / kPerWord] ^= (kept ? own ^ Codec::canonical_bits(kKeptKey) : 0) << shift;
     }
+    return drafts;
+  }
+
+  DEVICE u32 unkept_key(const Params& p, u32 index) const {
+    const Codec codec(p.largest);
+    if (!kBlocks) return codec.key_at(data + index);
+    const u32 from = index << p.block_shift;
+    return best_key_among(data + from, lesser(1u << p.block_shift, columns - from), codec);
+  }
+
+  DEVICE Vec column_drafts(u32 vector, Codec codec) const {
+    Vec raw = {}, outside = {};
+#pragma unroll
+    for (u32 i = 0; i < kPerVector; ++i) {
+      const u32 place = vector * kPerVector + i, shift = i % kPerWord * kKeyBits;
+      const bool inside = place - lead < length;
+      raw.word[i / kPerWord] |= (inside ? u32(ptx::load(data + (origin + place))) : 0) << shift;
+      outside.word[i / kPerWord] |= (inside ? 0 : kAbsent) << shift;
+    }
+    Vec made = codec.draft(raw);
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) made.word[i] |= outside.word[i];
+    return made;
   }
 };
 
-// Starts a block, and returns its row once the kernel before is done.
-//
-// The first wave of blocks may start while that kernel still runs. Each uses the time to guess
-// its window, and to fetch into L2, which stays coherent: first what `prefetch(row)` asks for.
-template <class Prefetch>
-DEVICE Row open_row(const Params& p, Prefetch prefetch) {
-  Cluster::open(p);
-  const bool early = Cluster::row() < p.plan.wave;
-  Window guess = {0, p.columns};
-  if (early && p.windowed) guess = p.window<true>(Cluster::row());
-  Row row(p, Cluster::row(), guess);
-  if (early) prefetch(row);
-  if (ptx::thread() < 32) {
-    clear_bins();
-    if (early) row.prefetch(p.plan.lookahead);
+// Returns once the inputs are written. `beside`: the kernel before has waited for that, and may
+// still be running. A barrier must come before the first radix select.
+DEVICE void start_block(bool beside = false) {
+  Cluster::open();
+  clear_bins();
+  if (beside) {
+    ptx::pdl_inherit_wait();
+  } else {
+    ptx::pdl_wait();
   }
-  Cluster::await_open();
-  ptx::pdl_wait();
   ptx::pdl_launch_dependents();
-  if (p.windowed) {
-    const Window window = p.window(Cluster::row());
-    if (window.from != guess.from || window.to != guess.to) row = Row(p, Cluster::row(), window);
-  }
-  return row;
 }
 
-// Fills in the header. Call it with the first loads in flight, so that the latencies overlap.
-DEVICE void prepare_row(const Params& p, const Row& row, Codec codec) {
-  const u32 thread = ptx::thread();
-  if (thread < 2 * kPerVector && (row.lead | row.length % kPerVector)) {
-    const u32 place =
-        (thread < kPerVector ? 0 : row.vectors - 1) * kPerVector + thread % kPerVector;
-    const bool inside = place - row.lead < row.length;
-    reinterpret_cast<Bits*>(header().edges)[thread] =
-        inside ? codec.draft(ptx::load(row.data + (row.origin + place))) : kAbsent;
-  }
-  prepare_slots(p, Cluster::row());
-  ptx::sync_block();
+// The row of a launch in which each cluster has one.
+DEVICE Row own_row(const Params& p) {
+  const Team team = Team::whole_cluster(p);
+  return Row(p, team, p.windowed ? p.window(team.row) : Window{0, p.columns});
 }

@@ -5,12 +5,19 @@ class WriteSlots {
  public:
   static DEVICE u32 k(const Params& p, u32) { return p.k; }
 
-  static DEVICE void empty(const Params& p) {
-    if (Cluster::rank() == 0 && !p.skips_empty) slots(p).fill_from(0);
+  static DEVICE void all(const Params& p, const Row& row) {
+    if (!row.team.leads() || (row.length == 0 && p.skips_empty)) return;
+    if constexpr (!kSorted && !kExtended) {
+      prepare_slots(p, row.team.row);
+      if (p.translated) ptx::sync_block();
+      const auto column = [&](u32 i) { return row.origin + row.lead + i; };
+      write(p, row, 0, row.length, column, [&](u32 i) { return ptx::load(row.data + column(i)); });
+    }
+    slots(p, row).fill_from(row.length);
   }
 
-  static DEVICE void nan(const Params& p) {
-    if (Cluster::rank() == 0) slots(p).report_nan();
+  static DEVICE void nan(const Params& p, const Row& row) {
+    if (row.team.leads()) slots(p, row).report_nan();
   }
 
   template <class Held>
@@ -18,33 +25,33 @@ class WriteSlots {
     const Row& row = winners.row;
     if constexpr (kSorted) {
       winners.sort(block);
-      if (Cluster::rank() != 0) return;
+      if (!row.team.leads()) return;
       const u64* items = sort_items(p);
-      write(
-          p, row, 0, row.need(), [&](u32 i) { return column_of(items[i]); },
-          [&](u32 i) { return key_of(items[i]); });
+      const auto column = [&](u32 i) { return column_of(items[i]); };
+      write(p, row, 0, winners.total, column,
+            [&](u32 i) { return row.bits(p, column(i), key_of(items[i])); });
     } else {
-      write(
-          p, row, winners.cut.first_slot, winners.count, [&](u32 i) { return winners.column(i); },
-          [&](u32 i) { return winners.key(i); });
+      const auto column = [&](u32 i) { return winners.column(i); };
+      write(p, row, winners.cut.first_slot, winners.count, column,
+            [&](u32 i) { return row.bits(p, column(i), winners.key(i)); });
     }
-    if (Cluster::rank() == 0) slots(p).fill_from(row.need());
+    if (winners.total < p.k && row.team.leads()) slots(p, row).fill_from(winners.total);
   }
 
  private:
-  static DEVICE Slots<Bits> slots(const Params& p) { return {p, Cluster::row()}; }
+  static DEVICE Slots<Bits> slots(const Params& p, const Row& row) { return {p, row.team.row}; }
 
   // The options are tested outside the loops, which are hot when k is a large share of the row.
-  template <class Column, class Key>
+  template <class Column, class Value>
   static DEVICE void write(const Params& p, const Row& row, u32 first_slot, u32 count,
-                           Column column, Key key) {
-    const Slots<Bits> own = slots(p);
+                           Column column, Value value) {
+    const Slots<Bits> own = slots(p, row);
     const auto each = [&](auto f) {
 #pragma unroll 1
       for (u32 i = ptx::thread(); i < count; i += ptx::threads()) f(i, first_slot + i);
     };
     if (p.translated) {
-      each([&](u32 i, u32 slot) { own.put_index(slot, own.translate(column(i))); });
+      each([&](u32 i, u32 slot) { own.put_column(slot, column(i)); });
     } else if (p.indices.is_wide()) {
       each([&, to = own.of<i64>(p.indices)](u32 i, u32 slot) {
         ptx::store(to + slot, i64(column(i)));
@@ -54,11 +61,7 @@ class WriteSlots {
         ptx::store(to + slot, i32(column(i)));
       });
     }
-    if (!p.values) return;
-    const Codec codec(p.largest);
-    each([&, to = own.of<Bits>(p.values)](u32 i, u32 slot) {
-      ptx::store(to + slot, Bits(codec.bits(key(i), row.data + column(i))));
-    });
+    if (p.values) each([&](u32 i, u32 slot) { own.put_value(slot, value(i)); });
   }
 };
 

@@ -6,7 +6,7 @@
 
 constexpr i64 kNanMark = 0x3f3f3f3f;
 
-// A barrier must come between this and any Slots::translate.
+// A barrier must come between this and any Slots::put_column.
 DEVICE void prepare_slots(const Params& p, i64 row) {
   if (ptx::thread() != ptx::threads() - 1 || !p.translated) return;
   const i64 offset = p.offset.integer(p.base, row);
@@ -24,47 +24,58 @@ class Slots {
     return array.at<T>(row_);
   }
 
-  DEVICE void put_index(u32 slot, i64 index) const {
-    if (p_.indices.is_wide()) {
-      ptx::store(of<i64>(p_.indices) + slot, index);
-    } else {
-      ptx::store(of<i32>(p_.indices) + slot, i32(index == i32(index) ? index : p_.index_fill));
-    }
-  }
-
-  DEVICE void put(u32 slot, i64 index, Value bits) const {
-    put_index(slot, index);
-    if (p_.values) ptx::store(of<Value>(p_.values) + slot, bits);
-  }
-
-  // A column after the row's offset and page table, or the fill if it has no such index.
-  DEVICE i64 translate(i64 column) const {
+  // After the row's offset and page table. A column that has no such index gets the fill.
+  DEVICE void put_column(u32 slot, i64 column) const {
+    if (!p_.translated) return put_index(p_.indices, slot, column);
     const i64 offset = header().offset, index = u64(offset) + column;
-    if ((index < offset) != (column < 0)) return p_.index_fill;
-    if (!p_.page_table) return index;
-    const u64 table = header().table, page = u64(index) / u32(p_.page_size);
-    if (index < 0 || table >= u64(p_.tables) || page >= u64(p_.table_width)) return p_.index_fill;
-    const i64 frame = ptx::load(p_.page_table.at<i32>(table, page));
-    return index + (frame - i64(page)) * p_.page_size;
+    const bool exists = (index < offset) == (column < 0);
+    if (p_.raw_indices) put_index(p_.raw_indices, slot, exists ? index : p_.index_fill);
+    put_index(p_.indices, slot, !exists ? p_.index_fill : p_.page_table ? paged(index) : index);
+  }
+
+  DEVICE void put_value(u32 slot, Value bits) const {
+    ptx::store(of<Value>(p_.values) + slot, bits);
   }
 
   // This and the next are for one whole block of the row.
   DEVICE void fill_from(u32 first) const {
 #pragma unroll 1
     for (u32 slot = first + ptx::thread(); slot < p_.k; slot += ptx::threads()) {
-      put(slot, p_.index_fill, p_.value_fill);
+      put_mark(slot, p_.index_fill, p_.value_fill);
     }
   }
 
   DEVICE void report_nan() const {
     if (ptx::thread() == 0) {
       if (p_.on_nan == OnNan::abort) ptx::abort_for_nan(p_.first_row + row_ * p_.row_step);
-      put(0, kNanMark, Value(~Value(0)) >> 1);
+      put_mark(0, kNanMark, Value(~Value(0)) >> 1);
     }
     fill_from(1);
   }
 
  private:
+  DEVICE void put_index(const Strided<1>& array, u32 slot, i64 index) const {
+    if (array.is_wide()) {
+      ptx::store(of<i64>(array) + slot, index);
+    } else {
+      ptx::store(of<i32>(array) + slot, i32(index == i32(index) ? index : p_.index_fill));
+    }
+  }
+
+  DEVICE void put_mark(u32 slot, i64 index, Value bits) const {
+    put_index(p_.indices, slot, index);
+    if (p_.translated && p_.raw_indices) put_index(p_.raw_indices, slot, index);
+    if (p_.values) put_value(slot, bits);
+  }
+
+  DEVICE i64 paged(i64 index) const {
+    const u32 size = p_.page_size;
+    const u64 page = size & (size - 1) ? u64(index) / size : u64(index) >> ptx::highest_bit(size);
+    const u64 table = header().table;
+    if (index < 0 || table >= u64(p_.tables) || page >= u64(p_.table_width)) return p_.index_fill;
+    return index + (ptx::load(p_.page_table.at<i32>(table, page)) - i64(page)) * size;
+  }
+
   const Params& p_;
   const u32 row_;
 };

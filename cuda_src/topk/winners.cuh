@@ -1,20 +1,20 @@
 // What a selection hands to its epilogue.
 //
 // An epilogue is a type that says what becomes of a row. Every block of the row calls:
-//   k(p, row)                 how many winners it wants, at most p.k
-//   empty(p), nan(p)          in place of `finish`, for a row with no element or with a refused NaN
+//   k(p, row)                   how many winners it wants, at most p.k
 //   finish(p, winners, block)
+// or, in place of `finish`:
+//   nan(p, row)                 for a row with a NaN that is refused
+//   all(p, row)                 for a row of at most k elements in no order, which may be empty
 #pragma once
 
+#include "topk/compact.cuh"
 #include "topk/row.cuh"
 #include "topk/sort.cuh"
 
 constexpr bool kSorted = BY_RANK;  // the output is in rank order, not column order
 
-DEVICE bool finds_nan(const Params& p) { return p.on_nan != OnNan::rank; }
-DEVICE bool found_nan(const Params& p, const Cut& cut) {
-  return finds_nan(p) && cut.key == kNanFirstKey;
-}
+DEVICE bool finds_nan(const Params& p) { return !kNanLast && p.on_nan != OnNan::rank; }
 
 // This block's `count` winners, as `compact` listed them.
 template <class Held>
@@ -24,7 +24,7 @@ struct Winners {
   const Held& held;
   const Cluster& cluster;
   Cut cut;
-  u32 count;
+  u32 count, total;  // the latter is the team's
 
   DEVICE u32 column(u32 i) const { return held.column(handle(i)); }
   DEVICE u32 key(u32 i) const { return held.key(handle(i)); }
@@ -32,17 +32,39 @@ struct Winners {
   // Leaves all of the row's winners, in rank order, in the sort_items of its first block.
   DEVICE void sort(Block& block) const {
     const auto fetch = [&](u32 i) { return make_item(key(i), column(i)); };
+    u64* items = sort_items(p);
     if constexpr (kClustered) {
-      u64* items = sort_items(p);
-      cluster.gather(items, cut.first_slot, count, row.need(), fetch);
-      if (Cluster::rank() == 0) {
-        Sorter(p, row.need()).sort(cut.key, block, [&](u32 i) { return items[i]; });
-      }
-    } else {
-      Sorter(p, count).sort(cut.key, block, fetch);
+      if (row.team.is_shared()) cluster.gather(items, cut.first_slot, count, total, fetch);
     }
+    if (!row.team.leads() || (kExtended && total == 0)) return;
+    Sorter(p, total).sort(cut.key, block,
+                          [&](u32 i) { return row.team.is_shared() ? items[i] : fetch(i); });
   }
 
  private:
   DEVICE u32 handle(u32 i) const { return shared_at<u16>(p.plan.winners_at)[i]; }
 };
+
+// Sets the row's k. A row that needs no selection goes to the epilogue at once.
+template <class Epilogue, class AllParams>
+DEVICE bool needs_selection(const AllParams& p, Row& row) {
+  row.k = Epilogue::k(p, row.team.row);
+  const bool unread = !kSorted && !kExtended && !finds_nan(p);
+  if (row.length > (unread ? row.k : 0)) return true;
+  Epilogue::all(p, row);
+  return false;
+}
+
+template <class Epilogue, class AllParams, class Held>
+DEVICE void finish_row(const AllParams& p, const Row& row, const Held& held, Cut cut,
+                       const Cluster& cluster, Block& block) {
+  if (finds_nan(p) && cut.key == kNanKey) return Epilogue::nan(p, row);
+  u32 total = row.need();
+  if (kExtended && p.on_nan == OnNan::skip && cut.key == kNanKey) {  // every tie is a NaN
+    total -= header().tied_rank;
+    cut.first_slot -= header().tied_rank - cut.ties;
+    cut.ties = 0;
+  }
+  const u32 count = compact(held, cut, shared_at<u16>(p.plan.winners_at), block);
+  Epilogue::finish(p, Winners<Held>{p, row, held, cluster, cut, count, total}, block);
+}

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 from .._runtime.call import run
 from .._topk import TopK
-from .._topk.options import Options, split
+from .._topk.options import IndexerOptions, split
 from . import operands, operations
 
 _SCORES = functools.partial(operations.scores, operands.contiguous)
@@ -51,7 +51,7 @@ def indexer_topk(
     begin: Any = None,
     end: Any = None,
     workspace_bytes: int | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[IndexerOptions],
 ) -> TopK:
     """`topk` of `indexer_scores` within each window, bit for bit, without holding all the scores.
 
@@ -62,7 +62,7 @@ def indexer_topk(
         options: Those of `topk`, other than `hint`.
     """
     arrays = {"q": q, "k": k, "weights": weights, "k_scale": k_scale, "begin": begin, "end": end}
-    more, scalars, stream = split(options, Options)
+    more, scalars, stream = split(options, IndexerOptions)
     scalars |= {"topk": topk, "workspace_bytes": workspace_bytes}
     result: TopK = run(_TOP, arrays | more, scalars, stream)
     return result
@@ -77,7 +77,7 @@ def paged_indexer_topk(
     topk: int,
     *,
     workspace_bytes: int | None = None,
-    **options: Unpack[Options],
+    **options: Unpack[IndexerOptions],
 ) -> TopK:
     """`indexer_topk` for decoding, on a paged cache. Indices are positions in the sequence.
 
@@ -99,7 +99,7 @@ def paged_indexer_topk(
         "block_table": block_table,
         "context_lens": context_lens,
     }
-    more, scalars, stream = split(options, Options)
+    more, scalars, stream = split(options, IndexerOptions)
     scalars |= {"topk": topk, "workspace_bytes": workspace_bytes}
     result: TopK = run(_PAGED_TOP, arrays | more, scalars, stream)
     return result

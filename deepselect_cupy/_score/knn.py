@@ -39,8 +39,8 @@ def knn(
             smallest first. The cosine with a vector of zeros is 0.
         sorted: Return them nearest first. It must be false to pass `sorted_index`.
         workspace_bytes: The most memory to use beyond inputs and outputs. The default is 480 MiB.
-        options: Those of `topk`, other than `begin`, `end`, `hint` and `largest`. For "l2", the
-            default `value_oob_fill_value` is +inf.
+        options: Those of `topk`, other than `begin`, `end`, `hint`, `largest`, `keep_*` and
+            `block_size`. For "l2", the default `value_oob_fill_value` is +inf.
 
     Returns:
         float32 scores and rows of `corpus`, both `[Q, k]`.

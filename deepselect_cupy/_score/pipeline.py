@@ -53,7 +53,7 @@ def _part(wanted: Request, first: int, count: int, axis: int, across: int = 1) -
 def _interim(wanted: Request, values: Tensor, indices: Tensor) -> Request:
     """The same ranking, into the workspace, with NaN left for the final selection to report."""
     worst = float_bits("", -math.inf if wanted.largest else math.inf, "float32")
-    on_nan = "last" if wanted.on_nan == "last" else "first"
+    on_nan = "last" if wanted.nan_last else "first"
     operands = Operands(wanted.operands.input, indices, values)
     return Request(operands, wanted.k, wanted.largest, False, on_nan, INT32_MAX, worst)
 
@@ -139,7 +139,7 @@ class Pipeline:
         select(self._call, wanted._replace(absent_id=INT32_MAX).on(input=values, ids=indices))
 
     def _score(self, scoring: Scoring, wanted: Request) -> None:
-        if not self._call.gpu or scoring.table:
+        if not self._call.gpu or scoring.table or wanted.ranks_by_place:
             return self._dense(scoring, wanted)
         (_, queries, heads, dimension), columns = scoring.q.shape, scoring.columns
         query_bytes = heads * dimension * scoring.q.item_size

@@ -12,9 +12,9 @@ from .select import select_given
 
 
 def get_stride_requirement() -> tuple[int, int]:
-    """The input and output row strides, in bytes, whose multiples are fastest.
+    """Input and output row strides, in bytes, for code ported from DeepSelect to pad to.
 
-    For code ported from DeepSelect. Nothing requires them.
+    Nothing requires them. Input rows that start on a multiple of 16 bytes are a little faster.
     """
     return 32, 32
 
@@ -36,11 +36,15 @@ def topk(
     abort_when_nan_found: bool = True,
     *,
     largest: bool = True,
-    nan_rank: Literal["first", "last"] | None = None,
+    nan_rank: Literal["first", "last", "skip"] | None = None,
     output_val: Any = None,
     page_table: Any = None,
     page_size: int | None = None,
     page_rows: Any = None,
+    output_raw_idx: Any = None,
+    keep_first: int = 0,
+    keep_last: int = 0,
+    block_size: int = 1,
     stream: Any = None,
 ) -> TopK:
     """Selects the `topk` best elements of each row, exactly. Equal values rank by lowest column.
@@ -62,9 +66,15 @@ def topk(
             first value NaN. If true, NaN aborts the kernel, or on the host raises ValueError.
         largest: If false, select the smallest.
         nan_rank: "first" or "last": NaN is no error, and ranks ahead of or behind every number.
+            "skip": NaN is no element, and a row that is left short gets the fill.
         page_table, page_size, page_rows: Map each index `p` to
             `page_table[t, p // page_size] * page_size + p % page_size`, where `t` is
             `page_rows[row]`, or the row.
+        output_raw_idx: A buffer like `output_idx`, for the indices before the page table.
+        keep_first, keep_last: So many of the window's first and last columns rank ahead of the
+            other numbers, among themselves by column. Together they may not exceed `topk`.
+        block_size: A power of two up to 128. Above 1, selects blocks of so many columns, each
+            worth its best. Indices and `keep_*` then count blocks, from the window's start.
         stream: The CUDA stream to run on. The default is the input library's current stream.
 
     Returns:
@@ -78,6 +88,7 @@ def topk(
         "end": end,
         "output_idx": output_idx,
         "output_val": output_val,
+        "output_raw_idx": output_raw_idx,
         "output_idx_offset": output_idx_offset,
         "page_rows": page_rows,
         "page_table": page_table,
@@ -94,6 +105,9 @@ def topk(
         "largest": largest,
         "nan_rank": nan_rank,
         "page_size": page_size,
+        "keep_first": keep_first,
+        "keep_last": keep_last,
+        "block_size": block_size,
     }
     result: TopK = run(_topk, arrays, scalars, stream)
     return result

@@ -11,6 +11,7 @@ from .options import OUTPUTS
 from .request import Operands, Request
 
 _INDEX_MAX = {"int32": INT32_MAX, "int64": 2**63 - 1}
+_MAX_BLOCK = 128
 _PER_ROW = ("begin", "end", "output_idx_offset", "page_rows")
 
 
@@ -57,6 +58,22 @@ def _page_size(arrays: dict[str, Tensor], page_size: Any) -> int:
     return check.integer("page_size", page_size, 1, INT32_MAX)
 
 
+def _kept(k: int, options: Any) -> tuple[int, int]:
+    first, last = (check.integer(n, options[n], 0, INT32_MAX) for n in ("keep_first", "keep_last"))
+    if first + last > k:
+        raise ValueError(
+            f"keep_first is {first} and keep_last is {last}; their sum must be at most topk, {k}"
+        )
+    return first, last
+
+
+def _block_size(value: Any) -> int:
+    size = int(check.integer("block_size", value, 1, _MAX_BLOCK))
+    if size.bit_count() != 1:
+        raise ValueError(f"block_size is {size}; it must be a power of two, up to {_MAX_BLOCK}")
+    return size
+
+
 def checked(call: Call, role: Role, arrays: dict[str, Tensor], topk: Any, options: Any) -> Request:
     """`arrays` are named as `topk`'s are, but for the role's. `options` has all of SCALARS."""
     source = arrays[role.name]
@@ -65,16 +82,18 @@ def checked(call: Call, role: Role, arrays: dict[str, Tensor], topk: Any, option
     by_rank = check.flag("sorted", options["sorted"])
     if check.flag("sorted_index", options["sorted_index"]) and by_rank:
         raise ValueError("sorted and sorted_index are both true; choose one order")
-    nan_rank = check.choice("nan_rank", options["nan_rank"], ("first", "last", None))
+    nan_rank = check.choice("nan_rank", options["nan_rank"], ("first", "last", "skip", None))
     aborts = check.flag("abort_when_nan_found", options["abort_when_nan_found"])
 
     indices, values = _outputs(call, arrays, (*leading, k), source.dtype, options)
     per_row = {
         name: check.per_row(name, arrays[name], leading) for name in _PER_ROW if name in arrays
     }
-    most = _INDEX_MAX[indices.dtype]
+    if raw := arrays.get("output_raw_idx"):
+        check.output("output_raw_idx", raw.layout, INTEGERS, indices.shape)
+    most = min(_INDEX_MAX[each.dtype] for each in (indices, raw or indices))
     request = Request(
-        Operands(source, indices, values, **per_row),
+        Operands(source, indices, values, raw, **per_row),
         k,
         check.flag("largest", options["largest"]),
         by_rank,
@@ -83,6 +102,8 @@ def checked(call: Call, role: Role, arrays: dict[str, Tensor], topk: Any, option
         check.float_bits("value_oob_fill_value", options["value_oob_fill_value"], source.dtype),
         arrays.get("page_table"),
         _page_size(arrays, options["page_size"]),
+        *_kept(k, options),
+        _block_size(options["block_size"]),
     )
     call.check_aliasing(OUTPUTS)
     return request

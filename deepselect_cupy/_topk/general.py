@@ -1,5 +1,6 @@
 """The launches of the general path: any k, any real dtype, and elements with their own indices."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -24,17 +25,19 @@ class GeneralKernel(NamedTuple):
     source: str
     element_bytes: int
     listed: bool
+    extended: bool
 
     def constants(self) -> dict[str, int | str]:
         words: dict[str, int | str] = {"dtype": "float32", "nan_last": False}  # it sorts 32 bits
         sizes = {"sort_items": SORT_ITEMS, "header_bytes": HEADER_BYTES, "clustered": False}
-        return {"element_bytes": self.element_bytes, "listed": self.listed, **words, **sizes}
+        return {name: getattr(self, name) for name in self._fields[1:]} | words | sizes
 
 
 def kernels() -> Iterator[GeneralKernel]:
+    both = False, True
     for source in (_ROWS, _SORT):
-        yield from (GeneralKernel(source, size, False) for size in (1, 2, 4, 8))
-        yield from (GeneralKernel(source, size, True) for size in (2, 4))
+        yield from (GeneralKernel(source, size, False, False) for size in (1, 8))
+        yield from (GeneralKernel(source, *c) for c in itertools.product((2, 4), both, both))
 
 
 class _Shape:
@@ -101,6 +104,6 @@ def select(call: Call, request: Request) -> None:
                 own["scratch"] = Tensor(call.workspace.take(rows * shape.row_bytes), layout)
             for path, stage, blocks, threads, sorted_count in _stages(shape):
                 geometry, shared_bytes = _memory(sorted_count, threads)
-                kernel = GeneralKernel(path, source.item_size, listed)
+                kernel = GeneralKernel(path, source.item_size, listed, request.is_extended)
                 packed = params.of(path).pack(own | {"stage": stage, "plan": geometry})
                 call.launch(Launch(kernel, rows * blocks, threads, shared_bytes), packed)

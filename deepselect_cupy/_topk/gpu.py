@@ -1,4 +1,4 @@
-"""The launches of the tuned kernels: one for each batch of rows."""
+"""The launches of the tuned kernels: one for each batch of rows, and one for its outliers."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ _EXACT_ROWS = 1024  # below this, the planner's tables have steps
 
 def fields(batch: Request) -> dict[str, Any]:
     """`Params` of cuda_src/topk/params.cuh, but for the plan."""
-    operands, table = batch.operands, batch.page_table
+    operands, table, raw = batch.operands, batch.page_table, batch.operands.output_raw_idx
     tables, table_width = table.shape if table else (0, 0)
     return {
         "input": operands.input,
@@ -27,7 +27,7 @@ def fields(batch: Request) -> dict[str, Any]:
         "k": batch.k,
         "largest": batch.largest,
         "windowed": bool(operands.begin or operands.end),
-        "on_nan": batch.on_nan if batch.on_nan in ("abort", "mark") else "rank",
+        "on_nan": "rank" if batch.on_nan in ("first", "last") else batch.on_nan,
         "first_row": batch.first_row,
         "row_step": batch.row_step,
         "indices": operands.output_idx,
@@ -35,7 +35,8 @@ def fields(batch: Request) -> dict[str, Any]:
         "index_fill": batch.index_fill,
         "value_fill": batch.value_fill,
         "skips_empty": batch.skips_empty,
-        "translated": bool(batch.base is not None or operands.output_idx_offset or table),
+        "translated": bool(batch.base is not None or operands.output_idx_offset or table or raw),
+        "raw_indices": raw,
         "offset": operands.output_idx_offset,
         "base": batch.base,
         "page_rows": operands.page_rows,
@@ -43,6 +44,9 @@ def fields(batch: Request) -> dict[str, Any]:
         "tables": tables,
         "table_width": table_width,
         "page_size": batch.page_size,
+        "keep_first": batch.keep_first,
+        "keep_last": batch.keep_last,
+        "block_shift": batch.block_size.bit_length() - 1,
     }
 
 
@@ -56,14 +60,22 @@ def launch(call: Call, batch: Request, epilogue: Epilogue, **more: Any) -> None:
     source = batch.operands.input
     rows, columns = source.shape
     aligned = not (source.address | source.strides[0]) % VECTOR_BYTES
-    order = batch.by_rank, batch.on_nan == "last"
-    problem = Problem(source.dtype, rows, columns, batch.k, *order, aligned, epilogue)
+    order = batch.by_rank, batch.nan_last
+    windowed = bool(batch.operands.begin or batch.operands.end)
+    extended = batch.is_extended and epilogue != LISTS  # a list leaves NaN to the dense pass
+    options = windowed, extended, batch.block_size > 1
+    problem = Problem(source.dtype, rows, columns, batch.k, *order, aligned, epilogue, *options)
     plan = apply(_class_plan, call.gpu.limits, *problem)
-    cluster = plan.geometry.cluster
-    call.launch(
-        Launch(plan.kernel, rows * cluster, plan.threads, plan.shared_bytes, cluster),
-        params.of(epilogue.source).pack(fields(batch) | {"plan": plan.geometry} | more),
-    )
+    own, pack = fields(batch) | more, params.of(epilogue.source).pack
+
+    def enqueue(plan: Plan, clusters: int) -> None:
+        cluster = plan.geometry.cluster
+        shape = clusters * cluster, plan.threads, plan.shared_bytes, cluster
+        call.launch(Launch(plan.kernel, *shape), pack(own | {"plan": plan.geometry}))
+
+    enqueue(plan, rows)
+    if windowed and plan.helper:
+        enqueue(plan.helper, plan.geometry.ragged.most_outliers)
 
 
 def select(call: Call, request: Request) -> None:

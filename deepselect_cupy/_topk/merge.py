@@ -29,8 +29,8 @@ def merge_topk(
         topk: How many to select from each row.
         largest: If false, select the smallest.
         idx_oob_fill_value: A candidate with this index is skipped. It also fills short results.
-        options: Those of `topk`, other than `begin`, `end` and `hint`. `sorted_index` orders by
-            these indices.
+        options: Those of `topk`, other than `begin`, `end`, `hint`, `keep_*` and `block_size`.
+            `sorted_index` orders by these indices.
     """
     arrays, scalars, stream = split(options, MergeOptions)
     scalars |= {"topk": topk, "largest": largest, "idx_oob_fill_value": idx_oob_fill_value}

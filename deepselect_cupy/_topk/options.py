@@ -12,11 +12,12 @@ class _Shared(TypedDict, total=False):
     sorted_index: bool
     output_idx: Any
     output_val: Any
+    output_raw_idx: Any
     output_idx_offset: Any
     value_oob_fill_value: float
     return_value: bool
     abort_when_nan_found: bool
-    nan_rank: Literal["first", "last"] | None
+    nan_rank: Literal["first", "last", "skip"] | None
     page_table: Any
     page_size: int | None
     page_rows: Any
@@ -35,7 +36,13 @@ class Options(KnnOptions, MergeOptions, total=False):
     largest: bool
 
 
-OUTPUTS = ("output_idx", "output_val")
+class IndexerOptions(Options, total=False):
+    keep_first: int
+    keep_last: int
+    block_size: int
+
+
+OUTPUTS = ("output_idx", "output_val", "output_raw_idx")
 ARRAYS = (*OUTPUTS, "output_idx_offset", "page_rows", "page_table")
 # The other options, but for the stream, and their defaults.
 SCALARS: dict[str, Any] = {
@@ -49,6 +56,9 @@ SCALARS: dict[str, Any] = {
     "largest": True,
     "nan_rank": None,
     "page_size": None,
+    "keep_first": 0,
+    "keep_last": 0,
+    "block_size": 1,
 }
 
 

@@ -13,10 +13,13 @@ CANDIDATE_BYTES = VECTOR_BYTES + 4  # and its place in the row
 ITEM_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4}
 HEADER_BYTES = 2048  # Header in common/block.cuh, and what topk/long_rows.cuh saves behind it
 MAX_SAMPLES = 4  # to a thread: kMaxSamples in topk/estimate.cuh
+SAMPLE_RUN = 4  # kSampleRun there
+RAGGED_VECTORS = 8  # kRaggedVectors in topk/ragged_rows.cuh
+OUTLIER_UNIT = 4096  # kOutlierUnit in topk/params.cuh
 SORT_ITEMS = 8
 _HISTOGRAM_BYTES = 512  # 256 16-bit counts
-_FINALISTS_BYTES = 2 * 4 * 512  # two lists of kMaxFinalists in topk/cluster.cuh
-_VECTORS = {"short_rows": (1, 2, 4, 8), "long_rows": (1, 2, 4)}  # to a thread, for each method
+_FINALISTS_BYTES = 4 * 512  # a list of kMaxFinalists in topk/cluster.cuh
+_VECTORS = {"short_rows": (1, 2, 4, 8), "long_rows": (1, 2)}  # to a thread, for each method
 
 
 class Epilogue(NamedTuple):
@@ -40,6 +43,9 @@ class Problem(NamedTuple):
     nan_last: bool = False
     aligned: bool = True  # every row starts on a vector boundary
     epilogue: Epilogue = SLOTS
+    windowed: bool = False  # a row may be any part of its columns
+    extended: bool = False  # NaN is skipped, columns are kept, or blocks are selected
+    blocks: bool = False  # the last of those
 
     @property
     def need(self) -> int:
@@ -61,6 +67,15 @@ class Problem(NamedTuple):
         )
 
 
+class Ragged(NamedTuple):
+    """The part of `Geometry` that is for rows whose lengths only the GPU knows."""
+
+    solo_columns: int = 0
+    outlier_weight: int = 2**32 - 1
+    most_outliers: int = 0
+    takes_outliers: bool = False
+
+
 class Tuning(NamedTuple):
     """The planner's choices. Any that `build` accepts gives the same results."""
 
@@ -72,6 +87,8 @@ class Tuning(NamedTuple):
     capacity: int = 0  # vectors in the candidate buffer
     sample_stride: int = 0
     resident: int = 1  # blocks that the GPU holds at once
+    ragged: Ragged = Ragged()
+    helper: "Tuning | None" = None
 
 
 class SelectKernel(NamedTuple):
@@ -82,11 +99,13 @@ class SelectKernel(NamedTuple):
     clustered: bool
     by_rank: bool
     nan_last: bool
+    extended: bool = False
+    blocks: bool = False
 
     @property
     def sort_items(self) -> int:
         """To a thread, at most. The kernel for small shared memory has fewer threads."""
-        return SORT_ITEMS * (2 if (self.method, self.vectors) == ("long_rows", 1) else 1)
+        return SORT_ITEMS * (2 if self.method != "short_rows" and self.vectors == 1 else 1)
 
     def constants(self) -> dict[str, int | str]:
         own = {name: getattr(self, name) for name in self._fields[1:]}
@@ -104,6 +123,9 @@ def specialisations(
 def kernels() -> Iterator[SelectKernel]:
     both = False, True
     yield from specialisations(SLOTS.source, both, both)
+    for choice in itertools.product(ITEM_SIZES, (1, 2), both, both, both):
+        for options in ((False, False), (True, False), (True, True)):
+            yield SelectKernel(SLOTS.source, "ragged_rows", *choice, *options)
     for vectors, by_rank, nan_last in itertools.product((1, 4), both, both):
         yield SelectKernel(LISTS.source, "short_rows", "float32", vectors, False, by_rank, nan_last)
 
@@ -112,11 +134,15 @@ class Geometry(NamedTuple):
     """`Geometry` of topk/params.cuh."""
 
     cluster: int = 1
+    cluster_inverse: int = 0
+    ragged: Ragged = Ragged()
     capacity: int = 0
     wave: int = 0
     lookahead: int = 0
     sample_stride: int = 0
+    sample_stretch: int = 0
     histograms_at: int = 0
+    finalists_at: int = 0
     winners_at: int = 0
     candidates_at: int = 0
     items_at: int = 0
@@ -128,33 +154,42 @@ class Plan(NamedTuple):
     threads: int
     shared_bytes: int
     geometry: Geometry
+    helper: "Plan | None" = None  # of a second launch, for the outliers of a ragged batch
 
 
 def share(problem: Problem, cluster: int) -> int:
-    """The most vectors that one block gets, as `Row` in topk/row.cuh deals them."""
+    """The most vectors that one block gets, as `Team` in topk/cluster.cuh deals them."""
     return problem.vectors if cluster == 1 else round_up(divide_up(problem.vectors, cluster), 8)
 
 
 def build(problem: Problem, tuning: Tuning) -> Plan:
     """Lays out shared memory for a tuning, and checks what the kernels' safety rests on."""
-    method, threads, vectors, cluster, lookahead, capacity, sample_stride, resident = tuning
-    need, clustered, tile = problem.need, cluster > 1, threads * vectors
-    order, epilogue = (problem.by_rank, problem.nan_last), problem.epilogue
-    kernel = SelectKernel(epilogue.source, method, problem.dtype, vectors, clustered, *order)
-    if method != "long_rows":
-        held, least = tile, share(problem, cluster)
-        held_bytes = tile * VECTOR_BYTES if vectors > 2 else 0  # to transpose through
-    else:
-        held, least = capacity, need + tile
-        held_bytes = round_up(capacity * CANDIDATE_BYTES, VECTOR_BYTES)
-    handles = held * VECTOR_BYTES // ITEM_SIZES[problem.dtype]
-    sortable = not problem.sorts or need <= threads * kernel.sort_items
-    if not (held >= least and handles <= 1 << 16 and sortable and threads in range(32, 1025, 32)):
+    method, threads, vectors, cluster = tuning[:4]
+    need, clustered, tile, epilogue = problem.need, cluster > 1, threads * vectors, problem.epilogue
+    modes = problem.by_rank, problem.nan_last, problem.extended, problem.blocks
+    kernel = SelectKernel(epilogue.source, method, problem.dtype, vectors, clustered, *modes)
+    per_vector = VECTOR_BYTES // ITEM_SIZES[problem.dtype]
+    in_registers = {"short_rows": tile, "ragged_rows": threads * RAGGED_VECTORS}.get(method, 0)
+    code_bytes = in_registers * per_vector // 4
+    held_bytes = round_up(max(code_bytes, tuning.capacity * CANDIDATE_BYTES), VECTOR_BYTES)
+    if not (
+        (
+            tile >= share(problem, cluster)
+            if method == "short_rows"
+            else tuning.capacity >= need + tile
+        )
+        and max(in_registers, tuning.capacity) * per_vector <= 1 << 16  # a handle has 16 bits
+        and (not problem.sorts or need <= threads * kernel.sort_items)
+        and threads in range(32, 1025, 32)
+        and (not clustered or tuning.ragged.solo_columns <= max(0, in_registers - 1) * per_vector)
+        and (clustered or not tuning.ragged.takes_outliers)
+    ):
         raise AssertionError(f"{tuning} cannot serve {problem}")
 
-    histograms_at = winners_at = HEADER_BYTES
-    if clustered:
-        winners_at += 2 * round_up(cluster, 8) * _HISTOGRAM_BYTES + _FINALISTS_BYTES
+    histograms_at = HEADER_BYTES
+    finalists_at = histograms_at + 2 * cluster * _HISTOGRAM_BYTES * clustered
+    lists = 2 * (clustered and problem.dtype == "float32")
+    winners_at = finalists_at + lists * _FINALISTS_BYTES
     candidates_at = round_up(winners_at + 2 * need, 128)
     end = candidates_at + held_bytes
     # The sort reuses the candidates' memory, unless other blocks send items while it is in use.
@@ -163,10 +198,23 @@ def build(problem: Problem, tuning: Tuning) -> Plan:
     extra = epilogue.shared_bytes + cluster * epilogue.peer_bytes
     end = max(end, sort_end * problem.sorts, extra and counters_at + extra)
 
-    offsets = histograms_at, winners_at, candidates_at, items_at, counters_at
-    wave = max(1, resident // cluster)
-    geometry = Geometry(cluster, capacity, wave, lookahead, sample_stride, *offsets)
-    return Plan(kernel, threads, end, geometry)
+    geometry = Geometry(
+        cluster=cluster,
+        cluster_inverse=divide_up(2**32, cluster) % 2**32,
+        ragged=tuning.ragged,
+        capacity=tuning.capacity,
+        wave=max(1, tuning.resident // cluster),
+        lookahead=tuning.lookahead,
+        sample_stride=tuning.sample_stride,
+        sample_stretch=(2**32 - 1) // (threads // SAMPLE_RUN),
+        histograms_at=histograms_at,
+        finalists_at=finalists_at,
+        winners_at=winners_at,
+        candidates_at=candidates_at,
+        items_at=items_at,
+        counters_at=counters_at,
+    )
+    return Plan(kernel, threads, end, geometry, tuning.helper and build(problem, tuning.helper))
 
 
 def sort_layout(items_at: int, count: int, threads: int) -> tuple[int, int]:

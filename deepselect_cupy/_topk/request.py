@@ -20,6 +20,7 @@ class Operands(NamedTuple):
     input: Tensor
     output_idx: Tensor
     output_val: Tensor | None = None
+    output_raw_idx: Tensor | None = None
     begin: Tensor | None = None
     end: Tensor | None = None
     output_idx_offset: Tensor | None = None
@@ -41,11 +42,14 @@ class Request(NamedTuple):
     k: int
     largest: bool
     by_rank: bool  # otherwise the output is in column order
-    on_nan: str  # "abort", "mark", "first" or "last"
+    on_nan: str  # "abort", "mark", "first", "last" or "skip"
     index_fill: int = 0
     value_fill: int = 0  # the dtype's bits
     page_table: Tensor | None = None
     page_size: int = 1
+    keep_first: int = 0
+    keep_last: int = 0
+    block_size: int = 1
     # If these are only some of the caller's rows, row r is its `first_row + r * row_step`.
     first_row: int = 0
     row_step: int = 1
@@ -55,6 +59,20 @@ class Request(NamedTuple):
 
     def on(self, **arrays: Tensor | None) -> "Request":
         return self._replace(operands=self.operands._replace(**arrays))  # type: ignore[arg-type]
+
+    @property
+    def nan_last(self) -> bool:
+        return self.on_nan in ("last", "skip")
+
+    @property
+    def ranks_by_place(self) -> bool:
+        """Whether an element's rank depends on more than one score."""
+        return bool(self.keep_first + self.keep_last or self.block_size > 1)
+
+    @property
+    def is_extended(self) -> bool:
+        """Whether it needs kernels with the code for the rarer options."""
+        return self.on_nan == "skip" or self.ranks_by_place
 
     @property
     def is_general(self) -> bool:
@@ -70,7 +88,7 @@ class Request(NamedTuple):
         ones, sign = (1 << 8 * size) - 1, 1 << 8 * size - 1
         infinity = int(np.array(np.inf, dtype).view(f"u{size}")) if "float" in dtype else 0
         flip = (ones if self.largest else 0) ^ (sign if dtype.startswith("int") else 0)
-        return Ranking(infinity, flip, ones if self.on_nan == "last" else 0)
+        return Ranking(infinity, flip, ones if self.nan_last else 0)
 
 
 def batches(request: Request, most_rows: int = _MAX_ROWS) -> Iterator[Request]:

@@ -44,16 +44,9 @@ constexpr int kSecondsAllowed = 60;
 
 enum Wait { kBlock, kWarp, kCluster, kMbarrier, kDone, kWaits };
 
-struct Copy {
-  void* to;
-  const void* from;
-  unsigned bytes;
-};
-
 struct Fiber {
-  std::vector<Copy> copies;
   jmp_buf start, resume;
-  bool created, running, awaited;
+  bool created, running, awaited, arrived;
   Wait wait;
 };
 
@@ -118,6 +111,7 @@ void fiber_main() {
   if (!_setjmp(fibers[current].start)) _longjmp(scheduler, 1);
   launch->kernel(launch->params);
   ++blocks[here.rank].done;
+  if (!fibers[current].arrived) cluster_arrive();  // the barrier does not wait for one that left
   yield(kDone);
 }
 
@@ -163,9 +157,8 @@ void run_cluster() {
   ready_warps.clear();
   for (unsigned b = 0; b < launch->cluster; ++b) blocks[b] = {fresh_shared(b), 0, 0};
   for (unsigned f = 0; f < count; ++f) {
-    fibers[f].running = fibers[f].awaited = false;
+    fibers[f].running = fibers[f].awaited = fibers[f].arrived = false;
     fibers[f].wait = kBlock;
-    fibers[f].copies.clear();
     warps[f / 32].ready = warps[f / 32].arrived = 0;
   }
   wake(0, count, kBlock);
@@ -243,20 +236,14 @@ const unsigned* exchange(unsigned value) {
   return values;
 }
 
-void copy_later(void* to, const void* from, unsigned bytes) {
-  fibers[current].copies.push_back({to, from, bytes});
-}
-
-void await_copies() {
-  for (const Copy& copy : fibers[current].copies) memcpy(copy.to, copy.from, copy.bytes);
-  fibers[current].copies.clear();
-}
-
 void cluster_arrive() {
+  if (fibers[current].arrived) fail("a second arrival at the cluster's barrier");
+  fibers[current].arrived = true;
   if (++cluster_arrivals == launch->cluster * here.threads) wake(0, cluster_arrivals, kCluster);
 }
 
 void cluster_wait() {
+  if (!fibers[current].arrived) fail("a wait at the cluster's barrier before arriving");
   if (cluster_arrivals < launch->cluster * here.threads) yield(kCluster);
 }
 

@@ -14,10 +14,6 @@ void sync_block();
 // Waits for the warp's 32 lanes, and returns the value that each gave.
 const unsigned* exchange(unsigned value);
 
-// A copy that happens only when its thread awaits it.
-void copy_later(void* to, const void* from, unsigned bytes);
-void await_copies();
-
 void cluster_arrive();
 void cluster_wait();
 void mbarrier_init(void* mbarrier);

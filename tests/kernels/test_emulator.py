@@ -29,10 +29,10 @@ FAULTS = {
         "streamed",
         "",
     ),
-    "no warp barrier in the transpose": (
+    "no barrier after the codes": (
         "topk/registers.cuh",
-        "ptx::sync_warp();",
-        "",
+        "ptx::sync_block();\n    return",
+        "return",
         "registers",
         "",
     ),
@@ -78,6 +78,27 @@ FAULTS = {
         "registers",
         "out of bounds",
     ),
+    "an outlier that neither launch takes": (
+        "topk/outliers.cuh",
+        "if (number >= all.sums_.total)",
+        "if (number + 1 >= all.sums_.total)",
+        "ragged",
+        "output_idx",
+    ),
+    "a team for a row that its first block takes alone": (
+        "topk/ragged_rows.cuh",
+        "Row row(p, {team.row, 0, 1}, window);",
+        "Row row(p, team, window);",
+        "ragged-cluster",
+        "not there|deadlock",
+    ),
+    "a share one vector beyond the registers": (
+        "topk/ragged_rows.cuh",
+        "<= kRaggedVectors * ptx::threads()",
+        "<= kRaggedVectors * ptx::threads() + 1",
+        "ragged",
+        "",
+    ),
     "a candidate past the buffer": (
         "topk/candidates.cuh",
         "> p_.plan.capacity",
@@ -90,10 +111,10 @@ FAULTS = {
 
 def exercise(sources, how):
     backend = backends.Emulator(emulator.Device(backends.H100, sources))
+    x = inputs.placed(inputs.every_kind(backends.PATH_COLUMNS + 1, "bfloat16"), 0, 7)
+    lengths = [x.shape[1], *[8 * (8 * 64 + 1), 1000] * len(x)] if "ragged" in how else [x.shape[1]]
     with backend.planned(how):
-        backend.check(
-            inputs.placed(inputs.every_kind(backends.PATH_COLUMNS + 1, "bfloat16"), 0, 7), 301
-        )
+        backend.check(x, 301, end=np.append(np.resize(lengths, len(x) - 1), 100))
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -33,6 +33,11 @@ def test_every_part(kernels, how, dtype, by_rank):
         kernels.check(
             aligned, k, sorted=by_rank, page_table=table, page_size=64, indices_type="int32"
         )
+        if how.startswith("ragged"):
+            kernels.check(x, k, sorted=by_rank, end=np.array([n + 1] + [900] * 7), nan_rank="last")
+            extended = {"keep_first": 5, "keep_last": 70, "nan_rank": "skip", "sorted": by_rank}
+            kernels.check(x[3:], k, begin=end[3:] // 7, end=end[3:], **extended)
+            kernels.check(x[3:7], k, begin=end[3:7] // 7, block_size=4, **extended)
         if how.startswith("streamed"):
             problem = _plan.Problem(dtype, 1, n, k, by_rank)
             plan = _plan.build(problem, PATHS[how](problem))

@@ -115,6 +115,7 @@ def test_nvrtc_compiles(gpu, source):
         small = getattr(kernel, "sort_items", 0) > SORT_ITEMS  # for GPUs with little shared memory
         if gpu == "sm_90" and not small:  # an array of keys in local memory would halve the speed
             most = 128 if "general" in source or "draw" in source else 64
+            most *= 4 if getattr(kernel, "extended", False) else 1  # for the rarer options
             assert int(re.search(r"(\d+) bytes stack frame", log)[1]) <= most
         assert sources.entry(kernel).encode() in nvrtc.getCUBIN(program)
         nvrtc.destroyProgram(program)

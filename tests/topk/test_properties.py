@@ -85,13 +85,23 @@ def calls(draw, most_elements):
         **draw(st.sampled_from([{}, {"sorted": True}, {"sorted_index": True}])),
         **draw(
             st.sampled_from(
-                [{"abort_when_nan_found": False}, {"nan_rank": "first"}, {"nan_rank": "last"}]
+                [
+                    {"abort_when_nan_found": False},
+                    {"nan_rank": "first"},
+                    {"nan_rank": "last"},
+                    {"nan_rank": "skip"},
+                ]
             )
         ),
     }
     if draw(st.booleans()):
         options |= {"begin": per_row(-3, n // 3 + 1), "end": per_row(-3, n + n // 3 + 1)}
         inputs.blank_outside(x, options["begin"], options["end"])
+    if draw(st.integers(0, 4)) == 0:
+        options["keep_first"] = draw(st.integers(0, k))
+        options["keep_last"] = draw(st.integers(0, k - options["keep_first"]))
+    if draw(st.integers(0, 4)) == 0 and rows * n <= 100_000:
+        options["block_size"] = 1 << draw(st.integers(1, 7))
     if draw(st.booleans()):
         options["output_idx_offset"] = per_row(-100, draw(st.sampled_from([100, 2**31])))
     if draw(st.booleans()):

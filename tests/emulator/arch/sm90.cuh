@@ -18,7 +18,6 @@
 namespace ptx {
 
 using machine::Access;
-using machine::await_copies;
 using machine::cluster_arrive;
 using machine::cluster_wait;
 using machine::mbarrier_expect;
@@ -30,7 +29,6 @@ using machine::sync_block;
 inline u32 thread() { return machine::here.thread; }
 inline u32 threads() { return machine::here.threads; }
 inline u32 block() { return machine::here.block; }
-inline u32 cluster_index() { return machine::here.cluster; }
 inline u32 cluster_rank() { return machine::here.rank; }
 inline u8* shared_memory() { return machine::here.shared; }
 
@@ -117,6 +115,10 @@ T load(const T* address) {
   return *address;
 }
 
+inline i32 load_if(bool wanted, const i32* address, i32 otherwise) {
+  return wanted ? load(address) : otherwise;
+}
+
 template <class T>
 void store(T* address, T value) {
   machine::check(address, sizeof(T), sizeof(T), Access::write);
@@ -133,24 +135,18 @@ inline u32 global_add(u32* counter, u32 amount) {
 template <class T>
 T peek(const T* address) {
   machine::check(address, sizeof(T), sizeof(T), Access::hint);
-  return cluster_index() % 2 ? *address : *address / 3 + 5;
+  return block() % 2 ? *address : *address / 3 + 5;
 }
 
 inline Vec load_vector(const Vec* address) { return load(address); }
 inline Vec load_vector_once(const Vec* address) { return load(address); }
 
-inline void copy_vector_async(Vec* shared, const Vec* global) {
-  machine::check(global, sizeof(Vec), sizeof(Vec), Access::read);
-  machine::copy_later(shared, global, sizeof(Vec));
-}
-
 inline void prefetch(const Vec* address, u32 vectors) {
   machine::check(address, vectors * sizeof(Vec), sizeof(Vec), Access::hint);
 }
 
-inline void prefetch_vector(const Vec* address) { prefetch(address, 1); }
-
 inline void abort_for_nan(i64 row) { machine::fail("abort: NaN in row %lld", row); }
+inline void pdl_inherit_wait() { pdl_wait(); }
 inline void pdl_launch_dependents() {}
 inline void check_shared_memory() {}
 
