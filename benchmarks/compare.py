@@ -32,6 +32,7 @@ from .report import FIGURES
 from .suites import OPERATION_SUITES, SOLO_SUITES, SUITES, Cell
 
 _MOST_RESERVED = 24 << 30
+_KEPT, _BLOCK = 64, 8
 
 
 def _scores(cell: Cell) -> Any:
@@ -60,13 +61,19 @@ def _lengths(cell: Cell) -> Any:
     return end
 
 
-def _is_right(x: Any, indices: Any, end: Any, by_rank: bool) -> bool:
+def _is_right(x: Any, indices: Any, end: Any, option: str) -> bool:
     """Some 16 rows, against a stable sort."""
     for row in range(0, len(x), max(1, len(x) // 16)):
         own = x[row, : None if end is None else end[row]].float() + 0.0
+        if option == "keep":
+            own[:_KEPT] = own[-_KEPT:] = np.inf
+        elif option == "block_size":
+            own = own.view(-1, _BLOCK).amax(1)
         want = own.sort(descending=True, stable=True).indices[: indices.shape[1]]
         got = indices[row, : len(want)].long()
-        if not (got.equal(want) if by_rank else got.sort().values.equal(want.sort().values)):
+        if option != "sorted":
+            got, want = got.sort().values, want.sort().values
+        if not got.equal(want):
             return False
     return True
 
@@ -82,6 +89,10 @@ def _options(cell: Cell) -> dict[str, Any]:
         "page_table": {"page_table": pages, "page_size": 64},
         "begin": {"begin": torch.zeros(cell.batch, **integers)},
         "values": {"return_value": True},
+        "output_raw_idx": {"output_raw_idx": torch.empty(cell.batch, cell.k, **integers)},
+        "skip": {"nan_rank": "skip"},
+        "keep": {"keep_first": _KEPT, "keep_last": _KEPT},
+        "block_size": {"block_size": _BLOCK},
     }
     return {"return_value": False, "indices_type": torch.int32} | options.get(cell.option, {})
 
@@ -106,7 +117,7 @@ def _measure(cell: Cell, with_peers: bool) -> dict[str, Any]:
             peer = name.partition(".")[0]
             times[peer] = min(times.get(peer, np.inf), timed(select, x))
     return cell._asdict() | {
-        "right": _is_right(x, ours().indices, end, by_rank),
+        "right": _is_right(x, ours().indices, end, cell.option),
         "ours": timed(ours),
         "floor": timed(timing.read_all, raw) if end is None else None,
         "peers": times,
@@ -140,7 +151,7 @@ def _host() -> list[dict[str, Any]]:
     return [
         cell._replace(option=name)._asdict()
         | {
-            "right": _is_right(x, torch.from_dlpack(call().indices), None, False),
+            "right": _is_right(x, torch.from_dlpack(call().indices), None, ""),
             "ours": _enqueue_microseconds(call),
             "floor": None,
             "peers": {"torch": theirs},

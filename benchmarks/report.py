@@ -10,7 +10,7 @@ from typing import Any
 from deepselect_cupy._bench import report
 from deepselect_cupy._topk.plan import ITEM_SIZES
 
-from .suites import F8
+from .suites import BF16, F8
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 FIGURES = DOCS / "performance.json"
@@ -83,6 +83,13 @@ def _misleading(results: list[Result]) -> str:
     return _table(["Cell", *map(str.capitalize, kinds)], rows)
 
 
+def _options(results: list[Result]) -> str:
+    times = {(r["option"], r["batch"]): r["ours"] for r in results if r["dtype"] == BF16}
+    options, batches = (dict.fromkeys(each) for each in zip(*times, strict=True))
+    rows = ([option or "none", *(_time(times[option, b]) for b in batches)] for option in options)
+    return _table(["Option", *(f"{batch} rows" for batch in batches)], rows)
+
+
 def _summary(suites: dict[str, list[Result]]) -> str:
     def against(results: list[Result], peer: str) -> str:
         if not all(peer in r["peers"] for r in results):
@@ -124,6 +131,7 @@ def main() -> None:
         "summary": _summary(compared),
         "worst": _worst(compared),
         "host": _host(host),
+        "options": _options(suites["options"]),
         "misleading": _misleading(suites["misleading"]),
         "versions": f"{figures['gpu']}; "
         + ", ".join(map(" ".join, figures["versions"].items()))

@@ -8,6 +8,7 @@ K128, M1 = 1 << 17, 1 << 20
 BATCHES = (1, 6, 64, 256, 4096)
 HARD_KINDS = ("ascending", "equal", "narrow", "walk", "masked")
 OPTIONS = ("sorted_index", "page_table", "begin", "unaligned", "values", "sorted")
+OPTIONS += ("output_raw_idx", "skip", "keep", "block_size")
 
 
 class Cell(NamedTuple):
@@ -100,9 +101,8 @@ OPERATION_SUITES = {
 # Timed alone.
 SOLO_SUITES = {
     "options": [
-        Cell(BF16, 256, K128, 512),
         Cell(F16, 256, K128, 512),
-        *(Cell(BF16, 256, K128, 512, option=option) for option in OPTIONS),
+        *(Cell(BF16, b, K128, 512, option=o) for b, o in product((6, 256), ("", *OPTIONS))),
     ],
     "misleading": [
         Cell(dtype, batch, n, k, kind)

@@ -27,27 +27,30 @@ def _plans(problem: Problem, limits: Limits) -> Iterator[tuple[Tuning, Plan]]:
     for cluster in (c for c in (1, 2, 3, 4, 6, 8, 12, 16) if c <= limits.max_cluster):
         if cluster == 1 or problem.rows * cluster <= 10 * limits.multiprocessors:
             tunings += [_planner.short_tuning(problem, limits, cluster, v) for v in (1, 2, 4, 8)]
-            shapes = ((256, 4), (512, 2), (512, 4), (1024, 2))
-            tunings += [_planner.long_tuning(problem, limits, cluster, *shape) for shape in shapes]
+            for threads in (256, 512, 1024):
+                tunings.append(_planner.long_tuning(problem, limits, cluster, threads, 2))
+                tunings.append(_planner.ragged_tuning(problem, limits, cluster, threads, 2))
     for tuning in dict.fromkeys(tunings):
         with contextlib.suppress(AssertionError):
             if (plan := _plan.build(problem, tuning)).shared_bytes <= limits.shared_bytes:
                 yield tuning, plan
 
 
-def _sweep(problem: Problem) -> list[tuple[float, Tuning]]:
+def _sweep(problem: Problem, live: int | None) -> list[tuple[float, Tuning]]:
     rows = scores.make("normal", problem.rows, problem.columns, problem.dtype)
     x = scores.repeated(cupy, rows, problem.rows)
-    want = ds.topk(x, problem.k, problem.by_rank, indices_type="int32", return_value=False).indices
+    end = None if live is None else cupy.full(problem.rows, live, "int32")
+    select = functools.partial(
+        ds.topk, x, problem.k, problem.by_rank, end=end, indices_type="int32", return_value=False
+    )
+    want, write = select().indices, timing.writer(x, None if end is None else end * x.itemsize)
     times = []
     for tuning, plan in _plans(problem, driver.current_gpu().limits):
         got = cupy.zeros_like(want)
-        select = functools.partial(
-            ds.topk, x, problem.k, sorted=problem.by_rank, output_idx=got, return_value=False
-        )
+        steps = [functools.partial(select, output_idx=got)] * timing.steps_for(x.nbytes)
         call.programs.clear()
         with mock.patch.object(_planner, "plan", return_value=plan):
-            span = timing.step_microseconds([select] * timing.steps_for(x.nbytes), timing.writer(x))
+            span = timing.step_microseconds(steps, write)
         if not (got == want).all():
             raise AssertionError(f"{tuning} selects differently on {problem}")
         times.append((span, tuning))
@@ -62,12 +65,15 @@ def main() -> None:
     for flag in ("--batch", "--length", "-k"):
         parser.add_argument(flag, type=int, nargs="+", required=True)
     parser.add_argument("--sorted", action="store_true")
+    parser.add_argument("--live", type=int, help="each row's length, given as `end`")
     arguments = parser.parse_args()
     print(
         "batch length k: the planner's choice | the fastest, as us method threads vectors cluster"
     )
     for shape in itertools.product(arguments.batch, arguments.length, arguments.k):
-        times = _sweep(Problem(arguments.dtype, *shape, arguments.sorted))
+        windowed = arguments.live is not None
+        problem = Problem(arguments.dtype, *shape, arguments.sorted, windowed=windowed)
+        times = _sweep(problem, arguments.live)
         cells = (
             "{:.1f} {} {} {} {}".format(span, *t) for span, t in [times[0], *sorted(times)[:3]]
         )
