@@ -7,8 +7,8 @@ BF16, F16, F32 = "bfloat16", "float16", "float32"
 K128, M1 = 1 << 17, 1 << 20
 BATCHES = (1, 6, 64, 256, 4096)
 HARD_KINDS = ("ascending", "equal", "narrow", "walk", "masked")
-OPTIONS = ("sorted_index", "page_table", "begin", "unaligned", "values", "sorted")
-OPTIONS += ("output_raw_idx", "skip", "keep", "block_size")
+OPTIONS = ["sorted_index", "page_table", "begin", "unaligned", "values", "sorted"]
+OPTIONS += ["output_raw_idx", "skip", "keep", "block_size"]
 
 
 class Cell(NamedTuple):
