@@ -117,7 +117,10 @@ def per_row(
 
 def output(name: str, layout: Layout, dtypes: tuple[str, ...], shape: Shape) -> Layout:
     if not array(name, layout, dtypes).writable:
-        raise ValueError(f"{name} is read-only, as every JAX array is; it must be writable")
+        raise ValueError(
+            f"{name} is read-only, as every JAX array is, or was exported as a copy; "
+            "it must be writable"
+        )
     if layout.shape != shape:
         raise ValueError(f"{name} has shape {layout.shape}; it must be {shape}")
     if not layout.has_contiguous_rows():

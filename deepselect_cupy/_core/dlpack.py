@@ -10,7 +10,7 @@ _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 _TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _BYTE_TYPES = {(6, 8, 1): "bool", (10, 8, 1): "float8_e4m3fn"}
 _LEGACY_DEFAULT_STREAM = 1  # DLPack's name for CUDA's stream 0
-_READ_ONLY = 1
+_READ_ONLY, _COPIED = 1, 2  # flags. What is written to a copy never reaches the caller.
 
 # DLManagedTensorVersioned up to its tensor, and DLTensor.
 _VERSIONED = struct.Struct("IIPPQ")
@@ -48,7 +48,9 @@ def view(array: Any, stream: int | None) -> View:
     name = _capsule_name(capsule)
     at, flags = _capsule_pointer(capsule, name), 0
     if name == b"dltensor_versioned":
-        flags = _VERSIONED.unpack(ctypes.string_at(at, _VERSIONED.size))[-1]
+        major, minor, _, _, flags = _VERSIONED.unpack(ctypes.string_at(at, _VERSIONED.size))
+        if major != 1:  # another major version may lay out the rest differently
+            raise BufferError(f"it exports DLPack {major}.{minor}, and version 1 is needed")
         at += _VERSIONED.size
     data, kind, ordinal, ndim, code, bits, lanes, shape_at, strides_at, offset = _TENSOR.unpack(
         ctypes.string_at(at, _TENSOR.size)
@@ -64,5 +66,5 @@ def view(array: Any, stream: int | None) -> View:
     if kind != _CPU and known and (data + offset) % max(item_size, 1):
         raise BufferError("its elements are not aligned")
     dtype = _BYTE_TYPES.get((code, bits, lanes), dtype)
-    device, writable = _device(kind, ordinal), not flags & _READ_ONLY
+    device, writable = _device(kind, ordinal), not flags & (_READ_ONLY | _COPIED)
     return data + offset, Layout(shape, strides, dtype, item_size, device, writable), capsule

@@ -1,5 +1,6 @@
 """Each library's arrays go in without a copy, and the same kind comes out."""
 
+import ctypes
 import importlib
 
 import backends
@@ -9,6 +10,7 @@ import pytest
 from producers import Bare, Modern, assert_right, native, on_both, to_jax, to_torch
 
 import deepselect_cupy as ds
+from deepselect_cupy._core import dlpack
 from deepselect_cupy._runtime import driver
 
 
@@ -50,6 +52,40 @@ def test_a_read_only_capsule_is_no_output():
     out.flags.writeable = False
     with pytest.raises(ValueError, match="output_idx is read-only"):
         ds.topk(np.ones((1, 3), np.float32), 1, output_idx=Modern(out))
+
+
+def test_a_copied_capsule_is_an_input_but_no_output():
+    class Copying(Modern):
+        def __dlpack__(self, **options):
+            return super().__dlpack__(**options, copy=True)
+
+    x = np.float32([[1, 3, 2]])
+    assert ds.topk(Copying(x), 1).indices.tolist() == [[1]]
+    with pytest.raises(ValueError, match=r"output_idx .* was exported as a copy"):
+        ds.topk(x, 1, output_idx=Copying(np.zeros((1, 1), np.int64)))
+
+
+def test_another_major_version_of_dlpack_is_refused():
+    class Future(Modern):
+        def __dlpack__(self, **options):
+            capsule = super().__dlpack__(**options)
+            address = dlpack._capsule_pointer(capsule, b"dltensor_versioned")
+            ctypes.c_uint32.from_address(address).value = 2
+            return capsule
+
+    with pytest.raises(ValueError, match="input cannot be used: it exports DLPack 2"):
+        ds.topk(Future(np.ones((1, 3), np.float32)), 1)
+
+
+def test_masked_elements_are_refused_in_any_argument():
+    x = np.float32([[1, 3, 2]])
+    assert ds.topk(np.ma.masked_array(x, False), 1).indices.tolist() == [[1]]
+    with pytest.raises(ValueError, match="input cannot be used: it has masked elements"):
+        ds.topk(np.ma.masked_greater(x, 2), 1)
+    with pytest.raises(ValueError, match="end cannot be used: it has masked elements"):
+        ds.topk(x, 1, end=np.ma.masked_array([2], True))
+    with pytest.raises(ValueError, match="logits cannot be used: it has masked elements"):
+        ds.sample(np.ma.masked_greater(x, 2))
 
 
 @on_both
