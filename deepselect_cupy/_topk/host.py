@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .request import Ranking, Request, batches
+from .request import Operands, Ranking, Request, batches
 
 _AT_ONCE = 1 << 18  # elements
 _KEPT_KEY = 1  # no float's: it is ahead of both infinities
@@ -46,9 +46,10 @@ class _Rows:
     """Some rows of a batch, as NumPy arrays. A position is a column, or the number of a block."""
 
     def __init__(self, request: Request, part: slice) -> None:
-        arrays: list[Any] = [tensor and tensor.numpy()[part] for tensor in request.operands]
-        source, self.indices, self.values, self.raw_indices, begin, end = arrays[:6]
-        self.offset, self.page_rows, self.ids = arrays[6:9]
+        own: Any = Operands._make(tensor and tensor.numpy()[part] for tensor in request.operands)
+        source, self.ids, self.page_rows = own.input, own.ids, own.page_rows
+        self.indices, self.raw_indices = own.output_idx, own.output_raw_idx
+        self.values, self.offset = own.output_val, own.output_idx_offset
         self.page_table = request.page_table and request.page_table.numpy()
         count, columns = source.shape
         self.numbers = request.first_row + (part.start + np.arange(count)) * request.row_step
@@ -58,7 +59,7 @@ class _Rows:
             np.full((count, 1), absent)
             if bound is None
             else bound[:, None].astype(int).clip(0, columns)
-            for bound, absent in ((begin, 0), (end, columns))
+            for bound, absent in ((own.begin, 0), (own.end, columns))
         ]
         if request.block_size > 1:
             self._end = -((self._begin - self._end) // request.block_size)
