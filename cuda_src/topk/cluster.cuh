@@ -45,12 +45,20 @@ class Cluster {
  public:
   DEVICE Cluster(const Params& p, const Team& team) : p_(p), team_(team) {}
 
-  // No block sends before all have done this or left: the first histograms wait for that.
+  // No block may send before all have done this or left: see await_open.
   static DEVICE void open() {
     if constexpr (kClustered) {
       if (ptx::thread() == 0)
         for_each(header().mbarriers, [](u64& each) { ptx::mbarrier_init(&each); });
       ptx::cluster_arrive();
+    }
+  }
+
+  // Only the first warp needs it, but racecheck hangs unless the whole block calls it.
+  DEVICE void await_open() {
+    if constexpr (kClustered) {
+      if (!open_) ptx::cluster_wait();
+      open_ = true;
     }
   }
 
@@ -60,7 +68,6 @@ class Cluster {
   // round r + 1, which each sends after it has finished with round r.
   DEVICE void sum_histograms(u32 (&counts)[kBinsPerLane]) {
     const u32 round = rounds_++;
-    if (round == 0) ptx::cluster_wait();
     u64* mbarrier = &header().mbarriers[round % 2];
     Vec* slots = histograms(round % 2) + lane();
     Vec mine;
@@ -145,4 +152,5 @@ class Cluster {
   const Params& p_;
   const Team& team_;
   u32 rounds_ = 0, finals_ = 0;  // the first warp's
+  bool open_ = false;
 };

@@ -132,6 +132,7 @@ DEVICE void count_round(const Held& held, u32 base, u32 shift) {
 // Ends a round whose keys are counted, and gives every thread the narrower cut.
 DEVICE Cut end_round(Cut cut, u32 shift, bool guessed, const RadixSelect& select,
                      Cluster& cluster) {
+  if (select.together) cluster.await_open();
   ptx::sync_block();
   if (ptx::thread() < 32) {
     cut = narrow(cut, shift, guessed, select, cluster);
