@@ -35,8 +35,6 @@ DEVICE u32 best_key(const Vec& v) {
   return best_key(min_keys(min_keys(min_keys(v.word[0], v.word[1]), v.word[2]), v.word[3]));
 }
 
-DEVICE Vec absent_vector() { return {{~0u, ~0u, ~0u, ~0u}}; }
-
 template <class F>
 DEVICE Vec each_word(const Vec& v, F f) {
   return {{f(v.word[0]), f(v.word[1]), f(v.word[2]), f(v.word[3])}};

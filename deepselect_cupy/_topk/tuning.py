@@ -200,7 +200,7 @@ def ragged_tuning(
 def _with_helper(problem: Problem, limits: Limits, tuning: Tuning) -> Tuning:
     """Adds the launch for outliers, if a row of this width could gain from it."""
     least = _OUTLIER_VECTORS * tuning.cluster
-    if problem.rows * tuning.threads > _resident(1, limits) * 3 // 4:
+    if problem.rows * tuning.threads > limits.multiprocessors * _RESIDENT_THREADS * 3 // 4:
         least *= 3  # its blocks would have to wait for room
     if not problem.windowed or tuning.cluster == limits.max_cluster:
         return tuning
