@@ -18,6 +18,7 @@ REALS = (
     *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)),
     "bool",
 )
+_MAX_BLOCK = 128
 
 
 def _either(names: tuple[str, ...]) -> str:
@@ -31,6 +32,13 @@ def integer(name: str, value: Any, least: int, most: int) -> int:
     if not least <= number <= most:
         raise ValueError(f"{name} is {value}; it must be from {least} to {most}")
     return number
+
+
+def block_size(name: str, value: Any) -> int:
+    size = int(integer(name, value, 1, _MAX_BLOCK))
+    if size.bit_count() != 1:
+        raise ValueError(f"{name} is {size}; it must be a power of two, up to {_MAX_BLOCK}")
+    return size
 
 
 def flag(name: str, value: Any) -> bool:

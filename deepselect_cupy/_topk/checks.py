@@ -11,7 +11,6 @@ from .options import OUTPUTS
 from .request import Operands, Request
 
 _INDEX_MAX = {"int32": INT32_MAX, "int64": 2**63 - 1}
-_MAX_BLOCK = 128
 _PER_ROW = ("begin", "end", "output_idx_offset", "page_rows")
 
 
@@ -67,13 +66,6 @@ def _kept(k: int, options: Any) -> tuple[int, int]:
     return first, last
 
 
-def _block_size(value: Any) -> int:
-    size = int(check.integer("block_size", value, 1, _MAX_BLOCK))
-    if size.bit_count() != 1:
-        raise ValueError(f"block_size is {size}; it must be a power of two, up to {_MAX_BLOCK}")
-    return size
-
-
 def checked(call: Call, role: Role, arrays: dict[str, Tensor], topk: Any, options: Any) -> Request:
     """`arrays` are named as `topk`'s are, but for the role's. `options` has all of SCALARS."""
     source = arrays[role.name]
@@ -103,7 +95,7 @@ def checked(call: Call, role: Role, arrays: dict[str, Tensor], topk: Any, option
         arrays.get("page_table"),
         _page_size(arrays, options["page_size"]),
         *_kept(k, options),
-        _block_size(options["block_size"]),
+        check.block_size("block_size", options["block_size"]),
     )
     call.check_aliasing(OUTPUTS)
     return request
