@@ -36,6 +36,16 @@ struct Strided {
   DEVICE i64 integer(i64 absent, Index... index) const {
     return *this ? load_integer<kPeek>(at<u8>(index...), is_wide()) : absent;
   }
+
+  // The same, clamped to [0, most]. It goes word by word, so that it has no branch: it is on the
+  // way to a kernel's first load.
+  template <class... Index>
+  DEVICE u32 clamped(u32 absent, u32 most, Index... index) const {
+    const i32* words = at<i32>(index...);
+    const i32 low = ptx::load_if(bool(*this), words, absent);
+    const i32 wide = ptx::load_if(is_wide(), words + 1, 0), high = is_wide() ? wide : low >> 31;
+    return lesser(high ? ~0u : low, most) & ~(high >> 31);
+  }
 };
 
 // The columns [from, to) of a row.

@@ -1,5 +1,5 @@
-// The top k of the lists that a threshold epilogue made: short rows of float32 scores in no order,
-// with their columns as ids. See score/threshold.cuh.
+// The top k of the lists that a scorer made: short rows of float32 scores in no order, with their
+// columns as ids. They hold what passed a threshold (see score/threshold.cuh), or candidate blocks.
 #include "topk/compact.cuh"
 #include "topk/registers.cuh"
 #include "topk/winners.cuh"
@@ -7,6 +7,7 @@
 struct ListParams : Params {
   Strided<1> ids;       // [rows, columns], int32: each listed score's column
   Strided<1> counters;  // [rows], Counters
+  u32 complete;         // a list has all that competes, and gaps, whose ids are negative
 };
 
 using List = Registers<kVectors>;
@@ -33,21 +34,37 @@ DEVICE Cut select_in_list(const Params& p, const Row& row, List& held, const u32
   }
 }
 
+// Takes the gaps out of a complete list, and any NaN that is skipped. Returns how many are left.
+DEVICE u32 close_gaps(const Params& p, const Row& row, List& held, const u32* columns,
+                      Block& block) {
+  const bool skips = p.on_nan == OnNan::skip;
+  u32 count = 0;
+  held.rewrite([&](u32 key, u32 handle) {
+    const i32* id = reinterpret_cast<const i32*>(columns) + handle;
+    const bool present =
+        ptx::load_if(handle < row.length, id, -1) >= 0 && !(skips && key == kNanKey);
+    count += present;
+    return present ? key : kAbsent;
+  });
+  return block.total(count);
+}
+
 KERNEL(list_rows, ListParams) {
   start_block();
   const Row row = own_row(p);
   Counters* counters = p.counters.at<Counters>(ptx::block());
   const Vec noted = ptx::load_vector(reinterpret_cast<Vec*>(counters));
-  const u32 passed = noted.word[0], length = noted.word[1], end = noted.word[2];
+  const u32 passed = noted.word[0], end = noted.word[2];
   const Codec codec(p.largest);
   List held(p, row);
   const Slots<u32> slots(p, ptx::block());
-  const u32 need = lesser(p.k, length);
-  if (passed > p.columns || passed < need) return;
-  if (need == 0) return slots.fill_from(0);
-
   Block block;
   const u32* columns = p.ids.at<u32>(ptx::block());
+  const u32 length = p.complete ? close_gaps(p, row, held, columns, block) : noted.word[1];
+  const u32 need = lesser(p.k, length);
+  if (passed > p.columns || passed < need || (need == 0 && p.skips_empty)) return;
+  if (need == 0) return slots.fill_from(0);
+
   u32 worst;
   const Cut cut = select_in_list(p, row, held, columns, need, worst, block);
   // A NaN that ranks last passed the threshold ahead of numbers that did not.

@@ -37,7 +37,8 @@ struct Params {
   Strided<1> begin, end;  // [rows], int32 or int64
   u32 rows, columns, k;
   u32 largest;
-  u32 windowed;  // there is a begin or an end
+  u32 windowed;     // there is a begin or an end
+  u32 rebase_mask;  // a row of the input starts at column `begin & rebase_mask`
   OnNan on_nan;
   Geometry plan;
 
@@ -61,17 +62,7 @@ struct Params {
   u32 block_shift;  // an element is 2^block_shift columns
 
   DEVICE Window window(u32 row) const {
-    const u32 from = bound(begin, row, 0);
-    return {from, greater(from, bound(end, row, columns))};
-  }
-
- private:
-  // Word by word, so that it has no branch: it is on the way to every row's first load.
-  DEVICE u32 bound(const Strided<1>& array, u32 row, u32 absent) const {
-    const i32* words = array.at<i32>(row);
-    const i32 low = ptx::load_if(bool(array), words, absent);
-    const i32 wide = ptx::load_if(array.is_wide(), words + 1, 0),
-              high = array.is_wide() ? wide : low >> 31;
-    return high < 0 ? 0 : high > 0 ? columns : lesser(u32(low), columns);
+    const u32 from = begin.clamped(0, columns, row);
+    return {from, greater(from, end.clamped(columns, columns, row))};
   }
 };

@@ -23,7 +23,8 @@ def fields(batch: Request) -> dict[str, Any]:
         "begin": operands.begin,
         "end": operands.end,
         "rows": operands.input.shape[0],
-        "columns": operands.input.shape[1],
+        "columns": operands.input.shape[1] if batch.columns is None else batch.columns,
+        "rebase_mask": batch.rebase_mask,
         "k": batch.k,
         "largest": batch.largest,
         "windowed": bool(operands.begin or operands.end),
@@ -81,6 +82,7 @@ def launch(call: Call, batch: Request, epilogue: Epilogue, **more: Any) -> None:
 def select(call: Call, request: Request) -> None:
     for batch in batches(request):
         if counters := batch.operands.counters:
-            launch(call, batch, LISTS, ids=batch.operands.ids, counters=counters)
+            ids, complete = batch.operands.ids, batch.complete_lists
+            launch(call, batch, LISTS, ids=ids, counters=counters, complete=complete)
         else:
             launch(call, batch, SLOTS)

@@ -56,6 +56,10 @@ class Request(NamedTuple):
     base: int | None = None  # added to the indices, unless there is an output_idx_offset
     absent_id: int = 0  # among the ids, the mark of no element
     skips_empty: bool = False  # a row with an empty window keeps the output that it has
+    complete_lists: bool = False  # see topk/list_rows.cu
+    # On the tuned kernels, an input row may start at column `begin & rebase_mask` of `columns`.
+    rebase_mask: int = 0
+    columns: int | None = None
 
     def on(self, **arrays: Tensor | None) -> "Request":
         return self._replace(operands=self.operands._replace(**arrays))  # type: ignore[arg-type]
