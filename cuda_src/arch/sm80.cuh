@@ -17,6 +17,7 @@ namespace ptx {
 DEVICE u32 thread() { return threadIdx.x; }
 DEVICE u32 threads() { return blockDim.x; }
 DEVICE u32 block() { return blockIdx.x; }
+DEVICE u32 blocks() { return gridDim.x; }
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
@@ -123,6 +124,42 @@ DEVICE u32 canonical(u32 x, u32 unit) {
   return x;
 }
 
+// The products of two pairs of bfloat16, with denormals kept.
+DEVICE u32 multiply_halves(u32 a, u32 b) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000));
+  return a;
+}
+
+// ---- Tensor cores. Lane 4 * g + t has word t of row g of each matrix of 8 rows by 16 bytes. ----
+
+// Four such matrices that lie one after another in shared memory.
+DEVICE Vec load_matrices(const Vec* first) {
+  Vec v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+               : "r"(shared_address(first + thread() % 32))
+               : "memory");
+  return v;
+}
+
+#define MMA(type)                                                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+      : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1))
+
+// d += a * transpose(b), over 16 elements. a has 16 rows: its matrices are the upper left, the
+// lower left, and then the right. d[2 * h + e] is the product of its row g + 8 * h and b's row 2 *
+// t + e.
+template <Dtype kType>
+DEVICE void mma(float (&d)[4], const Vec& a, u32 b0, u32 b1) {
+  if constexpr (kType == Dtype::bfloat16) {
+    MMA("bf16");
+  } else {
+    MMA("f16");
+  }
+}
+
 // ---- Shared memory ----
 
 DEVICE u32 shared_add(u32* counter, u32 amount) { return atomicAdd(counter, amount); }
@@ -184,6 +221,31 @@ DEVICE Vec load_vector_once(const Vec* address) {
                : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
                : "l"(address));
   return v;
+}
+
+// How L2 is to treat data. What is read `once` is the first to leave it.
+DEVICE u64 cache_policy(bool once) {
+  u64 policy;
+  if (once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+// Leaves v as it is unless `wanted`. It passes L1 by, and has L2 fetch the whole line.
+DEVICE void stream_vector_if(bool wanted, Vec& v, const Vec* address, u64 policy) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %4, 0;"
+      "  @p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%5], %6; }"
+      : "+r"(v.word[0]), "+r"(v.word[1]), "+r"(v.word[2]), "+r"(v.word[3])
+      : "r"(u32(wanted)), "l"(address), "l"(policy));
+}
+
+// Asks L2 for the line that holds a byte.
+DEVICE void prefetch_line(const u8* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 DEVICE void abort_for_nan(i64 row) {

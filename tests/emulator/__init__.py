@@ -81,7 +81,7 @@ def library(root, source, flags):
 def regions(array, writable):
     """An array's bytes as `Region`s of machine.cpp: one for each run along its longest axis."""
     axes, size = [(1, 0), *zip(array.shape, array.strides, strict=True)], array.itemsize
-    if axes[-1][1] == size:
+    while len(axes) > 1 and (axes[-1][1] == size or axes[-1][0] == 1):
         size *= axes.pop()[0]
     *outer, (count, step) = sorted(axes)
     for index in itertools.product(*(range(n) for n, _ in outer)) if array.size else ():

@@ -297,6 +297,7 @@ extern "C" void emulate(Launch* what) {
   launch = what;
   noise.seed(launch->seed);
   here.threads = launch->threads;
+  here.blocks = launch->blocks;
   if (!_setjmp(failure)) {
     for (here.cluster = 0; here.cluster < launch->blocks / launch->cluster; ++here.cluster)
       run_cluster();

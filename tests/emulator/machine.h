@@ -4,7 +4,7 @@
 namespace machine {
 
 struct Position {
-  unsigned thread, threads, block, cluster, rank;
+  unsigned thread, threads, block, blocks, cluster, rank;
   unsigned char* shared;
 };
 
@@ -21,7 +21,7 @@ void mbarrier_expect(void* mbarrier, unsigned bytes);
 void mbarrier_wait(void* mbarrier, unsigned delivery);
 void store_remote(unsigned rank, void* slot, const void* data, unsigned bytes, void* mbarrier);
 
-// A prefetch or a peek may come before the previous kernel is awaited; no other access may.
+// A prefetch may come before the previous kernel is awaited; no other access may.
 enum class Access { read, write, hint };
 void check(const void* address, unsigned long bytes, unsigned alignment, Access access);
 void pdl_wait();

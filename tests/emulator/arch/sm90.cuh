@@ -29,6 +29,7 @@ using machine::sync_block;
 inline u32 thread() { return machine::here.thread; }
 inline u32 threads() { return machine::here.threads; }
 inline u32 block() { return machine::here.block; }
+inline u32 blocks() { return machine::here.blocks; }
 inline u32 cluster_rank() { return machine::here.rank; }
 inline u8* shared_memory() { return machine::here.shared; }
 
@@ -47,6 +48,8 @@ inline u32 warp_sum(u32 x) {
 inline u32 warp_min(u32 x) { return fold_lanes(x, lesser<u32>); }
 inline u32 warp_max(u32 x) { return fold_lanes(x, greater<u32>); }
 inline u32 ballot(bool vote) { return warp_sum(u32(vote) << thread() % 32); }
+
+inline u32 from_lane(u32 x, u32 lane) { return machine::exchange(x)[lane]; }
 
 inline u32 add_lane_below(u32 x, u32 distance) {
   const u32* lanes = machine::exchange(x);
@@ -100,6 +103,33 @@ u32 canonical(u32 word, u32 units) {
   return kType == Dtype::float32 ? one(word, units) : by_halves(word, units, one);
 }
 
+inline u32 multiply_halves(u32 a, u32 b) {
+  return by_halves(a, b, [](u32 x, u32 y) {
+    const u32 bits = as_bits(as_float(x << 16) * as_float(y << 16));
+    return bits << 1 > 0xff000000 ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  });
+}
+
+inline Vec load_matrices(const Vec* first) {
+  const u32* words = first->word + thread() % 32;
+  return {{words[0], words[32], words[64], words[96]}};
+}
+
+template <Dtype kType>
+void mma(float (&d)[4], const Vec& a, u32 b0, u32 b1) {
+  static float all[32][24][16];  // each warp's rows of a, and then of b
+  auto& rows = all[thread() / 32];
+  const u32 g = thread() % 32 / 4, t = thread() % 4;
+  const u32 words[6] = {a.word[0], a.word[1], b0, a.word[2], a.word[3], b1};
+  sync_warp();
+  for (u32 i = 0; i < 12; ++i) {
+    rows[i / 2 % 3 * 8 + g][i / 6 * 8 + 2 * t + i % 2] = widen<kType>(words[i / 2] >> i % 2 * 16);
+  }
+  sync_warp();
+  for (u32 i = 0; i < 64; ++i)
+    d[i % 4] += rows[i / 2 % 2 * 8 + g][i / 4] * rows[16 + 2 * t + i % 2][i / 4];
+}
+
 inline u32 shared_add(u32* counter, u32 amount) { return (*counter += amount) - amount; }
 
 inline void count_at(u32* base, u32 word, u32 weights) {
@@ -140,6 +170,14 @@ T peek(const T* address) {
 
 inline Vec load_vector(const Vec* address) { return load(address); }
 inline Vec load_vector_once(const Vec* address) { return load(address); }
+
+inline u64 cache_policy(bool) { return 0; }
+
+inline void stream_vector_if(bool wanted, Vec& v, const Vec* address, u64) {
+  if (wanted) v = load(address);
+}
+
+inline void prefetch_line(const u8* address) { machine::check(address, 1, 1, Access::hint); }
 
 inline void prefetch(const Vec* address, u32 vectors) {
   machine::check(address, vectors * sizeof(Vec), sizeof(Vec), Access::hint);
