@@ -3,7 +3,7 @@
 from . import _catalog, array_api, distributed
 from ._runtime import driver as _driver
 from ._sample.api import sample
-from ._score.indexer import indexer_scores, indexer_topk, paged_indexer_topk
+from ._score.indexer import indexer_scores, indexer_topk, paged_indexer_scores, paged_indexer_topk
 from ._score.knn import knn
 from ._topk import TopK
 from ._topk.api import get_stride_requirement, topk
@@ -21,6 +21,7 @@ __all__ = [
     "indexer_topk",
     "knn",
     "merge_topk",
+    "paged_indexer_scores",
     "paged_indexer_topk",
     "sample",
     "topk",

@@ -12,6 +12,7 @@ from deepselect_cupy._runtime import call as _call
 from deepselect_cupy._runtime import libraries as _libraries
 from deepselect_cupy._runtime.launch import H100, Limits
 from deepselect_cupy._score import fusion as _fusion
+from deepselect_cupy._score import tensor_plan as _tensor_plan
 from deepselect_cupy._topk import plan as _plan
 from deepselect_cupy._topk import tuning as _planner
 from deepselect_cupy._topk.plan import Tuning
@@ -110,6 +111,18 @@ def fused(how):
     )
 
 
+# The indexer's kernels, and what has the planner choose each where it can.
+SCORERS = {
+    "wgmma": {"WGMMA_CAPABILITY": 90},
+    "mma": {"WGMMA_CAPABILITY": 0},
+    "simt": {"MAX_HEADS": 0},
+}
+
+
+def scored_by(how):
+    return replaced(_tensor_plan, **SCORERS[how])
+
+
 def memory_of(x):
     """All bytes of the array that `x` is a view of."""
     while isinstance(x.base, np.ndarray):
@@ -192,7 +205,7 @@ class Emulator(Host):
 
         for name, value in (*(("", value) for value in arguments), *options.items()):
             if isinstance(value, np.ndarray):
-                allow(value, name in ("output_idx", "output_val", "output_raw_idx"))
+                allow(value, name in ("output_idx", "output_val", "output_raw_idx", "out"))
         with (
             mock.patch.object(_call, "first", on_a_stream),
             mock.patch.object(_libraries.Library, "contiguous", contiguous),

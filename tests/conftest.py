@@ -69,5 +69,19 @@ def native(request):
 def fusing(request):
     """The host, and each way of selecting from computed scores on the other backends."""
     name, how = request.param
-    with backends.fused(how):
+    lists = name == "emulator" and how != "dense"  # there, only the SIMT scorer can
+    with backends.fused(how), backends.scored_by("simt" if lists else "wgmma"):
         yield _backend(name)
+
+
+@pytest.fixture(
+    params=[way for way in _each_way("wgmma", backends.SCORERS) if way.id != "emulator-wgmma"],
+)
+def scorer(request):
+    """The host, and each of the indexer's kernels on each backend that runs it."""
+    name, how = request.param
+    with backends.scored_by(how):
+        backend = _backend(name)
+        if name == "emulator":  # so few blocks that each gets parts of several units
+            backend.device.limits = backend.device.limits._replace(multiprocessors=1)
+        yield backend

@@ -44,6 +44,8 @@ DEVICE u32 warp_sum(u32 x) { return __reduce_add_sync(~0u, x); }
 DEVICE u32 warp_min(u32 x) { return __reduce_min_sync(~0u, x); }
 DEVICE u32 warp_max(u32 x) { return __reduce_max_sync(~0u, x); }
 
+DEVICE u32 from_lane(u32 x, u32 lane) { return __shfl_sync(~0u, x, lane); }
+
 // The x of the lane whose number differs from this one's in the bits of `mask`.
 DEVICE float across_lanes(float x, u32 mask) { return __shfl_xor_sync(~0u, x, mask); }
 
@@ -199,12 +201,6 @@ DEVICE void store(Vec* address, Vec v) {
 }
 
 DEVICE u32 global_add(u32* counter, u32 amount) { return atomicAdd(counter, amount); }
-
-// A value that may be stale or mid-update: fit only for a guess.
-template <class T>
-DEVICE T peek(const T* address) {
-  return __ldcv(address);
-}
 
 DEVICE Vec load_vector(const Vec* address) {
   Vec v;

@@ -6,8 +6,6 @@
 
 namespace ptx {
 
-DEVICE u32 from_lane(u32 x, u32 lane) { return __shfl_sync(~0u, x, lane); }
-
 // Starts a copy that is done once the same thread has called await_copies.
 DEVICE void copy_vector_async(Vec* shared, const Vec* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
@@ -31,6 +29,19 @@ DEVICE void append_if(u32 wanted, u32& address, const float (&x)[8], u32 tag) {
       : "memory");
 }
 
+template <u32 kStride>
+DEVICE void append_if(u32 wanted, u32& address, float x, u32 tag) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0;"
+      "  @p st.shared.v2.b32 [%0], {%2, %3}; @p add.u32 %0, %0, %4; }"
+      : "+r"(address)
+      : "r"(wanted), "r"(as_bits(x)), "r"(tag), "n"(kStride)
+      : "memory");
+}
+
+// The same value, which the compiler must now keep, and cannot compute anew at every use.
+DEVICE u32 opaque(u32 x) { return from_lane(x, thread() % 32); }
+
 // A warpgroup sets its registers a thread. What one gives up, the others can take.
 template <u32 kCount>
 DEVICE void give_registers() {
@@ -41,8 +52,10 @@ DEVICE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-// A barrier of the first `threads` threads of the block.
-DEVICE void sync_first(u32 threads) { asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory"); }
+// A barrier of one warpgroup, of the block's first 15.
+DEVICE void sync_warpgroup(u32 number) {
+  asm volatile("bar.sync %0, 128;" ::"r"(1 + number) : "memory");
+}
 
 // Makes this thread's shared stores visible to the tensor cores and TMA.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -84,20 +97,14 @@ DEVICE void arrive_after_copies(u64* barrier) {
 DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
 // Copies the box of a tensor map that starts at (x, y, z). What lies outside the tensor is zero.
-// Data that is read `once` is the first to leave L2.
+// `once`: see cache_policy.
 DEVICE void tma_load(void* shared, const void* map, u32 x, u32 y, u32 z, u64* barrier, bool once) {
-  u64 policy;
-  if (once) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(policy));
-  }
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4}], [%5], %6;"
       :
       : "r"(shared_address(shared)), "l"(map), "r"(x), "r"(y), "r"(z), "r"(shared_address(barrier)),
-        "l"(policy)
+        "l"(cache_policy(once))
       : "memory");
 }
 
@@ -108,70 +115,85 @@ DEVICE u64 matrix(const void* shared) {
   return 1ull << 62 | 64ull << 32 | 1 << 16 | shared_address(shared) >> 4;
 }
 
+// And one that is not swizzled: matrices of 8 rows by 16 bytes, `across` of them side by side.
+DEVICE u64 tiled_matrix(const void* shared, u32 across) {
+  return u64(8 * across) << 32 | 8 << 16 | shared_address(shared) >> 4;
+}
+
 #define SUMS_8(i)                                                                             \
   "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
       "+f"(d[i + 6]), "+f"(d[i + 7])
-#define SUMS_32(i) SUMS_8(i), SUMS_8(i + 8), SUMS_8(i + 16), SUMS_8(i + 24)
+#define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
+#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
-#define FIRST_32                                                           \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define FIRST_64                                                                     \
-  FIRST_32                                                                           \
-  ", "                                                                               \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define SECOND_64                                                                                \
-  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "             \
+#define FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define FIRST_32 \
+  FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FIRST_48 \
+  FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define FIRST_64 \
+  FIRST_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FIRST_128                                                                                \
+  FIRST_64                                                                                       \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "           \
   "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "             \
   "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
   "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define PRODUCT(kind, sums, a_and_b, adds, layout, ...)                                         \
+
+// `adds` and `a_and_b` are the operands' numbers, and the rest is their constraints.
+#define WGMMA(kind, layout, sums, adds, a_and_b, ...)                                           \
   asm volatile("{ .reg .pred p; setp.ne.u32 p, " adds ", 0; wgmma.mma_async.sync.aligned." kind \
                " {" sums "}, " a_and_b ", p, 1, 1" layout "; }"                                 \
-               : __VA_ARGS__                                                                    \
-               : "l"(a), "l"(b), "r"(add))
-#define PRODUCT_64(kind, layout) \
-  PRODUCT("m64n64" kind, FIRST_32, "%32, %33", "%34", layout, SUMS_32(0))
-#define PRODUCT_128(kind, layout) \
-  PRODUCT("m64n128" kind, FIRST_64, "%64, %65", "%66", layout, SUMS_64(0))
-#define PRODUCT_256(kind)                                                                      \
-  PRODUCT("m64n256" kind, FIRST_64 ", " SECOND_64, "%128, %129", "%130", ", 0, 0", SUMS_64(0), \
-          SUMS_64(64))
-
-// Over 32 bytes of each row.
-template <Dtype kType, u32 kSums>
-DEVICE void product(float (&d)[kSums], u64 a, u64 b, u32 add) {
-  if constexpr (kSums == 32 && kType == Dtype::float8_e4m3fn) {
-    PRODUCT_64("k32.f32.e4m3.e4m3", "");
-  } else if constexpr (kSums == 32 && kType == Dtype::bfloat16) {
-    PRODUCT_64("k16.f32.bf16.bf16", ", 0, 0");
-  } else if constexpr (kSums == 64 && kType == Dtype::float8_e4m3fn) {
-    PRODUCT_128("k32.f32.e4m3.e4m3", "");
-  } else if constexpr (kSums == 64 && kType == Dtype::bfloat16) {
-    PRODUCT_128("k16.f32.bf16.bf16", ", 0, 0");
-  } else if constexpr (kType == Dtype::bfloat16) {
-    PRODUCT_256("k16.f32.bf16.bf16");
-  } else {
-    static_assert(kSums == 128 && kType == Dtype::float16);
-    PRODUCT_256("k16.f32.f16.f16");
+               : __VA_ARGS__)
+#define PRODUCT(n, layout, ...)                                \
+  if constexpr (2 * kSums != n) {                              \
+  } else if constexpr (kType == Dtype::float8_e4m3fn) {        \
+    WGMMA("m64n" #n "k32.f32.e4m3.e4m3", "", __VA_ARGS__);     \
+  } else if constexpr (kType == Dtype::bfloat16) {             \
+    WGMMA("m64n" #n "k16.f32.bf16.bf16", layout, __VA_ARGS__); \
+  } else {                                                     \
+    WGMMA("m64n" #n "k16.f32.f16.f16", layout, __VA_ARGS__);   \
   }
-}
+#define SHARED_PRODUCT(n, sums, adds, a_and_b, ...) \
+  PRODUCT(n, ", 0, 0", sums, adds, a_and_b, __VA_ARGS__ : "r"(add), "l"(a), "l"(b))
 
-// Starts d = a * transpose(b), or with `add`, d += that: 64 rows of a by 2 * kSums of b.
-// A thread's d[4 * j + 2 * h + e] is the product of
+// Starts d = a * transpose(b), or with `add`, d += that: 64 rows of a by 2 * kSums of b, over 32
+// bytes of each. A thread's d[4 * j + 2 * h + e] is the product of
 //   row 16 * warp + lane / 4 + 8 * h of a, and row 8 * j + 2 * (lane % 4) + e of b.
 template <Dtype kType, u32 kSums>
-DEVICE void multiply(float (&d)[kSums], const void* a, const void* b, u32 add) {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-#pragma unroll
-  for (u32 step = 0; step < 4; ++step) {
-    product<kType>(d, matrix(a) + 2 * step, matrix(b) + 2 * step, add | step);
-  }
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+DEVICE void product(float (&d)[kSums], u64 a, u64 b, u32 add) {
+  static_assert(kSums == 16 || kSums == 32 || kSums == 48 || kSums == 64 || kSums == 128);
+  SHARED_PRODUCT(32, FIRST_16, "%16", "%17, %18", SUMS_16(0))
+  SHARED_PRODUCT(64, FIRST_32, "%32", "%33, %34", SUMS_32(0))
+  SHARED_PRODUCT(96, FIRST_48, "%48", "%49, %50", SUMS_32(0), SUMS_16(32))
+  SHARED_PRODUCT(128, FIRST_64, "%64", "%65, %66", SUMS_64(0))
+  SHARED_PRODUCT(256, FIRST_128, "%128", "%129, %130", SUMS_64(0), SUMS_64(64))
 }
 
-// Waits for all but the last kPending calls of `multiply`.
+// With each warp's rows of a in registers, as for mma.
+template <Dtype kType, u32 kSums>
+DEVICE void product(float (&d)[kSums], const Vec& a, u64 b, u32 add) {
+  static_assert(kSums == 16);
+  PRODUCT(32, ", 0", FIRST_16, "%16", "{%17, %18, %19, %20}, %21", SUMS_16(0) : "r"(add),
+          "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "l"(b))
+}
+
+// A batch of products lies between these two.
+DEVICE void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// A batch over the first kSteps * 32 bytes of two matrices' rows.
+template <Dtype kType, u32 kSteps = 4, u32 kSums>
+DEVICE void multiply(float (&d)[kSums], const void* a, const void* b, u32 add) {
+  open_products();
+#pragma unroll
+  for (u32 step = 0; step < kSteps; ++step) {
+    product<kType>(d, matrix(a) + 2 * step, matrix(b) + 2 * step, add | step);
+  }
+  commit_products();
+}
+
+// Waits for all but the last kPending batches.
 template <u32 kPending>
 DEVICE void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");

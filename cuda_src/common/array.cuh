@@ -3,12 +3,10 @@
 
 #include "arch/sm90.cuh"
 
-// An int32 or int64. kPeek: see ptx::peek.
-template <bool kPeek = false>
+// An int32 or int64.
 DEVICE i64 load_integer(const u8* address, bool wide) {
-  const auto read = [](const auto* at) { return kPeek ? ptx::peek(at) : ptx::load(at); };
-  return wide ? read(reinterpret_cast<const i64*>(address))
-              : read(reinterpret_cast<const i32*>(address));
+  return wide ? ptx::load(reinterpret_cast<const i64*>(address))
+              : ptx::load(reinterpret_cast<const i32*>(address));
 }
 
 // The first kAxes axes of an array.
@@ -32,9 +30,9 @@ struct Strided {
   }
 
   // An element of an int32 or int64 array, or `absent` without the array.
-  template <bool kPeek = false, class... Index>
+  template <class... Index>
   DEVICE i64 integer(i64 absent, Index... index) const {
-    return *this ? load_integer<kPeek>(at<u8>(index...), is_wide()) : absent;
+    return *this ? load_integer(at<u8>(index...), is_wide()) : absent;
   }
 
   // The same, clamped to [0, most]. It goes word by word, so that it has no branch: it is on the
@@ -46,6 +44,11 @@ struct Strided {
     const i32 wide = ptx::load_if(is_wide(), words + 1, 0), high = is_wide() ? wide : low >> 31;
     return lesser(high ? ~0u : low, most) & ~(high >> 31);
   }
+};
+
+// A CUtensorMap.
+struct alignas(64) TensorMap {
+  u8 bytes[128];
 };
 
 // The columns [from, to) of a row.

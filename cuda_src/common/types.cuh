@@ -8,7 +8,7 @@ using u64 = unsigned long long;
 using i32 = int;
 using i64 = long long;
 
-enum class Dtype { float8_e4m3fn, bfloat16, float16, float32 };
+enum class Dtype { float4_e2m1fn, float8_e4m3fn, bfloat16, float16, float32 };
 
 template <u32 kBytes>
 struct UnsignedOf;
@@ -34,6 +34,10 @@ using Unsigned = typename UnsignedOf<kBytes>::Type;
 // Sixteen bytes of a row: the unit of loading, filtering and storage.
 struct alignas(16) Vec {
   u32 word[4];
+};
+
+struct alignas(8) Pair {
+  float first, second;
 };
 
 template <class T>

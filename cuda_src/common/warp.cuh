@@ -7,6 +7,13 @@ DEVICE u32 lane() { return ptx::thread() % 32; }
 DEVICE u32 warp() { return ptx::thread() / 32; }
 DEVICE u32 lanes_below() { return (1u << lane()) - 1; }
 
+// Of two lanes that differ in `bit`, the lower gets the sum of their x, and the other that of their
+// y.
+DEVICE float add_across(float x, float y, u32 bit) {
+  const bool upper = lane() & bit;
+  return (upper ? y : x) + ptx::across_lanes(upper ? x : y, bit);
+}
+
 DEVICE u32 inclusive_warp_sum(u32 x) {
 #pragma unroll
   for (u32 distance = 1; distance < 32; distance *= 2) x = ptx::add_lane_below(x, distance);

@@ -1,37 +1,48 @@
-// Indexer scores without tensor cores: any GPU, head count, dimension and strides.
-//   score[i, j] = scale[j] * sum over h of weights[i, h] * relu(dot(q[i, h], k[j]))
+// Indexer scores without tensor cores, for more heads or dimensions than their kernels hold.
 // A block takes one query, and each of its threads one key at a time.
+#include "score/indexer.cuh"
+#include "score/splits.cuh"
 #include "score/threshold.cuh"
 
 constexpr u32 kThreads = 256;
 constexpr u32 kHeads = 16, kDimensions = 128;  // of the query, in shared memory at once
 static_assert(kHeads * kDimensions * sizeof(float) <= SHARED_BYTES);
 
-// The sum over the heads for one key, or for none if it is null. The whole block must call it.
-DEVICE float weighted_sum(const ScoreParams& p, u32 sequence, u32 query, const u8* key) {
+// Element d of the vector with these indices.
+template <class Array, class... Index>
+DEVICE float element(const Array& items, const Array& scales, u32 d, Index... index) {
+  const float x = operand_at(items.template at<u8>(index..., d / kPerItem), d % kPerItem);
+  if (!kBlockScaled) return x;
+  const u32 byte = ptx::load(scales.template at<u8>(index..., d / kScaleBlock));
+  return x * ptx::widen<Dtype::bfloat16>(scale_bits(byte));
+}
+
+// The sum over the heads for one key, which need not exist. The whole block must call it.
+DEVICE float weighted_sum(const ScoreParams& p, u32 sequence, u32 query, Place place) {
   auto& tile = *reinterpret_cast<float (*)[kDimensions][kHeads]>(ptx::shared_memory());
+  const u32 dimensions = p.dimensions * kPerItem;
   float sum = 0;
   for (u32 head = 0; head < p.heads; head += kHeads) {
     float dots[kHeads] = {};
-    for (u32 first = 0; first < p.dimensions; first += kDimensions) {
-      const u32 count = lesser(kDimensions, p.dimensions - first);
+    for (u32 first = 0; first < dimensions; first += kDimensions) {
+      const u32 count = lesser(kDimensions, dimensions - first);
       ptx::sync_block();
       for (u32 i = ptx::thread(); i < count * kHeads; i += ptx::threads()) {
         const u32 d = i / kHeads, h = i % kHeads;
         tile[d][h] =
-            head + h < p.heads ? operand_at(p.q.at<u8>(sequence, query, head + h, first + d)) : 0;
+            head + h < p.heads ? element(p.q, p.q_scale, first + d, sequence, query, head + h) : 0;
       }
       ptx::sync_block();
-      for (u32 d = 0; key && d < count; ++d) {
-        const float x = operand_at(key + (first + d) * p.k.strides[2]);
+      for (u32 d = 0; place.exists(p) && d < count; ++d) {
+        const float x = element(p.k, p.scale, first + d, place.page, place.key(p));
 #pragma unroll
         for (u32 h = 0; h < kHeads; ++h) dots[h] += tile[d][h] * x;
       }
     }
 #pragma unroll
     for (u32 h = 0; h < kHeads; ++h) {
-      if (head + h < p.heads)
-        sum += ptx::load(p.weights.at<float>(sequence, query, head + h)) * ptx::relu(dots[h]);
+      if (head + h >= p.heads) break;
+      sum += PaddedHead(p, head + h, p.heads).weight(p, sequence, query) * ptx::relu(dots[h]);
     }
   }
   return sum;
@@ -41,17 +52,26 @@ KERNEL(simt_indexer, ScoreParams) {
   ptx::check_shared_memory();
   ptx::pdl_wait();
   const Work<1, kThreads> work(p);
-  const Window window = window_of(p, work.sequence, work.query);
-  Threshold threshold(p, work.query);
+  const u32 sequence = work.sequence, query = work.query;
+  const Window window = window_of(p, sequence, query);
+  const Locator locate(p, sequence, query, window);
+  Threshold threshold(p, query);
   for (u32 tile = 0; tile < work.tiles; ++tile) {
-    const u32 column = work.column(tile) + ptx::thread(), key = key_in_page(p, column);
-    const u32 page = window.holds(column) ? page_of(p, work.sequence, column) : p.pages;
-    const u8* vector = exists(p, page) ? p.k.at<u8>(page, key) : nullptr;
-    const float sum = weighted_sum(p, work.sequence, work.query, vector);
-    float score = minus_infinity();
-    if (exists(p, page)) score = sum * (p.scale ? ptx::load(p.scale.at<float>(page, key)) : 1);
+    const u32 slot = work.column(tile) + ptx::thread();
+    const Place place = locate(slot);
+    float score = weighted_sum(p, sequence, query, place);
+    if (!place.exists(p)) {
+      score = minus_infinity();
+    } else if (p.scale && !kBlockScaled) {
+      score *= ptx::load(p.scale.at<float>(place.page, place.key(p)));
+    }
     threshold.reach(work.column(tile));
-    if (window.holds(column)) emit(p, work.sequence, work.query, threshold, score, column);
+    if (!kThresholded) {
+      float* scores = scores_of(p, sequence, query, window);
+      put_score(p, sequence, query, window, scores, slot, place.column, score);
+    } else if (window.holds(slot)) {
+      emit(p, sequence, query, threshold, score, slot);
+    }
   }
-  work.finish(p, kThreads);
+  note_windows(p);
 }

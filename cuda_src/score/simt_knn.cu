@@ -1,6 +1,7 @@
 // Vector search scores without tensor cores: float32, and any GPU, dimension and strides.
 // A block multiplies tiles of 256 keys by its queries, a slab of dimensions at a time.
 #include "score/metric.cuh"
+#include "score/splits.cuh"
 #include "score/threshold.cuh"
 
 constexpr u32 kThreads = 256, kTileKeys = 256, kSlab = 32;
@@ -88,5 +89,5 @@ BOUNDED_KERNEL(simt_knn, ScoreParams, kThreads, 2) {
       }
     }
   }
-  work.finish(p, kThreads);
+  note_windows(p);
 }

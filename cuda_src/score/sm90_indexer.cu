@@ -1,229 +1,294 @@
-// Indexer scores on Hopper's tensor cores, for 32 or 64 heads of dimension 128.
+// Indexer scores on Hopper's tensor cores, for many queries on contiguous keys.
 //
-// A producer feeds tiles of 64 keys through a ring in shared memory. Each warpgroup multiplies them
-// by a set of heads, and while one weighs its products, the others keep the tensor cores busy.
-// Warpgroups with the same set take the tiles in turn.
+// A producer feeds keys through a ring in shared memory. Each warpgroup multiplies them, 64 at a
+// time, by its own set of heads, and while one weighs its products, the others keep the tensor
+// cores busy. The weighing bounds the speed, so every other instruction in that loop counts.
 #include "arch/sm90a.cuh"
+#include "score/indexer.cuh"
+#include "score/schedule.cuh"
 #include "score/threshold.cuh"
 
-constexpr u32 kHeads = HEADS, kBlockQueries = QUERIES;
-// With few queries, a block has small sets and needs under half of a multiprocessor. The next
-// block, or the selection, can then start beside it.
-constexpr bool kFew = kBlockQueries * kHeads <= 128;
-constexpr u32 kSetHeads = kFew ? 64 : 128, kOwnHeads = kSetHeads / 4;
-constexpr u32 kSetQueries = kSetHeads / kHeads, kSets = kBlockQueries / kSetQueries;
-constexpr u32 kWarpgroups = kFew ? 2 : kSets, kConsumers = 128 * kWarpgroups;
-constexpr u32 kTurns = kWarpgroups / kSets;
-constexpr u32 kSlabs = kOperandBytes;  // of 128 bytes, in a key or a head
-constexpr u32 kStages = 8 / kSlabs;
-constexpr u32 kCandidates = 16 / kSlabs;
-static_assert(kStages % kTurns == 0 && kStages % 4 == 0);
+constexpr u32 kWarpgroups = 4, kConsumers = 128 * kWarpgroups;
+constexpr u32 kHeads = HEADS;  // of a query, with the padding
+// A thread has the products of two keys and a quarter of a set's heads. Those are whole queries, or
+// part of one, which spares most sums across lanes.
+constexpr u32 kSetQueries = QUERIES / kWarpgroups, kSetHeads = kSetQueries * kHeads;
+constexpr u32 kOwnHeads = kSetHeads / 4, kOwnQueries = divide_up(kSetQueries, 4);
+constexpr u32 kOwnKeys = kSetQueries >= 4 ? 2 : 1;  // that it finishes
+constexpr u32 kSlabs = divide_up(KEY_BYTES, 128), kSteps = KEY_BYTES / kSlabs / 32;
+constexpr u32 kTileKeys = 64, kStageTiles = STAGE_KEYS / kTileKeys, kStages = 3;
+constexpr u32 kCandidates = CANDIDATES, kAppends = 4;  // a thread's, and at most between two checks
+constexpr u32 kCheckTiles = lesser(kAppends / (kOwnKeys * kOwnQueries), kStageTiles);
 
-using BlockWork = Work<kBlockQueries, kPageKeys>;
-
-struct alignas(8) Passed {
+struct alignas(8) Candidate {
   float score;
-  u32 column;
+  u32 tag;  // its column, and in the top bit, which of the thread's queries
 };
 
 struct Shared {
-  alignas(1024) Vec keys[kStages][kSlabs][kPageKeys][8];
-  alignas(1024) Vec heads[kSets][kSlabs][kSetHeads][8];
-  // Each thread's scores that passed the threshold. Listing them takes a trip to L2, so it is put
+  alignas(1024) Vec keys[kStages][kSlabs][STAGE_KEYS][8];
+  alignas(1024) Vec heads[kWarpgroups][kSlabs][kSetHeads][8];
+  // Each thread's scores that passed a threshold. Listing them takes a trip to L2, so it is put
   // off.
-  Passed candidates[kThresholded ? kCandidates : 1][kConsumers];
-  float scales[kStages][kPageKeys];
-  u32 exists[kStages];  // whether the stage's page does
+  Candidate candidates[kThresholded ? kCandidates : 1][kConsumers];
+  alignas(16) float weights[kWarpgroups][kSetHeads];
+  float scales[kStages][STAGE_KEYS];
   Ring<kStages> ring;
+  Schedule<kConsumers + 128, kTileKeys, /* kStartTiles */ 3> schedule;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memory()); }
 
-// While the kernel before still runs, one warp guesses the block's first pages and fetches them
-// into L2, which stays coherent.
-DEVICE void prefetch_pages(const ScoreParams& p) {
-  const Work<kBlockQueries, kPageKeys, true> guess(p);
-  if (lane() >= lesser(guess.tiles, kStages)) return;
-  const u32 page = ptx::peek(p.table.at<u32>(guess.sequence, guess.first_tile + lane()));
-  constexpr u32 kPageVectors = kPageKeys * (128 + sizeof(float)) / sizeof(Vec);
-  if (exists(p, page)) ptx::prefetch(p.k.at<Vec>(page), kPageVectors);
-}
-
-// The producer's four warps take the tiles in turn.
-DEVICE void produce(const ScoreParams& p, const BlockWork& work) {
-  const auto pages_from = [&](u32 first) {  // a lane for each of this warp's tiles
-    const u32 tile = first + 4 * lane();
-    return tile < work.tiles ? page_of(p, work.sequence, work.column(tile)) : 0;
-  };
+// One warp.
+DEVICE void produce(const ScoreParams& p) {
   const u32 keys = p.keys();
-  u32 pages = 0, next_pages = pages_from(warp() % 4);
+  u32 turn = 0;
+  shared().schedule.each_item(p, [&](const Item& item) {
 #pragma unroll 1
-  for (u32 i = warp() % 4; i < work.tiles; i += 4) {
-    if (i % 128 < 4) {
-      pages = next_pages;
-      next_pages = pages_from(i + 128);
-    }
-    const u32 stage = i % kStages, column = work.column(i);
-    const u32 page = lesser(ptx::from_lane(pages, i / 4 % 32), p.pages),
-              key = key_in_page(p, column);
-    u64* full = shared().ring.await_empty(i);
-#pragma unroll
-    for (u32 j = 0; j < kPageKeys; j += 32) {
-      if (p.scale && exists(p, page) && column + j + lane() < keys) {
-        ptx::copy_float_async(&shared().scales[stage][j + lane()],
-                              p.scale.at<float>(page, key + j + lane()));
+    for (u32 column = item.first; column < item.stop; column += STAGE_KEYS, ++turn) {
+      const u32 stage = turn % kStages;
+      u64* full = shared().ring.await_empty(turn);
+      const u8* scale = p.scale.at<u8>(item.sequence, column + lane());
+#pragma unroll 1
+      for (u32 i = lane(); p.scale && i < lesser<u32>(STAGE_KEYS, keys - column); i += 32) {
+        ptx::copy_float_async(&shared().scales[stage][i], reinterpret_cast<const float*>(scale));
+        scale += 32 * p.scale.strides[1];
       }
-    }
-    ptx::arrive_after_copies(full);
-    if (lane() == 0) {
-      if (!kThresholded) shared().exists[stage] = exists(p, page);
+      ptx::arrive_after_copies(full);
+      if (lane() != 0) continue;
       ptx::mbarrier_expect(full, sizeof shared().keys[0]);
-      // Keys that few queries read would only push the scores out of L2.
 #pragma unroll
       for (u32 slab = 0; slab < kSlabs; ++slab) {
-        ptx::tma_load(shared().keys[stage][slab], p.key_map, 128 * slab, key, page, full, kFew);
+        ptx::tma_load(shared().keys[stage][slab], &p.key_map, 128 * slab, column, item.sequence,
+                      full, p.queries <= QUERIES);
       }
     }
-  }
+  });
   ptx::await_copies();
 }
 
-// A thread's products are a quarter of a set's heads, the same for every lane with its lane % 4.
-// The heads are laid out so that those belong to one query, which spares most sums across lanes:
-// a quarter has 32 neighbouring heads, or in a small set, every other one of 32.
-DEVICE u32 first_head(u32 quarter) { return kFew ? quarter / 2 * 32 + quarter % 2 : quarter * 32; }
-DEVICE u32 query_of(u32 set, u32 quarter) {
-  return set * kSetQueries + first_head(quarter) / kHeads;
-}
-DEVICE u32 head_of(u32 quarter, u32 i) { return first_head(quarter) % kHeads + (kFew ? 2 * i : i); }
-
-DEVICE void load_heads(const ScoreParams& p, const BlockWork& work) {
-#pragma unroll 4
-  for (u32 i = ptx::thread(); i < kSets * kSlabs * kSetHeads * 8; i += kConsumers) {
-    const u32 piece = i % 8, row = i / 8 % kSetHeads, part = i / 8 / kSetHeads;
-    const u32 slab = part % kSlabs, set = part / kSlabs;
-    const u32 quarter = row / 2 % 4, query = work.query + query_of(set, quarter);
-    const Vec* head = p.q.at<Vec>(work.sequence, query, head_of(quarter, row / 8 * 2 + row % 2));
-    Vec* slot = &shared().heads[set][slab][row][piece ^ row % 8];
-    if (query < p.queries) {
-      ptx::copy_vector_async(slot, head + 8 * slab + piece);
-    } else {
-      *slot = Vec{};
+// Eight lanes copy a head. Its row among the set's follows from how products fall to threads.
+DEVICE void load_heads(const ScoreParams& p, u32 sequence, u32 first_query, u32 set) {
+  const auto query_of = [&](u32 number) {
+    return lesser(first_query + number / kHeads, p.queries - 1);
+  };
+  const u32 own = ptx::thread() % 128;
+  const PaddedHead padded(p, own % kHeads, kHeads);
+  const float weight = padded.weight(p, sequence, query_of(own));
+  if (own < kSetHeads && query_of(own) + QUERIES < p.queries) {  // the next unit, most likely
+    const u32 query = query_of(own) + QUERIES;
+    for (u32 item = 0; item < p.dimensions; item += 128 / kOperandBytes) {
+      ptx::prefetch_line(p.q.at<u8>(sequence, query, padded.head, item));
     }
+    if (p.weights) ptx::prefetch_line(p.weights.at<u8>(sequence, query, padded.head));
   }
-}
-
-// A thread has products of two keys, 8 apart. If it has all of their heads it finishes both, and
-// otherwise it and its neighbour finish one each.
-constexpr u32 kOwnKeys = kOwnHeads == kHeads ? 2 : 1;
-DEVICE bool takes_second_key() { return kOwnKeys == 1 && lane() % 2; }
-
-// Sets of both sizes add in one order: the even heads of each 32, the odd ones, then those sums.
-DEVICE void weigh(const float (&dots)[2 * kOwnHeads], const float (&weights)[kOwnHeads],
-                  float (&sums)[2]) {
-  float chains[2][2] = {};
-#pragma unroll
-  for (u32 j = 0; j < 2 * kOwnHeads; ++j) {
-    chains[j / 2 % 2][kFew ? 0 : j % 2] += weights[j / 4 * 2 + j % 2] * ptx::relu(dots[j]);
-  }
-#pragma unroll
-  for (u32 h = 0; h < 2; ++h) sums[h] = kFew ? chains[h][0] : chains[h][0] + chains[h][1];
-  if constexpr (kOwnKeys == 1) {
-    const bool second = takes_second_key();
-    sums[0] = (second ? sums[1] : sums[0]) + ptx::across_lanes(second ? sums[0] : sums[1], 1);
-    if constexpr (kHeads == 4 * kOwnHeads) sums[0] += ptx::across_lanes(sums[0], 2);
-  }
-}
-
-DEVICE void list_backlog(const ScoreParams& p, u32 query, u32 count) {
-  const u32 slot = count ? reserve(p, query, count) : 0;
+  ptx::sync_warpgroup(set);  // its products of the last item are done
 #pragma unroll 1
-  for (u32 i = 0; i < count; ++i) {
-    const Passed passed = shared().candidates[i][ptx::thread()];
-    list(p, query, slot + i, passed.score, passed.column);
-  }
-}
-
-DEVICE void consume(const ScoreParams& p, const BlockWork& work, u32 warpgroup) {
-  load_heads(p, work);
-  const u32 set = warpgroup % kSets, quarter = lane() % 4;
-  const u32 query = work.query + query_of(set, quarter);
-  const bool is_twin = kHeads == 4 * kOwnHeads && quarter >= 2;  // of a lane with the same sums
-  const Window window = is_twin ? Window{} : window_of(p, work.sequence, query);
-  Threshold threshold(p, query);
-  float weights[kOwnHeads];
-#pragma unroll
-  for (u32 i = 0; i < kOwnHeads; ++i) {
-    const float* weight = p.weights.at<float>(work.sequence, query, head_of(quarter, i));
-    weights[i] = query < p.queries ? ptx::load(weight) : 0;
-  }
-  ptx::await_copies();
-  ptx::publish_shared();
-  ptx::sync_first(kConsumers);
-
-  const u32 key = warp() % 4 * 16 + lane() / 4 + 8 * takes_second_key();
-  const u32 stop = work.column(work.tiles);
-  float* scores = p.scores.at<float>(work.sequence, query);
-  float dots[2 * kOwnHeads] = {};
-  u32 stage = warpgroup / kSets, parity = 0, held = 0;
-#pragma unroll 1
-  for (u32 first = work.column(stage); first < stop; first += kTurns * kPageKeys) {
-    shared().ring.await_full(stage, parity);
+  for (u32 i = 0; i < 32 && own / 32 * 32 < kSetHeads; i += 4) {
+    const u32 number = own / 32 * 32 + i + lane() / 8, place = number % kOwnHeads;
+    const u32 row = place / 2 * 8 + number / kOwnHeads * 2 + place % 2;
+    const Vec* head =
+        p.q.at<Vec>(sequence, query_of(number), ptx::from_lane(padded.head, number % 32));
 #pragma unroll
     for (u32 slab = 0; slab < kSlabs; ++slab) {
-      ptx::multiply<kOperand>(dots, shared().keys[stage][slab], shared().heads[set][slab], slab);
-    }
-    if (kThresholded && ptx::ballot(held > kCandidates - kOwnKeys))
-      list_backlog(p, query, held), held = 0;
-    threshold.reach(first);
-    const bool real = kThresholded || shared().exists[stage];
-    float scales[kOwnKeys];
-#pragma unroll
-    for (u32 h = 0; h < kOwnKeys; ++h)
-      scales[h] = p.scale ? shared().scales[stage][key + 8 * h] : 1;
-    ptx::await_products<0>(dots);
-    shared().ring.release(stage);
-
-    float sums[2];
-    weigh(dots, weights, sums);
-#pragma unroll
-    for (u32 h = 0; h < kOwnKeys; ++h) {
-      const u32 column = first + key + 8 * h;
-      const float score = sums[h] * scales[h];
-      if constexpr (!kThresholded) {
-        if (window.holds(column)) scores[column] = real ? score : minus_infinity();
-      } else if (window.holds(column) & threshold.passes(score, p.flip)) {
-        shared().candidates[held++][ptx::thread()] = {score, column};
+      const u32 piece = 8 * slab + lane() % 8;
+      Vec* slot = &shared().heads[set][slab][row][(piece ^ row) % 8];
+      if (piece * sizeof(Vec) < p.dimensions * kOperandBytes) {
+        ptx::copy_vector_async(slot, head + piece);
+      } else {
+        *slot = Vec{};
       }
     }
-    if ((stage += kTurns) >= kStages) {
-      stage -= kStages;
-      parity ^= 1;
-    }
   }
-  if (kThresholded) list_backlog(p, query, held);
+  if (own < kSetHeads) shared().weights[set][own] = weight * padded.share;
+  ptx::await_copies();
+  ptx::publish_shared();
+  ptx::sync_warpgroup(set);
 }
 
-BOUNDED_KERNEL(sm90_indexer, ScoreParams, kConsumers + 128, kFew ? 2 : 1) {
+// This thread's first query in its set, and first key in a tile.
+DEVICE u32 own_query() { return lane() % 4 * kSetQueries / 4; }
+DEVICE u32 own_key() { return warp() % 4 * 16 + lane() / 4 + (kOwnKeys == 1 ? lane() % 2 * 8 : 0); }
+DEVICE bool is_twin() { return kSetQueries == 1 && lane() % 4 >= 2; }  // of a lane with its sums
+
+DEVICE void weigh(const float (&dots)[2 * kOwnHeads], const float (&weights)[kOwnHeads],
+                  float (&sums)[kOwnQueries][2]) {
+#pragma unroll
+  for (u32 j = 0; j < 2 * kOwnHeads; ++j) {
+    const u32 head = j / 4 * 2 + j % 2;
+    sums[head / kHeads][j / 2 % 2] += weights[head] * ptx::relu(dots[j]);
+  }
+  if constexpr (kOwnKeys == 1) sums[0][0] = add_across(sums[0][0], sums[0][1], 1);
+  if constexpr (kSetQueries == 1) sums[0][0] += ptx::across_lanes(sums[0][0], 2);
+}
+
+// An epilogue takes a thread's scores, a stage at a time. This one stores them all.
+class Store {
+ public:
+  DEVICE Store(const ScoreParams& p, u32 sequence, u32 query, u32 column) {
+#pragma unroll
+    for (u32 i = 0; i < kOwnQueries; ++i) {
+      const Window window = is_twin() ? Window{} : window_of(p, sequence, query + i);
+      rows_[i] = {scores_of(p, sequence, query + i, window) + column, column - window.from,
+                  window.length()};
+    }
+  }
+
+  DEVICE void prepare(u32, u32) const {}
+
+  DEVICE void take(u32 query, u32 key, float score) const {
+    const Row& row = rows_[query];
+    if (row.place + key < row.length) row.scores[key] = score;
+  }
+
+  DEVICE void advance() {
+    for_each(rows_, [](Row& row) { row.scores += STAGE_KEYS, row.place += STAGE_KEYS; });
+  }
+
+  DEVICE void finish() const {}
+
+ private:
+  struct Row {
+    float* scores;
+    u32 place, length;  // in the window, and of it
+  } rows_[kOwnQueries];
+};
+
+// And this one lists those that pass. It minds the windows only then.
+class Filter {
+ public:
+  DEVICE Filter(const ScoreParams& p, u32, u32 query, u32 column)
+      : p_(p), query_(query), column_(column), next_(first()) {
+#pragma unroll
+    for (u32 i = 0; i < kOwnQueries; ++i) {
+      if (window(i).length()) thresholds_[i] = Threshold(p, query + i);
+    }
+  }
+
+  // Before each of a stage's tiles, when the products' registers are free.
+  DEVICE void prepare(u32 stage_column, u32 tile) {
+    if (tile == 0) for_each(thresholds_, [&](Threshold& each) { each.reach(stage_column); });
+    const u32 full = ptx::shared_address(shared().candidates[kCandidates - kAppends + 1]);
+    if (tile % kCheckTiles == 0 && ptx::ballot(next_ >= full)) finish();
+  }
+
+  DEVICE void take(u32 query, u32 key, float score) {
+    ptx::append_if<sizeof shared().candidates[0]>(thresholds_[query].passes(score, p_.flip), next_,
+                                                  score, column_ + key + (query << 31));
+  }
+
+  DEVICE void advance() { column_ += STAGE_KEYS; }
+
+  DEVICE void finish() {
+    const u32 held = (next_ - first()) / sizeof shared().candidates[0];
+    next_ = first();
+#pragma unroll 1
+    for (u32 i = 0; i < kOwnQueries; ++i) {
+      const Window own = window(i);
+      const auto each = [&](auto f) {
+#pragma unroll 1
+        for (u32 at = 0; at < held; ++at) {
+          const Candidate candidate = shared().candidates[at][ptx::thread()];
+          const u32 column = candidate.tag ^ i << 31;
+          if (own.holds(column)) f(candidate.score, column);
+        }
+      };
+      u32 count = 0;
+      each([&](float, u32) { ++count; });
+      u32 slot = count ? reserve(p_, query_ + i, count) : 0;
+      each([&](float score, u32 column) { list(p_, query_ + i, slot++, score, column); });
+    }
+  }
+
+ private:
+  DEVICE Window window(u32 i) const { return is_twin() ? Window{} : window_of(p_, 0, query_ + i); }
+  static DEVICE u32 first() { return ptx::shared_address(&shared().candidates[0][ptx::thread()]); }
+
+  const ScoreParams& p_;
+  const u32 query_;
+  u32 column_, next_;  // the latter is a shared address
+  Threshold thresholds_[kOwnQueries];
+};
+
+template <class Epilogue>
+DEVICE void consume(const ScoreParams& p, u32 set) {
+  u32 stage = 0, parity = 0;
+  const auto next_stage = [&] {
+    shared().ring.release(stage);
+    if (++stage == kStages) stage = 0, parity ^= 1;
+  };
+  shared().schedule.each_item(p, [&](const Item& item) {
+    const u32 first_query = item.query + set * kSetQueries;
+    if (first_query >= p.queries) {
+      for (u32 column = item.first; column < item.stop; column += STAGE_KEYS) {
+        shared().ring.await_full(stage, parity), next_stage();
+      }
+      return;
+    }
+    Epilogue epilogue(p, item.sequence, first_query + own_query(), item.first + own_key());
+    load_heads(p, item.sequence, first_query, set);
+    float weights[kOwnHeads], dots[2 * kOwnHeads] = {};
+#pragma unroll
+    for (u32 i = 0; i < kOwnHeads; ++i)
+      weights[i] = shared().weights[set][lane() % 4 * kOwnHeads + i];
+    const u32 key = ptx::opaque(own_key());
+#pragma unroll 1
+    for (u32 column = item.first; column < item.stop; column += STAGE_KEYS) {
+      shared().ring.await_full(stage, parity);
+#pragma unroll
+      for (u32 tile = 0; tile < kStageTiles; ++tile) {
+        if (tile > 0 && column + tile * kTileKeys >= item.stop) break;
+        epilogue.prepare(column, tile);
+#pragma unroll
+        for (u32 slab = 0; slab < kSlabs; ++slab) {
+          ptx::multiply<kOperand, kSteps>(dots, shared().keys[stage][slab][tile * kTileKeys],
+                                          shared().heads[set][slab], slab);
+        }
+        float scales[kOwnKeys], sums[kOwnQueries][2] = {};
+#pragma unroll
+        for (u32 h = 0; h < kOwnKeys; ++h) {
+          scales[h] = shared().scales[stage][tile * kTileKeys + 8 * h + key];
+        }
+        ptx::await_products<0>(dots);
+        weigh(dots, weights, sums);
+#pragma unroll
+        for (u32 i = 0; i < kOwnQueries * kOwnKeys; ++i) {
+          const u32 query = i / kOwnKeys, h = i % kOwnKeys;
+          epilogue.take(query, tile * kTileKeys + 8 * h, sums[query][h] * scales[h]);
+        }
+      }
+      epilogue.advance();
+      next_stage();
+    }
+    epilogue.finish();
+  });
+}
+
+BOUNDED_KERNEL(sm90_indexer, ScoreParams, kConsumers + 128, 1) {
   if (ptx::thread() == 0) {
     ptx::check_shared_memory();
-    ptx::prefetch_map(p.key_map);
-    shared().ring.open(32 + 1, 4 * kSets);  // each lane's scales, and the keys
+    ptx::prefetch_map(&p.key_map);
+    shared().ring.open(32 + 1, kConsumers / 32);  // each lane's scales, and the keys
   }
-  if (kFew && p.table && warp() == 1) prefetch_pages(p);
-  ptx::sync_block();
+  if (!p.scale && ptx::thread() < STAGE_KEYS) {
+    for_each(shared().scales, [](auto& stage) { stage[ptx::thread()] = 1; });
+  }
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
+  shared().schedule.make(p);
+  note_windows(p);
 
-  const BlockWork work(p);
   const u32 warpgroup = ptx::warp_min(ptx::thread() / 128);
   if (warpgroup == kWarpgroups) {
-    if constexpr (!kFew) ptx::give_registers<32>();
-    produce(p, work);
+    ptx::give_registers<32>();
+    if (warp() % 4 == 0) produce(p);
   } else {
-    if constexpr (!kFew) ptx::take_registers<112>();
-    if (work.tiles) consume(p, work, warpgroup);
-    work.finish(p, kConsumers);
+    ptx::take_registers<112>();
+    if constexpr (kThresholded) {
+      consume<Filter>(p, warpgroup);
+    } else {
+      consume<Store>(p, warpgroup);
+    }
   }
 }

@@ -3,15 +3,12 @@
 // One warp feeds slabs, 128 bytes of each of 256 keys and 128 queries, through a ring in shared
 // memory. Two warpgroups multiply 64 queries each, so that a thread's products belong to two.
 #include "score/candidate_buffer.cuh"
+#include "score/splits.cuh"
 
 constexpr u32 kWarpgroups = 2, kConsumers = 128 * kWarpgroups;
 constexpr u32 kGroupQueries = 64, kStages = 4;
 
 using BlockWork = Work<kWarpgroups * kGroupQueries, kTileKeys>;
-
-struct alignas(8) Pair {
-  float first, second;
-};
 
 struct Shared {
   alignas(1024) Vec keys[kStages][kTileKeys][8];
@@ -38,9 +35,9 @@ DEVICE void produce(const ScoreParams& p, const BlockWork& work) {
       const u32 stage = turn % kStages, groups = turn < with_queries ? busy : 0;
       u64* full = shared().ring.await_empty(turn);
       ptx::mbarrier_expect(full, sizeof shared().keys[0] + groups * sizeof shared().queries[0][0]);
-      ptx::tma_load(shared().keys[stage], p.key_map, 128 * slab, work.column(tile), 0, full, once);
+      ptx::tma_load(shared().keys[stage], &p.key_map, 128 * slab, work.column(tile), 0, full, once);
       for (u32 group = 0; group < groups; ++group) {
-        ptx::tma_load(shared().queries[stage][group], p.query_map, 128 * slab,
+        ptx::tma_load(shared().queries[stage][group], &p.query_map, 128 * slab,
                       work.query + group * kGroupQueries, 0, full, false);
       }
     }
@@ -120,14 +117,15 @@ DEVICE void consume(const ScoreParams& p, const BlockWork& work, u32 warpgroup) 
 BOUNDED_KERNEL(sm90_knn, ScoreParams, kConsumers + 128, 1) {
   if (ptx::thread() == 0) {
     ptx::check_shared_memory();
-    ptx::prefetch_map(p.key_map);
-    ptx::prefetch_map(p.query_map);
+    ptx::prefetch_map(&p.key_map);
+    ptx::prefetch_map(&p.query_map);
     shared().ring.open(1, kConsumers / 32);
   }
   ptx::sync_block();
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
 
+  note_windows(p);
   const BlockWork work(p);
   const u32 warpgroup = ptx::warp_min(ptx::thread() / 128);
   if (warpgroup == kWarpgroups) {
@@ -136,6 +134,5 @@ BOUNDED_KERNEL(sm90_knn, ScoreParams, kConsumers + 128, 1) {
   } else {
     ptx::take_registers<232>();
     if (work.tiles && warpgroup < busy_warpgroups(p, work)) consume(p, work, warpgroup);
-    work.finish(p, kConsumers);
   }
 }

@@ -11,6 +11,8 @@ DEVICE float flipped(float x, u32 flip) { return ptx::as_float(ptx::as_bits(x) ^
 
 class Threshold {
  public:
+  Threshold() = default;
+
   DEVICE Threshold(const ScoreParams& p, u32 query) {
     if (!kThresholded || query >= p.queries) return;
     value_ = flipped(ptx::load(p.threshold.at<float>(0, query)), p.flip);

@@ -9,15 +9,14 @@ import numpy as np
 
 from .._core.sizes import divide_up
 from .._sample.api import sample
-from .._score.indexer import indexer_scores, indexer_topk, paged_indexer_topk
+from .._score.indexer import indexer_scores, indexer_topk, paged_indexer_scores, paged_indexer_topk
 from .._score.knn import knn
-from .._score.plan import PAGE_KEYS
 from .._topk.api import topk
 from . import rivals, scores, timing
 
 _CHECKED_ROWS = 4
 _MOST_UNFUSED_SCORES = 1 << 31
-_HEAD_DIMENSION = 128
+_HEAD_DIMENSION, _PAGE_KEYS = 128, 64
 
 
 class Shape(NamedTuple):
@@ -89,19 +88,18 @@ def prefill(xp: Any, shape: Shape) -> Job:
 
 
 def decode(xp: Any, shape: Shape) -> Job:
-    pages = divide_up(shape.length, PAGE_KEYS)
-    q, k, weights, scale = _indexer_operands(xp, shape, shape.rows * pages * PAGE_KEYS)
-    k, scale = k.reshape(-1, PAGE_KEYS, _HEAD_DIMENSION), scale.reshape(-1, PAGE_KEYS)
+    pages = divide_up(shape.length, _PAGE_KEYS)
+    q, k, weights, scale = _indexer_operands(xp, shape, shape.rows * pages * _PAGE_KEYS)
+    k, scale = k.reshape(-1, _PAGE_KEYS, _HEAD_DIMENSION), scale.reshape(-1, _PAGE_KEYS)
     cache = xp.hstack([k.reshape(len(k), -1), scale.view("uint8")]).reshape(
-        len(k), PAGE_KEYS, 1, -1
+        len(k), _PAGE_KEYS, 1, -1
     )
     table = xp.asarray(np.random.default_rng(0).permutation(len(k)).reshape(-1, pages), "int32")
     lengths = xp.full((shape.rows, 1), shape.length, "int32")
     out = {"output_idx": xp.empty((shape.rows, shape.k), "int32"), "return_value": False}
 
     def is_right() -> bool:
-        keys, scales = k[table[-1]].reshape(-1, _HEAD_DIMENSION), scale[table[-1]].ravel()
-        own = indexer_scores(q[-1:], keys, weights[-1:], k_scale=scales)[:, : shape.length]
+        own = paged_indexer_scores(q[-1:], cache, weights[-1:], table[-1:], lengths[-1:])
         return scores.is_top(fetch(own), None, fetch(out["output_idx"][-1:]))
 
     caches = [cache] if xp is np else timing.rotation(cache)[:8]

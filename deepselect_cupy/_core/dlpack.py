@@ -8,7 +8,7 @@ from .layout import HOST, Layout, View, contiguous_strides
 
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 _TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_BYTE_TYPES = {(6, 8, 1): "bool", (10, 8, 1): "float8_e4m3fn"}
+_BYTE_TYPES = {(6, 8, 1): "bool", (10, 8, 1): "float8_e4m3fn", (14, 8, 1): "float8_e8m0fnu"}
 _LEGACY_DEFAULT_STREAM = 1  # DLPack's name for CUDA's stream 0
 _READ_ONLY, _COPIED = 1, 2  # flags. What is written to a copy never reaches the caller.
 

@@ -29,6 +29,11 @@ class Fusion(NamedTuple):
     rank: int  # the threshold is the sample's rank-th best
     capacity: int  # slots in a query's list
 
+    @property
+    def break_even(self) -> int:
+        """With fewer keys, listing costs more than storing them all."""
+        return _LEAST_KEYS_A_SLOT * self.capacity
+
 
 def _poisson_below(count: int, mean: float) -> float:
     return sum(math.exp(i * math.log(mean) - mean - math.lgamma(i + 1)) for i in range(count))
@@ -58,6 +63,6 @@ def choose(queries: int, columns: int, k: int, query_bytes: int, search: bool) -
     if not 0 < k <= MAX_K or queries * columns < least:
         return None
     fusion = apply(_cheapest, apply(size_class, columns), k, query_bytes)
-    if columns < _LEAST_KEYS_A_SLOT * fusion.capacity:
+    if columns < fusion.break_even:
         return None
     return Fusion(fusion.step, fusion.rank, fusion.capacity)

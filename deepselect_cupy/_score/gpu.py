@@ -1,19 +1,23 @@
 """The launches of the scoring kernels."""
 
 import functools
+import math
 import operator
 from typing import Any
 
 from .._core.layout import Tensor
-from .._core.sizes import divide_up
+from .._core.sizes import INT32_MAX, divide_up
 from .._runtime import params
 from .._runtime.launch import VECTOR_BYTES, Launch
 from .._runtime.trace import Call
 from . import plan
-from .operands import Scoring, Target
-from .plan import PAGE_KEYS, ScoreKernel, ScoreProblem
+from .plan import ScoreKernel
+from .scoring import Scoring, Target, parts
+from .tensor_plan import Problem, StreamKernel
 
 _NORM_THREADS, _NORM_LANES = 256, 8
+_FILL_THREADS, _FILL_COLUMNS = 256, 8192  # for a block
+_OWN_PAGE = 31  # the page shift at which every column is in page 0
 
 
 def _steps(tensor: Tensor) -> tuple[int, ...]:
@@ -33,49 +37,100 @@ def _in_vectors(tensor: Tensor) -> bool:
     )
 
 
-def _map(call: Call, vectors: Tensor, rows: int) -> Any:
+def _map(call: Call, vectors: Tensor, rows: int) -> dict[str, Any]:
     """A tensor map of `[page, vector, dimension]`, in boxes of 128 bytes of so many vectors."""
     (pages, count, dimension), (page_step, step, size) = vectors.shape, _steps(vectors)
     sizes, steps = (dimension * size, count, pages), (step, page_step if pages > 1 else step)
-    return call.do(call.gpu.tensor_map, vectors.address, sizes, steps, (128, rows, 1), stand_in=b"")
+    box = 128, rows, 1
+    return {"bytes": call.do(call.gpu.tensor_map, vectors.address, sizes, steps, box, stand_in=b"")}
+
+
+def _problem(scoring: Scoring, thresholded: bool = False) -> Problem:
+    aligned = _in_vectors(scoring.q) and _in_vectors(scoring.k)
+    columns = scoring.slots if scoring.candidates else scoring.columns
+    present = map(bool, (scoring.end, scoring.table, scoring.candidates))
+    return Problem._make(
+        (scoring.metric, scoring.format, *scoring.q.shape, columns, aligned, thresholded, *present)
+    )
+
+
+def can_list(call: Call, scoring: Scoring) -> bool:
+    return plan.can_list(_problem(scoring), call.gpu.limits)
+
+
+def unit_queries(call: Call, scoring: Scoring) -> int:
+    """A multiple of this many queries leaves no block partly idle."""
+    return plan.plan(_problem(scoring), call.gpu.limits).unit_queries
+
+
+def _fields(scoring: Scoring) -> dict[str, Any]:
+    """Those of `ScoreParams` that describe the operands."""
+    arrays = {name: x for name, x in scoring._asdict().items() if isinstance(x, Tensor)}
+    sizes = zip(("sequences", "queries", "heads", "dimensions"), scoring.q.shape, strict=True)
+    return (
+        arrays
+        | dict(sizes)
+        | {
+            "columns": scoring.columns,
+            "causal": scoring.lag is not None,
+            "lag": scoring.lag,
+            "shortest": scoring.shortest,
+            "longest": INT32_MAX if scoring.longest is None else scoring.longest,
+            "rebase_mask": scoring.rebase_mask,
+            "slots": scoring.slots,
+            "candidate_shift": scoring.candidate_size.bit_length() - 1,
+            "page_shift": int(scoring.k.shape[1]).bit_length() - 1 if scoring.table else _OWN_PAGE,
+            "tables": scoring.table.shape[0] if scoring.table else 0,
+            "pages": scoring.k.shape[0],
+            "step": 1,
+        }
+    )
 
 
 def score(call: Call, scoring: Scoring, target: Target) -> None:
-    if 0 in target.scores.shape:
+    columns, step = scoring.columns, 1 if target.step is None else target.step
+    keys = scoring if target.step is None else scoring.slab(0, divide_up(columns, step), step)
+    problem = _problem(keys, target.threshold is not None)
+    launch, unit, most_units, splits = plan.plan(problem, call.gpu.limits)
+    each = divide_up(problem.queries, unit)
+    if most_units and problem.sequences * each > most_units:
+        most = most_units // each * problem.queries or most_units * unit
+        for part in parts(scoring.leading, most, unit):
+            score(call, scoring.part(part), target.part(part))
         return
-    columns, keys = scoring.columns, scoring.columns
-    if target.step is not None:
-        keys = divide_up(columns, target.step)
-        scoring = scoring.slab(0, keys, target.step)
-    q, k = scoring.q, scoring.k
-    kind = _in_vectors(q) and _in_vectors(k), target.listed is not None, bool(scoring.end)
-    problem = ScoreProblem._make((scoring.metric, k.dtype, *q.shape, keys, *kind))
-    kernel, launch, splits = plan.plan(problem, call.gpu.limits)
 
-    fields = scoring._asdict() | target._asdict()
-    del fields["metric"], fields["largest"]
-    fields |= zip(("sequences", "queries", "heads", "dimensions"), q.shape, strict=True)
+    fields = _fields(keys) | target._asdict()
     fields |= {
-        "pages": k.shape[0],
         "columns": columns,
-        "step": 1 if target.step is None else target.step,
+        "step": step,
         "splits": splits,
-        "flip": 0 if target.largest else 1 << 31,
+        "unit_queries": unit,
+        "sequence_units": each,
+        "flip": 0 if fields.pop("largest") else 1 << 31,
         "capacity": target.scores.shape[-1],
     }
-    if kernel.family == "sm90_indexer":
-        fields["key_map"] = _map(call, k, PAGE_KEYS)
-    elif kernel.family == "sm90_knn":
-        fields["key_map"] = _map(call, k, plan.KNN_TILE_KEYS)
+    if isinstance(kernel := launch.kernel, StreamKernel):
+        fields["key_map"] = _map(call, keys.k, kernel.stage_keys)
+    elif kernel.source == "score/sm90_knn.cu":
+        fields["key_map"] = _map(call, keys.k, plan.KNN_TILE_KEYS)
         fields["query_map"] = _map(call, scoring.query_vectors, plan.KNN_GROUP_QUERIES)
     call.launch(launch, params.of(kernel.source).pack(fields))
 
 
-def measure(call: Call, vectors: Tensor, terms: Tensor, metric: str) -> None:
-    """Writes the term that a metric needs of each of `[1, count, dimension]` vectors."""
+def fill(call: Call, scoring: Scoring, scores: Tensor) -> None:
+    """Writes -inf wherever `score` may write nothing."""
+    if 0 not in scores.shape:
+        splits = divide_up(scoring.columns, _FILL_COLUMNS)
+        launch = Launch(plan.FILL, math.prod(scoring.leading) * splits, _FILL_THREADS, 0)
+        fields = _fields(scoring) | {"scores": scores, "splits": splits}
+        call.launch(launch, params.of(plan.FILL.source).pack(fields))
+
+
+def measure(call: Call, scoring: Scoring, vectors: Tensor, terms: Tensor) -> None:
+    """Writes the term that the metric needs of each of `[1, count, dimension]` vectors."""
     _, count, dimensions = vectors.shape
     if count:
-        kernel = ScoreKernel("norms", vectors.dtype, metric=metric)
+        kernel = ScoreKernel("norms", scoring.format, metric=scoring.metric)
         fields = {"vectors": vectors, "terms": terms, "count": count, "dimensions": dimensions}
         blocks = divide_up(count * _NORM_LANES, _NORM_THREADS)
         call.launch(Launch(kernel, blocks, _NORM_THREADS, 0), params.of(kernel.source).pack(fields))

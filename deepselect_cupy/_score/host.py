@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 
 from .._core.layout import Tensor
-from .operands import Scoring
-from .plan import PAGE_KEYS
+from .scoring import Scoring, Target
 
-_KEYS = 32 * PAGE_KEYS
+_KEYS = 2048
 _PRODUCTS = 1 << 20
 
 
@@ -23,38 +22,91 @@ def _by_metric(metric: str, queries: np.ndarray, keys: np.ndarray) -> Any:
     return dots / np.where(lengths == 0, 1, lengths)
 
 
-def score(scoring: Scoring, out: Tensor) -> None:
-    """In float64 and in blocks at fixed columns, so no score depends on which others are wanted."""
-    arrays: list[Any] = [tensor and tensor.numpy() for tensor in scoring[:7]]
-    q, k, weights, scale, begin, end, table = arrays
-    scores, sequences, columns = out.numpy(), scoring.leading[0], scoring.columns
-    low = np.zeros(scoring.leading, int) if begin is None else begin
-    high = np.full(scoring.leading, columns) if end is None else end
-    step = max(1, _PRODUCTS // _KEYS // max(1, q.shape[2]))
-    scores[...] = -np.inf
-    for sequence in range(sequences):
-        for first in range(0, columns, _KEYS):
-            column = np.arange(first, min(first + _KEYS, columns))
-            page, key = np.zeros_like(column), column
-            if table is not None:
-                page, key = table[sequence, column // PAGE_KEYS], column % PAGE_KEYS
-            exists = (page >= 0) & (page < len(k))
-            wanted = np.flatnonzero((low[sequence] <= column[-1]) & (high[sequence] > first))
-            if not (wanted.size and exists.any()):
-                continue
-            place = np.where(exists, page, 0), key
-            keys, scales = k[place].astype(np.float64), 1 if scale is None else scale[place]
-            for at in range(0, len(wanted), step):
-                rows = sequence, wanted[at : at + step]
-                with np.errstate(all="ignore"):  # keys outside a window may be anything
-                    heads = q[rows].astype(np.float64)
-                    if scoring.metric:
-                        sums = _by_metric(scoring.metric, heads[:, 0], keys)
-                    else:
-                        sums = (weights[rows][:, None] @ np.maximum(heads @ keys.T, 0))[
-                            :, 0
-                        ] * scales
-                    inside = (
-                        exists & (column >= low[rows][:, None]) & (column < high[rows][:, None])
-                    )
-                    scores[*rows, first : first + _KEYS] = np.where(inside, sums, -np.inf)
+def _in_numpy(record: Any) -> Any:
+    return record._make(x.numpy() if isinstance(x, Tensor) else x for x in record)
+
+
+def _windows(own: Any, columns: int) -> tuple[np.ndarray, np.ndarray]:
+    leading = own.q.shape[:2]
+    begin = np.zeros(leading, int) if own.begin is None else own.begin.astype(int)
+    end = np.full(leading, columns) if own.end is None else own.end.astype(int)
+    if own.lag is not None:
+        end = end.clip(0) - (own.lag - np.arange(leading[1]))
+    return begin.clip(0, columns), end.clip(0, columns)
+
+
+def _pages(own: Any, sequence: int, columns: np.ndarray) -> Any:
+    if own.table is None:
+        return np.full_like(columns, sequence)
+    row = sequence if own.table_rows is None else own.table_rows[sequence]
+    inside = 0 <= row < len(own.table)
+    return own.table[row, columns // own.k.shape[1]] if inside else np.full_like(columns, -1)
+
+
+def _scores(own: Any, sequence: int, queries: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """In float64. A key whose page does not exist has -inf."""
+    pages = _pages(own, sequence, columns)
+    exists = (pages >= 0) & (pages < len(own.k))
+    scores = np.full((len(queries), len(columns)), -np.inf)
+    if not exists.any():
+        return scores
+    place = np.where(exists, pages, 0), columns % own.k.shape[1]
+    scales = 1 if own.scale is None else own.scale[place]
+    keys = own.format.values(own.k[place], scales)
+    step = max(1, _PRODUCTS // _KEYS // max(1, own.q.shape[2]))
+    for at in range(0, len(queries), step):
+        rows = sequence, queries[at : at + step]
+        heads = own.format.values(own.q[rows], own.format.block_scaled and own.q_scale[rows])
+        if own.metric:
+            sums = _by_metric(own.metric, heads[:, 0], keys)
+        else:
+            weights = np.ones(heads.shape[:2]) if own.weights is None else own.weights[rows]
+            sums = (weights[:, None] @ np.maximum(heads @ keys.T, 0))[:, 0]
+            sums *= 1 if own.format.block_scaled else scales
+        np.copyto(scores[at : at + step], sums, where=exists)
+    return scores
+
+
+def _in_windows(own: Any, sequence: int, begin: np.ndarray, end: np.ndarray, to: Any) -> None:
+    """In blocks at fixed columns, so that no score depends on which others are wanted."""
+    for first in range(begin.min() // _KEYS * _KEYS, end.max(), _KEYS):
+        columns = np.arange(first, min(first + _KEYS, to.scores.shape[-1]))
+        wanted = np.flatnonzero((begin <= columns[-1]) & (end > first))
+        for at in range(0, len(wanted), _PRODUCTS // _KEYS):
+            queries = wanted[at : at + _PRODUCTS // _KEYS]
+            inside = (columns >= begin[queries, None]) & (columns < end[queries, None])
+            place = sequence, queries, slice(first, first + _KEYS)
+            made = _scores(own, sequence, queries, columns)
+            to.scores[place] = np.where(inside, made.astype(np.float32), to.scores[place])
+
+
+def _among_candidates(own: Any, row: tuple[int, ...], begin: Any, end: Any, to: Any) -> None:
+    size = own.candidate_size
+    blocks = own.candidates[row].astype(int)
+    columns = (begin + blocks[:, None] * size + np.arange(size)).ravel()
+    inside = (columns >= begin) & (columns < end)
+    if to.listed is not None:
+        to.listed[row] = np.where(inside, columns, -1)
+    present = np.flatnonzero(inside)
+    for at in range(0, len(present), _KEYS):
+        slots = present[at : at + _KEYS]
+        made = _scores(own, row[0], np.array(row[1:]), columns[slots])[0]
+        to.scores[row][columns[slots] if to.listed is None else slots] = made
+
+
+def score(scoring: Scoring, target: Target) -> None:
+    own, to = _in_numpy(scoring), _in_numpy(target)
+    begin, end = _windows(own, scoring.columns)
+    if target.scored:
+        to.scored[...] = np.stack([begin, end], -1)
+    with np.errstate(all="ignore"):  # keys outside a window may be anything
+        if scoring.candidates:
+            for row in np.ndindex(scoring.leading):
+                _among_candidates(own, row, begin[row], end[row], to)
+        else:
+            for sequence in range(len(begin)):
+                _in_windows(own, sequence, begin[sequence], end[sequence], to)
+
+
+def fill(scores: Tensor) -> None:
+    scores.numpy()[...] = -np.inf

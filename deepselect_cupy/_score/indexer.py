@@ -1,15 +1,18 @@
 """The sparse-attention indexer: its scores, and their top k in bounded memory."""
 
 import functools
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 from .._runtime.call import run
 from .._topk import TopK
 from .._topk.options import IndexerOptions, split
 from . import operands, operations
 
+Format = Literal["mxfp4", "mxfp8"] | None
+
 _SCORES = functools.partial(operations.scores, operands.contiguous)
 _TOP = functools.partial(operations.top, operands.contiguous)
+_PAGED_SCORES = functools.partial(operations.scores, operands.paged)
 _PAGED_TOP = functools.partial(operations.top, operands.paged)
 
 
@@ -21,24 +24,42 @@ def indexer_scores(
     k_scale: Any = None,
     begin: Any = None,
     end: Any = None,
+    format: Format = None,
+    q_scale: Any = None,
+    candidate_blocks: Any = None,
+    candidate_block_size: int = 8,
+    out: Any = None,
+    fill: bool = True,
     stream: Any = None,
 ) -> Any:
     """`score[i, j] = k_scale[j] * sum_h(weights[i, h] * relu(dot(q[i, h], k[j])))`, in float32.
 
+    Every array may have a leading batch axis, if all have.
+
     Args:
-        q: `[Q, H, D]` float8_e4m3fn or bfloat16; on the host also float16 or float32. uint8 is
-            read as float8_e4m3fn.
+        q: `[Q, H, D]` float8_e4m3fn, bfloat16 or float16; on the host also float32. uint8 is read
+            as float8_e4m3fn.
         k: `[S, D]`, of the same dtype.
-        weights: float32 `[Q, H]`.
-        k_scale: float32 `[S]`.
+        weights: float32 `[Q, H]`, or None for all ones.
+        k_scale: float32 `[S]`; with a `format`, as `q_scale`.
         begin, end: One integer a query. Outside `[begin, end)`, its scores are -inf.
+        format: "mxfp8" for e4m3 elements, or "mxfp4" for two e2m1 codes a byte, the first in the
+            low half. Each 32 elements of `q` and `k` then have a scale.
+        q_scale: With a `format`, UE8M0 bytes: uint8 `[Q, H, D / 32]`, or the same bytes as int32.
+        candidate_blocks: int32 `[Q, m]`: distinct block numbers, counted from each window's start.
+            Only their keys are scored. A number that is negative or outside the window is ignored.
+        candidate_block_size: The keys in such a block: a power of two, up to 128.
+        out: A float32 array for the result, whose last axis is contiguous.
+        fill: If false, what would be -inf for lack of a score is unspecified, and costs nothing.
         stream: As for `topk`.
 
     Returns:
         `[Q, S]`, an array of `q`'s library and device.
     """
     arrays = {"q": q, "k": k, "weights": weights, "k_scale": k_scale, "begin": begin, "end": end}
-    return run(_SCORES, arrays, {}, stream)
+    arrays |= {"q_scale": q_scale, "candidate_blocks": candidate_blocks, "out": out}
+    scalars = {"format": format, "candidate_block_size": candidate_block_size, "fill": fill}
+    return run(_SCORES, arrays, scalars, stream)
 
 
 def indexer_topk(
@@ -50,22 +71,70 @@ def indexer_topk(
     k_scale: Any = None,
     begin: Any = None,
     end: Any = None,
+    format: Format = None,
+    q_scale: Any = None,
+    candidate_blocks: Any = None,
+    candidate_block_size: int = 8,
     workspace_bytes: int | None = None,
     **options: Unpack[IndexerOptions],
 ) -> TopK:
     """`topk` of `indexer_scores` within each window, bit for bit, without holding all the scores.
 
     Args:
-        q, k, weights, k_scale, begin, end: As for `indexer_scores`.
+        q, k, weights, k_scale, begin, end, format, q_scale: As for `indexer_scores`.
         topk: How many keys to select for each query.
+        candidate_blocks, candidate_block_size: As for `indexer_scores`. No other key competes.
         workspace_bytes: The most memory to use beyond inputs and outputs. The default is 480 MiB.
         options: Those of `topk`, other than `hint`.
     """
     arrays = {"q": q, "k": k, "weights": weights, "k_scale": k_scale, "begin": begin, "end": end}
+    arrays |= {"q_scale": q_scale, "candidate_blocks": candidate_blocks}
     more, scalars, stream = split(options, IndexerOptions)
-    scalars |= {"topk": topk, "workspace_bytes": workspace_bytes}
+    scalars |= {"topk": topk, "workspace_bytes": workspace_bytes, "format": format}
+    scalars["candidate_block_size"] = candidate_block_size
     result: TopK = run(_TOP, arrays | more, scalars, stream)
     return result
+
+
+def paged_indexer_scores(
+    q: Any,
+    kv_cache: Any,
+    weights: Any,
+    block_table: Any,
+    context_lens: Any,
+    *,
+    sequences: Any = None,
+    format: Format = None,
+    q_scale: Any = None,
+    candidate_blocks: Any = None,
+    candidate_block_size: int = 8,
+    out: Any = None,
+    fill: bool = True,
+    stream: Any = None,
+) -> Any:
+    """`indexer_scores` for decoding, on a paged cache. Columns are positions in the sequence.
+
+    Args:
+        q: `[B, next_n, H, D]`, or `[B, H, D]` for one query each.
+        kv_cache: `[blocks, page, 1, n]` or `[blocks, page, n]`, with 16 to 256 keys a page. As
+            bytes, a page holds its keys and then their scales: a float32 each, or with a `format`,
+            UE8M0 bytes. With `n` = `D` and `q`'s dtype, it has no scales.
+        weights: float32 `[B * next_n, H]`, or None for all ones.
+        block_table: int32 `[B, pages]`. The keys of a page outside the cache score -inf.
+        context_lens: `[B, next_n]` integers: how many keys each query sees. Or `[B]`: how many a
+            sequence's last query sees, with one fewer for each before it.
+        sequences: `[B]` integers: which row of `block_table` each uses, in place of its own.
+        format, q_scale, candidate_blocks, candidate_block_size, out, fill, stream: As for
+            `indexer_scores`.
+
+    Returns:
+        `[B * next_n, pages * page]`, an array of `q`'s library and device.
+    """
+    arrays = {"q": q, "kv_cache": kv_cache, "weights": weights, "block_table": block_table}
+    arrays |= {"context_lens": context_lens, "sequences": sequences, "q_scale": q_scale}
+    arrays |= {"candidate_blocks": candidate_blocks, "out": out}
+    scalars = {"format": format, "candidate_block_size": candidate_block_size, "fill": fill}
+    return run(_PAGED_SCORES, arrays, scalars, stream)
 
 
 def paged_indexer_topk(
@@ -76,30 +145,30 @@ def paged_indexer_topk(
     context_lens: Any,
     topk: int,
     *,
+    sequences: Any = None,
+    format: Format = None,
+    q_scale: Any = None,
+    candidate_blocks: Any = None,
+    candidate_block_size: int = 8,
     workspace_bytes: int | None = None,
     **options: Unpack[IndexerOptions],
 ) -> TopK:
-    """`indexer_topk` for decoding, on a paged cache. Indices are positions in the sequence.
+    """`topk` of `paged_indexer_scores` within each context, bit for bit.
 
     Args:
-        q: `[B, next_n, H, D]` float8_e4m3fn, or uint8 read as that.
-        kv_cache: uint8 `[blocks, 64, 1, D + 4]`. A page holds 64 keys, then their float32 scales.
-        weights: float32 `[B * next_n, H]`.
-        block_table: int32 `[B, pages]`. The keys of a page outside the cache score -inf.
-        context_lens: `[B, next_n]` integers: how many keys each query sees.
-        topk, workspace_bytes, options: As for `indexer_topk`.
+        q, kv_cache, weights, block_table, context_lens, sequences, format, q_scale: As for
+            `paged_indexer_scores`.
+        topk, candidate_blocks, candidate_block_size, workspace_bytes, options: As for
+            `indexer_topk`.
 
     Returns:
         `values` and `indices`, both `[B * next_n, topk]`.
     """
-    arrays = {
-        "q": q,
-        "kv_cache": kv_cache,
-        "weights": weights,
-        "block_table": block_table,
-        "context_lens": context_lens,
-    }
+    arrays = {"q": q, "kv_cache": kv_cache, "weights": weights, "block_table": block_table}
+    arrays |= {"context_lens": context_lens, "sequences": sequences, "q_scale": q_scale}
+    arrays["candidate_blocks"] = candidate_blocks
     more, scalars, stream = split(options, IndexerOptions)
-    scalars |= {"topk": topk, "workspace_bytes": workspace_bytes}
+    scalars |= {"topk": topk, "workspace_bytes": workspace_bytes, "format": format}
+    scalars["candidate_block_size"] = candidate_block_size
     result: TopK = run(_PAGED_TOP, arrays | more, scalars, stream)
     return result

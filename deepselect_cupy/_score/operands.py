@@ -1,75 +1,20 @@
-"""The checked operands of an indexer or a vector search, as the host and the GPU both take them."""
+"""Checks the operands of an indexer or a vector search.
 
-from typing import NamedTuple
+Each check gives a Scoring, and the leading axes of the results.
+"""
+
+from typing import Any
 
 from .._core import checks as check
 from .._core.layout import HOST, Layout, Shape, Tensor
-from .plan import PAGE_KEYS
+from . import formats
+from .formats import SCALE_BLOCK, Format
+from .scoring import Scoring
 
-_FLOAT8 = ("float8_e4m3fn", "uint8")  # CuPy has no float8, so its bytes stand for it
-
-
-class Scoring(NamedTuple):
-    """Queries come in sequences, and a sequence's queries share their keys.
-
-    Contiguous keys are one sequence and one page. A vector search has one head.
-    """
-
-    q: Tensor  # [sequence, query, head, dimension]
-    k: Tensor  # [page, key, dimension]
-    weights: Tensor | None = None  # [sequence, query, head]
-    scale: Tensor | None = None  # [page, key]
-    begin: Tensor | None = None  # [sequence, query]
-    end: Tensor | None = None  # [sequence, query]
-    table: Tensor | None = None  # [sequence, column // PAGE_KEYS]
-    metric: str = ""  # empty for the indexer
-    query_terms: Tensor | None = None  # [1, query]: on a GPU, what the metric needs of a vector
-    key_terms: Tensor | None = None  # [1, key]
-
-    @property
-    def leading(self) -> Shape:
-        return self.q.shape[:2]
-
-    @property
-    def columns(self) -> int:
-        return self.table.shape[1] * PAGE_KEYS if self.table else self.k.shape[1]
-
-    @property
-    def axis(self) -> int:
-        """The leading axis along which the work can be cut into parts."""
-        return 0 if self.table else 1
-
-    @property
-    def query_vectors(self) -> Tensor:
-        """A vector search's queries, shaped like its keys."""
-        shape, strides = ((*axes[:2], axes[3]) for axes in (self.q.shape, self.q.strides))
-        return self.q.viewed(shape, strides)
-
-    def _cut(self, names: tuple[str, ...], *rows: int) -> "Scoring":
-        tensors = {name: getattr(self, name) for name in names}
-        return self._replace(**{name: t and t.rows(*rows) for name, t in tensors.items()})
-
-    def part(self, first: int, count: int) -> "Scoring":
-        by_query = "q", "weights", "begin", "end", "table", "query_terms"
-        return self._cut(by_query, first, count, self.axis)
-
-    def slab(self, first: int, count: int, step: int = 1) -> "Scoring":
-        """With only some of its contiguous keys."""
-        return self._cut(("k", "scale", "key_terms"), first, count, 1, step)
-
-
-class Target(NamedTuple):
-    """Where a launch's scores go: see `ScoreParams` in score/scoring.cuh."""
-
-    scores: Tensor
-    counters: Tensor | None = None
-    listed: Tensor | None = None
-    threshold: Tensor | None = None
-    threshold_place: Tensor | None = None
-    sample_step: int = 0
-    step: int | None = None  # only every step-th key is scored
-    masks: bool = False
-    largest: bool = True
+Given = dict[str, Tensor]
+Checked = tuple[Scoring, Shape]
+PAGE_SIZES = (16, 32, 64, 128, 256)
+_CACHE_BYTES = ("uint8", "int8", "float8_e4m3fn")
 
 
 def _shaped(name: str, tensor: Tensor, dtypes: tuple[str, ...], *shape: int | str) -> Tensor:
@@ -79,72 +24,172 @@ def _shaped(name: str, tensor: Tensor, dtypes: tuple[str, ...], *shape: int | st
         a != b for a, b in zip(found, shape, strict=True) if isinstance(b, int)
     ):
         raise ValueError(f"{name} has shape {found}; it must be [{', '.join(map(str, shape))}]")
-    if tensor.layout.dtype == "uint8":
-        return tensor._replace(layout=tensor.layout._replace(dtype=_FLOAT8[0]))
     return tensor
 
 
-def _checked(scoring: Scoring, keys_name: str) -> Scoring:
+def _bits(tensor: Tensor, item_size: int) -> Tensor:
+    """As unsigned integers, a dtype that NumPy is sure to have."""
+    layout = tensor.layout._replace(dtype=f"uint{8 * item_size}", item_size=item_size)
+    return tensor._replace(layout=layout)
+
+
+def _queries(given: Given, name: Any, *leading: str) -> tuple[Tensor, Format]:
+    q, named = given["q"], check.choice("format", name, (*formats.BY_NAME, None))
+    dtypes = formats.BY_NAME[named].dtypes if named else tuple(formats.BY_DTYPE)
+    if q.layout.device != HOST:
+        dtypes = tuple(dtype for dtype in dtypes if dtype != "float32")
+    if not named and ("q_scale" in given or q.dtype in ("int8", "float4_e2m1fn_x2")):
+        cause = "q_scale was given" if "q_scale" in given else f"q has dtype {q.dtype}"
+        raise ValueError(f'{cause}, which needs format="mxfp4" or "mxfp8"')
+    _shaped("q", q, dtypes, *leading, "heads", "dimension")
+    format = formats.BY_NAME[named] if named else formats.BY_DTYPE[q.dtype]
+    q = _bits(q, format.item_size)
+    if named and (dimension := q.shape[-1] * format.per_item) % SCALE_BLOCK:
+        raise ValueError(
+            f"q has shape {q.shape}, so a dimension of {dimension}; for {named} that must be a "
+            f"multiple of {SCALE_BLOCK}"
+        )
+    return q, format
+
+
+def _block_scales(given: Given, name: str, format: Format, vectors: Tensor) -> Tensor | None:
+    """As bytes. In an int32 array, a last axis of 1 may be left out."""
+    if not format.block_scaled:
+        return None
+    *leading, items = vectors.shape
+    count = format.scale_bytes(items)
+    if not (scales := given.get(name)):
+        raise ValueError(f"{name} is None; an MX format needs UE8M0 bytes, {[*leading, count]}")
+    if scales.dtype != "int32" or count % 4:
+        dtypes = formats.SCALE_DTYPES[: 2 if count % 4 else 3]
+        return _bits(_shaped(name, scales, dtypes, *leading, count), 1)
+    if count != 4 or len(scales.shape) != len(leading):
+        _shaped(name, scales, ("int32",), *leading, count // 4)
+        if not scales.layout.has_contiguous_rows():
+            raise ValueError(
+                f"{name} has byte strides {scales.strides}; as int32, its last axis must be "
+                "contiguous"
+            )
+        scales = scales.column(0)
+    _shaped(name, scales, ("int32",), *leading)
+    return _bits(scales.viewed((*leading, count), (*scales.strides, 1)), 1)
+
+
+def _by_query(
+    given: Given, name: str, dtypes: tuple[str, ...], leading: Shape, rows: Shape, *rest: int | str
+) -> Tensor | None:
+    """An array that starts with the results' leading axes, `rows`, or with both of `leading`."""
+    if not (tensor := given.get(name)):
+        return None
+    if len(rows) == 2 or (len(given["q"].shape) == 4 and len(tensor.shape) == 2 + len(rest)):
+        return _shaped(name, tensor, dtypes, *leading, *rest)
+    return _shaped(name, tensor, dtypes, *rows, *rest).split(leading)
+
+
+def _completed(scoring: Scoring, rows: Shape, given: Given, keys_name: str, size: Any) -> Checked:
+    """With what contiguous and paged keys have in common."""
     if scoring.columns >= 2**31:
         raise ValueError(f"{keys_name} gives {scoring.columns} keys; they must be under 2**31")
-    return scoring
-
-
-def contiguous(given: dict[str, Tensor]) -> Scoring:
-    dtypes: tuple[str, ...] = (*_FLOAT8, "bfloat16")
-    if given["q"].layout.device == HOST:
-        dtypes += ("float16", "float32")
-    q = _shaped("q", given["q"], dtypes, "queries", "heads", "dimension")
-    queries, heads, dimension = q.shape
-    like_q = _FLOAT8 if q.layout.item_size == 1 else (q.layout.dtype,)
-    k = _shaped("k", given["k"], like_q, "keys", dimension)
-    keys = k.shape[0]
-
-    def optional(name: str, dtypes: tuple[str, ...], size: int) -> Tensor | None:
-        return _shaped(name, given[name], dtypes, size).split((1, size)) if name in given else None
-
-    scoring = Scoring(
-        q.split((1, queries)),
-        k.split((1, keys)),
-        _shaped("weights", given["weights"], ("float32",), queries, heads).split((1, queries)),
-        optional("k_scale", ("float32",), keys),
-        optional("begin", check.INTEGERS, queries),
-        optional("end", check.INTEGERS, queries),
+    shapes = scoring.leading, rows
+    scoring = scoring._replace(
+        weights=_by_query(given, "weights", ("float32",), *shapes, scoring.q.shape[2]),
+        candidates=_by_query(given, "candidate_blocks", ("int32",), *shapes, "blocks"),
+        candidate_size=check.block_size("candidate_block_size", size),
     )
-    return _checked(scoring, "k")
+    if scoring.slots >= 2**31:
+        raise ValueError(f"candidate_blocks gives {scoring.slots} keys; they must be under 2**31")
+    return scoring, rows
 
 
-def paged(given: dict[str, Tensor]) -> Scoring:
-    q = _shaped("q", given["q"], _FLOAT8, "batch", "next_n", "heads", "dimension")
-    batch, next_n, heads, dimension = q.shape
-    address, cache = _shaped(
-        "kv_cache", given["kv_cache"], ("uint8",), "blocks", PAGE_KEYS, 1, dimension + 4
-    )
-    blocks, page_stride = cache.shape[0], cache.strides[0]
-    if blocks and (
-        (cache.strides[1], cache.strides[3]) != (dimension + 4, 1) or (address | page_stride) % 4
-    ):
+def contiguous(given: Given, format: Any, candidate_block_size: Any) -> Checked:
+    batched = len(given["q"].shape) > 3
+    q, kind = _queries(given, format, *["batch"] * batched, "queries")
+    rows = q.shape[:-2]
+    k = _shaped("k", given["k"], kind.dtypes, *rows[:-1], "keys", q.shape[-1])
+    k = _bits(k, kind.item_size)
+    q_scale, scale = (_block_scales(given, f"{n}_scale", kind, t) for n, t in (("q", q), ("k", k)))
+    if not kind.block_scaled and "k_scale" in given:
+        scale = _shaped("k_scale", given["k_scale"], ("float32",), *k.shape[:-1])
+    if not batched:
+        q, k = q.split((1, *rows)), k.split((1, k.shape[0]))
+        q_scale, scale = (t and t.split((1, t.shape[0])) for t in (q_scale, scale))
+    begin, end = (_by_query(given, n, check.INTEGERS, q.shape[:2], rows) for n in ("begin", "end"))
+    scoring = Scoring(kind, q, k, q_scale=q_scale, scale=scale, begin=begin, end=end)
+    return _completed(scoring, rows, given, "k", candidate_block_size)
+
+
+def _pages(cache: Tensor, q: Tensor, format: Format) -> tuple[Tensor, Tensor | None]:
+    """The keys, and their scales if they have any."""
+    dtypes = tuple(dict.fromkeys((*format.dtypes, *_CACHE_BYTES)))
+    shape, items = check.array("kv_cache", cache.layout, dtypes).shape, q.shape[-1]
+    if len(shape) == 4 and shape[2] == 1:
+        cache = cache.viewed((*shape[:2], shape[3]), (*cache.strides[:2], cache.strides[3]))
+    key_bytes, scale_bytes = items * format.item_size, format.scale_bytes(items)
+    fits = len(cache.shape) == 3 and shape[1] in PAGE_SIZES
+    if fits and not format.block_scaled and cache.dtype in format.dtypes and shape[-1] == items:
+        return _bits(cache, format.item_size), None
+    if not (fits and cache.item_size == 1 and shape[-1] == key_bytes + scale_bytes):
+        scales = "UE8M0 scales" if format.block_scaled else "a float32 scale"
+        unscaled = "" if format.block_scaled else f", or without scales, {items} of q's dtype"
+        raise ValueError(
+            f"kv_cache is {cache.dtype} {shape}; it must be [blocks, page, 1, n] or [blocks, page, "
+            f"n], with a page of 16, 32, 64, 128 or 256 keys. For this q and format, n is "
+            f"{key_bytes + scale_bytes} bytes ({key_bytes} of {format.element}, and {scales})"
+            f"{unscaled}"
+        )
+    (blocks, page, _), (page_stride, *strides) = cache.shape, cache.strides
+    if blocks and (strides != [shape[-1], 1] or (cache.address | page_stride) % 4):
         raise ValueError(
             f"kv_cache has byte strides {cache.strides}; each page must be contiguous, and start "
             "at a multiple of 4 bytes"
         )
-    keys = cache._replace(shape=(blocks, PAGE_KEYS, dimension), strides=(page_stride, dimension, 1))
-    scales = Layout((blocks, PAGE_KEYS), (page_stride, 4), "float32", 4, cache.device)
-    weights = _shaped("weights", given["weights"], ("float32",), batch * next_n, heads)
+    keys = cache.viewed((blocks, page, items), (page_stride, key_bytes, format.item_size))
+    at, device = cache.address + page * key_bytes, cache.layout.device
+    if format.block_scaled:
+        scales_layout = Layout(
+            (blocks, page, scale_bytes), (page_stride, scale_bytes, 1), "uint8", 1, device
+        )
+    else:
+        scales_layout = Layout((blocks, page), (page_stride, 4), "float32", 4, device)
+    return _bits(keys, format.item_size), Tensor(at, scales_layout)
+
+
+def _lengths(lengths: Tensor, leading: Shape) -> tuple[Tensor, int | None]:
+    """`Scoring.end` and `Scoring.lag`."""
+    batch, next_n = leading
+    shape = check.array("context_lens", lengths.layout, check.INTEGERS).shape
+    if len(shape) == 2 and shape == leading:
+        return lengths, None
+    if shape == (batch * next_n,):
+        return lengths.split(leading), None
+    if shape == (batch,):
+        return lengths.viewed(leading, (*lengths.strides, 0)), next_n - 1
+    raise ValueError(f"context_lens has shape {shape}; it must be [{batch}, {next_n}] or [{batch}]")
+
+
+def paged(given: Given, format: Any, candidate_block_size: Any) -> Checked:
+    flat = len(given["q"].shape) == 3
+    q, kind = _queries(given, format, *(["tokens"] if flat else ["batch", "next_n"]))
+    q_scale = _block_scales(given, "q_scale", kind, q)
+    if flat:
+        q, q_scale = q.split((q.shape[0], 1)), q_scale and q_scale.split((q.shape[0], 1))
+    batch, next_n = q.shape[:2]
+    keys, scale = _pages(given["kv_cache"], q, kind)
+    end, lag = _lengths(given["context_lens"], (batch, next_n))
+    if rows := given.get("sequences"):
+        _shaped("sequences", rows, check.INTEGERS, batch)
+    tables = "sequences" if rows else batch
+    table = _shaped("block_table", given["block_table"], ("int32",), tables, "pages")
     scoring = Scoring(
-        q,
-        Tensor(address, keys),
-        weights.split((batch, next_n)),
-        Tensor(address + PAGE_KEYS * dimension, scales),
-        end=_shaped("context_lens", given["context_lens"], check.INTEGERS, batch, next_n),
-        table=_shaped("block_table", given["block_table"], ("int32",), batch, "pages"),
+        kind, q, keys, None, q_scale, scale, end=end, lag=lag, table=table, table_rows=rows
     )
-    return _checked(scoring, "block_table")
+    return _completed(scoring, (batch * next_n,), given, "block_table", candidate_block_size)
 
 
-def search(metric: str, given: dict[str, Tensor]) -> Scoring:
+def search(metric: str, given: Given) -> Checked:
     q = _shaped("queries", given["queries"], check.FLOATS, "queries", "dimension")
     queries, dimension = q.shape
-    k = _shaped("corpus", given["corpus"], (q.layout.dtype,), "vectors", dimension)
+    k = _shaped("corpus", given["corpus"], (q.dtype,), "vectors", dimension)
     heads, keys = q.split((queries, 1)).split((1, queries)), k.split((1, k.shape[0]))
-    return _checked(Scoring(heads, keys, metric=metric), "corpus")
+    scoring = Scoring(formats.BY_DTYPE[q.dtype], heads, keys, metric=metric)
+    return _completed(scoring, (queries,), given, "corpus", 1)

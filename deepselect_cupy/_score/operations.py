@@ -3,46 +3,69 @@
 from collections.abc import Callable
 from typing import Any
 
-from .._core.checks import integer
-from .._core.layout import Layout, Tensor
+from .._core import checks as check
+from .._core.layout import Layout, Shape, Tensor
 from .._runtime.trace import Call
 from .._topk import TopK
 from .._topk.checks import Role, checked
-from .._topk.options import ARRAYS
+from .._topk.options import ARRAYS, SCALARS
 from .._topk.request import Operands, Request
 from .._topk.select import with_outputs
-from .operands import Scoring, Target
+from . import gpu, host
+from .operands import Checked
 from .pipeline import Pipeline, score
+from .scoring import Scoring, Target
 
 WORKSPACE_BYTES = 480 << 20  # under 512 MB, even once an allocator has rounded it up
-Check = Callable[[dict[str, Tensor]], Scoring]
+Check = Callable[..., Checked]  # takes the arrays, and the scalars that describe them
 
 
-def _matrix(call: Call, scoring: Scoring) -> Layout:
-    sequences, queries = scoring.leading
-    return Layout.contiguous((sequences * queries, scoring.columns), "float32", call.device)
+def _matrix(call: Call, scoring: Scoring, rows: Shape) -> Layout:
+    return Layout.contiguous((*rows, scoring.columns), "float32", call.device)
 
 
-def scores(check: Check, call: Call) -> Any:
-    scoring = check(call.arrays)
-    matrix, made = call.empty(_matrix(call, scoring))
-    score(call, scoring, Target(matrix.split(scoring.leading), masks=True))
-    return call.result(made)
+def _by_sequence(tensor: Tensor, scoring: Scoring, rows: Shape) -> Tensor:
+    return tensor if len(rows) == 2 else tensor.split(scoring.leading)
+
+
+def scores(check_operands: Check, call: Call, fill: Any, **described: Any) -> Any:
+    scoring, rows = check_operands(call.arrays, **described)
+    layout, made = _matrix(call, scoring, rows), None
+    if matrix := call.arrays.get("out"):
+        check.output("out", matrix.layout, ("float32",), layout.shape)
+        call.check_aliasing(("out",))
+    else:
+        matrix, made = call.empty(layout)
+    matrix = _by_sequence(matrix, scoring, rows)
+    if check.flag("fill", fill) and (scoring.begin or scoring.end or scoring.candidates):
+        if call.gpu:
+            gpu.fill(call, scoring, matrix)
+        else:
+            call.do(host.fill, matrix)
+    score(call, scoring, Target(matrix))
+    return call.given("out") if "out" in call.arrays else call.result(made)
 
 
 def top(
-    check: Check, call: Call, topk: Any, workspace_bytes: Any, k_name: str = "topk", **options: Any
-) -> TopK:
+    check_operands: Check, call: Call, topk: Any, workspace_bytes: Any, k_name: str = "topk",
+    **options: Any,
+) -> TopK:  # fmt: skip
     """Options are checked as those of a `topk` of the whole score matrix, which never exists."""
-    scoring = check(call.arrays)
+    described = {name: value for name, value in options.items() if name not in SCALARS}
+    scoring, rows = check_operands(call.arrays, **described)
     arrays = {name: call.arrays[name] for name in ARRAYS if name in call.arrays}
-    arrays["input"] = Tensor(0, _matrix(call, scoring))
+    arrays["input"] = Tensor(0, _matrix(call, scoring, rows))
     request = checked(call, Role(k_name=k_name), arrays, topk, options)
+    if scoring.candidates and request.ranks_by_place:
+        raise ValueError(
+            "candidate_blocks was given with keep_first, keep_last or block_size; use those in the "
+            "call that picks the blocks"
+        )
     room = WORKSPACE_BYTES if workspace_bytes is None else workspace_bytes
-    pipeline = Pipeline(call, integer("workspace_bytes", room, 0, 2**63))
+    pipeline = Pipeline(call, check.integer("workspace_bytes", room, 0, 2**63))
 
     def fill(_: Call, request: Request) -> None:
-        by_sequence = (tensor and tensor.split(scoring.leading) for tensor in request.operands)
-        pipeline.run(scoring, request._replace(operands=Operands._make(by_sequence)))
+        operands = Operands._make(t and _by_sequence(t, scoring, rows) for t in request.operands)
+        pipeline.run(scoring, request._replace(operands=operands))
 
     return with_outputs(call, request, fill)

@@ -3,51 +3,50 @@
 Dense: score some queries into the workspace, and select there. Fused: score a sample of the keys,
 take a threshold from it, list the scores that pass, and select in the lists. A dense pass follows
 for the queries whose lists fell short or overflowed; for the others it has nothing to do.
+
+Only the GPU knows the windows. If they may be far shorter than the keys, a narrow dense pass comes
+first: it takes the short ones, many at a time, and the later steps pass over those.
 """
 
 import functools
 import math
-from collections.abc import Iterator
 
 from .._core.checks import float_bits
 from .._core.layout import Layout, Tensor
-from .._core.sizes import INT32_MAX, divide_up, round_up
+from .._core.sizes import INT32_MAX, divide_up
 from .._runtime.trace import Call
 from .._runtime.workspace import LINE, row_bytes
 from .._topk import general
+from .._topk.plan import MAX_K, MAX_LIST
 from .._topk.request import Operands, Request
 from .._topk.select import select
 from . import fusion, gpu, host
-from .operands import Scoring, Target
-from .plan import block_queries
+from .scoring import REBASE_COLUMNS, Part, Scoring, Target, parts
 
 _COUNTER_WORDS, _REDO_END = 4, 2  # `Counters` in common/array.cuh
 SLAB_KEYS = 1 << 24  # a larger corpus is searched in slabs, so that a row of scores stays small
+_LEAST_NARROW = 16384  # columns
 
 
 def score(call: Call, scoring: Scoring, target: Target) -> None:
+    if 0 in scoring.leading:
+        return
     if call.gpu:
         gpu.score(call, scoring, target)
     else:
-        call.do(host.score, scoring, target.scores)
+        call.do(host.score, scoring, target)
 
 
-def _parts(total: int, most: int, whole: int) -> Iterator[tuple[int, int]]:
-    """The first and the count of each part. They are nearly equal, in multiples of `whole`."""
-    if total <= most:
-        yield 0, total
-        return
-    parts = divide_up(total, most // whole * whole or most)
-    size = min(round_up(divide_up(total, parts), whole), most)
-    last = int(divide_up(total, size)) - 1
-    yield from ((i * size, size) for i in range(last))
-    yield last * size, total - last * size
-
-
-def _part(wanted: Request, first: int, count: int, axis: int, across: int = 1) -> Request:
+def _part(wanted: Request, part: Part) -> Request:
     """A request's arrays have two leading axes here, as a Scoring's have."""
-    operands = Operands._make(t and t.rows(first, count, axis) for t in wanted.operands)
-    return wanted._replace(operands=operands, first_row=wanted.first_row + first * across)
+    first = part.sequence * wanted.operands.input.shape[1] + part.query
+    operands = Operands._make(map(part.of, wanted.operands))
+    return wanted._replace(operands=operands, first_row=wanted.first_row + first)
+
+
+def _in_lists(call: Call, scoring: Scoring, wanted: Request) -> bool:
+    """Whether topk/list_rows.cu can select among the candidate blocks."""
+    return bool(call.gpu and scoring.candidates and scoring.slots <= MAX_LIST and wanted.k <= MAX_K)
 
 
 def _interim(wanted: Request, values: Tensor, indices: Tensor) -> Request:
@@ -84,9 +83,12 @@ class Pipeline:
         return general.row_scratch_bytes(request, device.limits) if device else 0
 
     def _dense_bytes(self, scoring: Scoring, wanted: Request) -> int:
-        """For one query, or one sequence of a paged cache."""
-        row = row_bytes(scoring.columns) + self._select_bytes(wanted, scoring.columns)
-        return row * scoring.leading[1 - scoring.axis]
+        """For one query."""
+        listed, width = bool(scoring.candidates), scoring.width
+        if _in_lists(self._call, scoring, wanted):
+            return 2 * row_bytes(width) + LINE
+        notes = LINE * (scoring.has_own_windows and not listed)
+        return (1 + listed) * row_bytes(width) + notes + self._select_bytes(wanted, width, listed)
 
     def _slab_bytes(self, scoring: Scoring, wanted: Request) -> int:
         """For one query's results from every slab."""
@@ -106,25 +108,25 @@ class Pipeline:
 
     def _plan(self, scoring: Scoring, wanted: Request, least: int) -> None:
         """Up to half of the spare room goes to what each query keeps throughout."""
-        queries, spare = scoring.leading[1], (self._free - least) // 2
+        spare = (self._free - least) // 2
         if slab_bytes := self._slab_bytes(scoring, wanted):
-            for first, count in _parts(queries, 1 + spare // slab_bytes, 1):
+            for part in parts(scoring.leading, 1 + spare // slab_bytes):
                 with self._memory.borrowed():
-                    self._by_slabs(scoring.part(first, count), _part(wanted, first, count, 1))
+                    self._by_slabs(scoring.part(part), _part(wanted, part))
         elif self._has_terms(scoring):
-            scoring = scoring._replace(key_terms=self._terms(scoring.k, scoring.metric))
-            for first, count in _parts(queries, (LINE + spare) // LINE * LINE // 4, 1):
+            scoring = scoring._replace(key_terms=self._terms(scoring.k, scoring))
+            for part in parts(scoring.leading, (LINE + spare) // LINE * LINE // 4):
                 with self._memory.borrowed():
-                    part = scoring.part(first, count)
-                    terms = self._terms(part.query_vectors, scoring.metric)
-                    self._score(part._replace(query_terms=terms), _part(wanted, first, count, 1))
+                    own = scoring.part(part)
+                    terms = self._terms(own.query_vectors, scoring)
+                    self._score(own._replace(query_terms=terms), _part(wanted, part))
         else:
             self._score(scoring, wanted)
 
-    def _terms(self, vectors: Tensor, metric: str) -> Tensor:
+    def _terms(self, vectors: Tensor, scoring: Scoring) -> Tensor:
         layout = Layout.contiguous(vectors.shape[:2], "float32", self._call.device)
         terms = Tensor(self._memory.take(4 * layout.shape[1]), layout)
-        gpu.measure(self._call, vectors, terms, metric)
+        gpu.measure(self._call, scoring, vectors, terms)
         return terms
 
     def _by_slabs(self, scoring: Scoring, wanted: Request) -> None:
@@ -138,34 +140,85 @@ class Pipeline:
                 self._plan(slab, own._replace(base=i * SLAB_KEYS), self._least(slab, own))
         select(self._call, wanted._replace(absent_id=INT32_MAX).on(input=values, ids=indices))
 
-    def _score(self, scoring: Scoring, wanted: Request) -> None:
-        if not self._call.gpu or scoring.table or wanted.ranks_by_place:
-            return self._dense(scoring, wanted)
-        (_, queries, heads, dimension), columns = scoring.q.shape, scoring.columns
-        query_bytes = heads * dimension * scoring.q.item_size
-        how = fusion.choose(queries, columns, wanted.k, query_bytes, bool(scoring.metric))
-        if not how:
-            return self._dense(scoring, wanted)
-        widths = _COUNTER_WORDS, divide_up(columns, how.step), *2 * (how.rank, how.capacity)
+    def _fusion(self, scoring: Scoring, wanted: Request) -> tuple[fusion.Fusion | None, int]:
+        """How to select while scoring, if at all, and for how many queries at once."""
+        if not self._call.gpu or wanted.ranks_by_place or not gpu.can_list(self._call, scoring):
+            return None, 0
+        (_, queries, heads, items), columns = scoring.q.shape, scoring.columns
+        query_bytes = heads * items * scoring.q.item_size
+        if not (
+            how := fusion.choose(queries, columns, wanted.k, query_bytes, bool(scoring.metric))
+        ):
+            return None, 0
+        widths = _COUNTER_WORDS, 2, divide_up(columns, how.step), *2 * (how.rank, how.capacity)
         # The counters last through the dense pass, which needs room for one query at least.
         counted = (self._free - self._dense_bytes(scoring, wanted)) // LINE
-        if not (most := min(self._free // sum(map(row_bytes, widths)), counted)):
+        most = min(self._free // sum(map(row_bytes, widths)), counted, queries)
+        return (how, most) if most else (None, 0)
+
+    def _narrow(self, scoring: Scoring, wanted: Request, how: fusion.Fusion | None) -> int:
+        """The longest window for a narrow pass, or 0 for none."""
+        if not (self._call.gpu and (scoring.begin or scoring.end)) or scoring.candidates:
+            return 0
+        rows, each = math.prod(scoring.leading), self._dense_bytes(scoring, wanted)
+        if wanted.k > MAX_K or self._free < each + 2 * LINE:
+            return 0
+        if how:
+            longest = how.break_even
+        elif rows * each > 2 * self._free:
+            longest = max(_LEAST_NARROW, (self._free // rows - 2 * LINE) // 4 - REBASE_COLUMNS)
+        else:
+            return 0
+        return longest if longest < scoring.columns else 0
+
+    def _score(self, scoring: Scoring, wanted: Request) -> None:
+        how, most = self._fusion(scoring, wanted)
+        if longest := self._narrow(scoring, wanted, how):
+            self._dense(scoring._replace(longest=longest), wanted)
+            scoring = scoring._replace(shortest=longest + 1)
+            wanted = wanted._replace(skips_empty=True)
+        if not how:
             return self._dense(scoring, wanted)
-        for first, count in _parts(queries, most, block_queries(scoring.metric, heads)):
+        for part in parts(scoring.leading, most, gpu.unit_queries(self._call, scoring)):
             with self._memory.borrowed():
-                self._fused(scoring.part(first, count), _part(wanted, first, count, 1), how)
+                self._fused(scoring.part(part), _part(wanted, part), how)
 
     def _dense(self, scoring: Scoring, wanted: Request) -> None:
-        axis, heads = scoring.axis, scoring.q.shape[2]
-        total, each = scoring.leading[axis], self._dense_bytes(scoring, wanted)
-        whole = 1 if scoring.table else block_queries(scoring.metric, heads)
-        for first, count in _parts(total, self._free // each if each else total, whole):
-            part = scoring.part(first, count)
+        each, call = self._dense_bytes(scoring, wanted), self._call
+        most = self._free // each if each else math.prod(scoring.leading)
+        for part in parts(
+            scoring.leading, most, gpu.unit_queries(call, scoring) if call.gpu else 1
+        ):
             with self._memory.borrowed():
-                scores = self._memory.rows(part.leading, scoring.columns)
-                score(self._call, part, Target(scores))
-                own = _part(wanted, first, count, axis, scoring.leading[1 - axis])
-                select(self._call, own.on(input=scores, begin=part.begin, end=part.end))
+                step = self._among_candidates if scoring.candidates else self._in_windows
+                step(scoring.part(part), _part(wanted, part))
+
+    def _scored(self, scoring: Scoring, target: Target, wanted: Request) -> Request:
+        """Scores, and gives the request to select within the windows that were scored."""
+        begin, end = scoring.begin, scoring.end
+        if scoring.has_own_windows or (target.step is not None and (begin or end)):
+            scored = self._memory.rows(scoring.leading, 2, "int32")
+            target = target._replace(scored=scored)
+            begin, end = begin and scored.column(0), scored.column(1)
+        score(self._call, scoring, target)
+        return wanted.on(input=target.scores, begin=begin, end=end)
+
+    def _in_windows(self, scoring: Scoring, wanted: Request) -> None:
+        if scoring.rebase_mask:
+            wanted = wanted._replace(rebase_mask=scoring.rebase_mask, columns=scoring.columns)
+        scores = self._memory.rows(scoring.leading, scoring.width)
+        select(self._call, self._scored(scoring, Target(scores), wanted))
+
+    def _among_candidates(self, scoring: Scoring, wanted: Request) -> None:
+        rows = functools.partial(self._memory.rows, scoring.leading)
+        target = Target(rows(scoring.slots), rows(scoring.slots, "int32"))
+        if _in_lists(self._call, scoring, wanted):
+            target = target._replace(counters=rows(_COUNTER_WORDS, "int32"))
+        score(self._call, scoring, target)
+        wanted = wanted._replace(absent_id=-1, complete_lists=True)
+        select(
+            self._call, wanted.on(input=target.scores, ids=target.listed, counters=target.counters)
+        )
 
     def _fused(self, scoring: Scoring, wanted: Request, how: fusion.Fusion) -> None:
         (step, rank, capacity), call = how, self._call
@@ -175,14 +228,13 @@ class Pipeline:
             sample = rows(divide_up(scoring.columns, step))
             best, places = rows(rank), rows(rank, "int32")
             values, indices = rows(capacity), rows(capacity, "int32")
-            shared = Target(sample, counters, largest=wanted.largest)
-            score(call, scoring, shared._replace(step=step, masks=True))
+            shared = Target(sample, counters=counters, largest=wanted.largest)
             ranking = _interim(wanted, best, places)._replace(k=rank, by_rank=True, on_nan="first")
-            select(call, ranking.on(input=sample))
+            select(call, self._scored(scoring, shared._replace(step=step), ranking))
             listing = shared._replace(scores=values, listed=indices, sample_step=step)
             threshold, place = best.column(rank - 1), places.column(rank - 1)
             score(call, scoring, listing._replace(threshold=threshold, threshold_place=place))
             lengths = counters.column(0)
             select(call, wanted.on(input=values, ids=indices, end=lengths, counters=counters))
-        redone = scoring._replace(end=counters.column(_REDO_END))
+        redone = scoring._replace(end=counters.column(_REDO_END), shortest=0)
         self._dense(redone, wanted._replace(skips_empty=True))

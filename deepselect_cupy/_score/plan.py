@@ -1,4 +1,4 @@
-"""Chooses a scoring kernel and its grid. It is pure."""
+"""Chooses the scoring kernel and its grid. It is pure."""
 
 import functools
 import itertools
@@ -7,86 +7,62 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._core.checks import FLOATS
-from .._core.sizes import divide_up, round_up
+from .._core.sizes import divide_up
 from .._core.symbols import apply
 from .._runtime.launch import Launch, Limits
+from .._runtime.sources import Kernel
+from . import formats, tensor_plan
+from .formats import Format
+from .tensor_plan import Problem
 
-PAGE_KEYS = 64
 METRICS = ("ip", "cosine", "l2")
-SM90_HEADS, SM90_DIMENSION = (32, 64), 128
-SM90_OPERANDS = {"": ("float8_e4m3fn", "bfloat16"), "knn": ("bfloat16", "float16")}
-_SETS = 4  # of 128 heads, in a block with many queries
 KNN_GROUP_QUERIES, KNN_TILE_KEYS = 64, 256
+_KNN_FORMATS = (formats.BFLOAT16, formats.FLOAT16, formats.FLOAT32)
 _SIMT_KNN_QUERIES = (4, 64)
+_SHARED_KB = {"sm90_knn": 225, "simt_knn": 41, "simt_indexer": 8}
 _ANY = 1 << 30
 
 
 class ScoreKernel(NamedTuple):
+    """Any but the indexer's tensor-core kernels."""
+
     family: str
-    operand: str
+    format: Format
     thresholded: bool = False
     queries: int = 1  # in a block
-    heads: int = 0  # 0 for any
     metric: str = ""
 
     @property
     def source(self) -> str:
         return f"score/{self.family}.cu"
 
+    @property
+    def shared_bytes(self) -> int:
+        """Enough for the kernel's `Shared`, as it checks when it compiles."""
+        return _SHARED_KB.get(self.family, 0) << 10
+
     def constants(self) -> dict[str, int | str]:
-        return self._asdict() | {"shared_bytes": shared_bytes(self)}
+        names = "thresholded", "queries", "metric", "shared_bytes"
+        own = {name: getattr(self, name) for name in names}
+        return self.format.constants() | own | {"samples": not self.thresholded}
 
 
-class ScoreProblem(NamedTuple):
-    metric: str  # empty for the indexer
-    operand: str
-    sequences: int
-    queries: int  # in each sequence
-    heads: int
-    dimension: int
-    columns: int
-    aligned: bool  # each key and head is contiguous, and starts on a vector boundary
-    thresholded: bool
-    windowed: bool
+FILL = ScoreKernel("fill_scores", formats.FLOAT32)
 
 
-def shared_bytes(kernel: ScoreKernel) -> int:
-    """Enough for the kernel's `Shared`, as it checks when it compiles."""
-    if kernel.family == "sm90_indexer":
-        slabs = 2 if kernel.operand == "bfloat16" else 1
-        rows = 8 * PAGE_KEYS + kernel.queries * kernel.heads * slabs
-        return 128 * rows + ((64 // slabs if kernel.thresholded else 4) + 3 << 10)
-    return {"sm90_knn": 225, "simt_knn": 41, "simt_indexer": 8, "norms": 0}[kernel.family] << 10
-
-
-def block_queries(metric: str, heads: int) -> int:
-    """A multiple of this many queries leaves no tensor-core block partly idle."""
-    if metric:
-        return 2 * KNN_GROUP_QUERIES
-    return _SETS * 128 // int(heads) if heads in SM90_HEADS else 1
-
-
-def kernels() -> Iterator[ScoreKernel]:
-    """Every kernel that `plan` can choose, and those for the metrics' terms."""
-    for operand, thresholded in itertools.product(SM90_OPERANDS[""], (False, True)):
-        yield ScoreKernel("simt_indexer", operand, thresholded)
-        for heads in SM90_HEADS:
-            yield ScoreKernel("sm90_indexer", operand, thresholded, block_queries("", heads), heads)
-            if not thresholded:
-                yield from (
-                    ScoreKernel("sm90_indexer", operand, thresholded, n // heads, heads)
-                    for n in (64, 128)
-                )
-    for operand, metric, thresholded in itertools.product(FLOATS, METRICS, (False, True)):
+def kernels() -> Iterator[Kernel]:
+    """Every kernel that `plan` can choose, and the small ones that go with them."""
+    yield FILL
+    yield from tensor_plan.kernels()
+    for format, thresholded in itertools.product(tensor_plan.FORMATS, (False, True)):
+        yield ScoreKernel("simt_indexer", format, thresholded)
+    for format, metric, thresholded in itertools.product(_KNN_FORMATS, METRICS, (False, True)):
         for queries in _SIMT_KNN_QUERIES:
-            yield ScoreKernel("simt_knn", operand, thresholded, queries, metric=metric)
-        if operand in SM90_OPERANDS["knn"]:
-            yield ScoreKernel(
-                "sm90_knn", operand, thresholded, block_queries(metric, 1), metric=metric
-            )
+            yield ScoreKernel("simt_knn", format, thresholded, queries, metric)
+        if format.item_size == 2:
+            yield ScoreKernel("sm90_knn", format, thresholded, 2 * KNN_GROUP_QUERIES, metric)
         if metric != "ip" and not thresholded:
-            yield ScoreKernel("norms", operand, metric=metric)
+            yield ScoreKernel("norms", format, metric=metric)
 
 
 class _Blocks(NamedTuple):
@@ -99,32 +75,21 @@ class _Blocks(NamedTuple):
     most_tiles: int  # small blocks let the hardware balance ragged windows and uneven bandwidth
 
 
-def _kernel(problem: ScoreProblem, limits: Limits) -> tuple[ScoreKernel, _Blocks]:
-    metric, operand, _, queries, heads, dimension, _, aligned, thresholded, windowed = problem
-    hopper = limits.capability == 90 and aligned and operand in SM90_OPERANDS[metric and "knn"]
-    if metric and hopper:
-        kernel = ScoreKernel(
-            "sm90_knn", operand, thresholded, block_queries(metric, 1), metric=metric
-        )
+def _kernel(problem: Problem, limits: Limits) -> tuple[ScoreKernel, _Blocks]:
+    metric, format, thresholded = problem.metric, problem.format, problem.thresholded
+    if not metric:
+        return ScoreKernel("simt_indexer", format, thresholded), _Blocks(256, 4, 256, 0.1, 16)
+    if limits.capability == 90 and problem.aligned and format.item_size == 2:
+        kernel = ScoreKernel("sm90_knn", format, thresholded, 2 * KNN_GROUP_QUERIES, metric)
         # A pass with windows is a recovery, whose blocks as a rule only start and leave.
-        streams = queries <= KNN_GROUP_QUERIES and not thresholded and not windowed
-        most = max(1, 512 // dimension) if streams else _ANY
-        return kernel, _Blocks(384, 1, KNN_TILE_KEYS, 512 / dimension, most)
-    if metric:
-        few, many = _SIMT_KNN_QUERIES
-        each = few if queries <= 3 * few else many
-        kernel = ScoreKernel("simt_knn", operand, thresholded, each, metric=metric)
-        return kernel, _Blocks(256, 2, 256, 0.1, _ANY)
-    if not (hopper and heads in SM90_HEADS and dimension == SM90_DIMENSION):
-        return ScoreKernel("simt_indexer", operand, thresholded), _Blocks(256, 4, 256, 0.1, 16)
-    heads = int(heads)
-    if queries <= 128 // heads and not thresholded:
-        kernel = ScoreKernel(
-            "sm90_indexer", operand, thresholded, int(round_up(queries * heads, 64) // heads), heads
-        )
-        return kernel, _Blocks(384, 2, PAGE_KEYS, 3, 128)
-    kernel = ScoreKernel("sm90_indexer", operand, thresholded, block_queries(metric, heads), heads)
-    return kernel, _Blocks(128 * _SETS + 128, 1, PAGE_KEYS, 6, 384)
+        streams = problem.queries <= KNN_GROUP_QUERIES and not thresholded and not problem.windowed
+        most = max(1, 512 // problem.items) if streams else _ANY
+        return kernel, _Blocks(384, 1, KNN_TILE_KEYS, 512 / problem.items, most)
+    few, many = _SIMT_KNN_QUERIES
+    each = few if problem.queries <= 3 * few else many
+    return ScoreKernel("simt_knn", format, thresholded, each, metric), _Blocks(
+        256, 2, 256, 0.1, _ANY
+    )
 
 
 @functools.lru_cache(maxsize=4096)
@@ -136,10 +101,19 @@ def _splits(units: int, tiles: int, blocks: _Blocks, multiprocessors: int) -> in
     return least + int(durations.argmin())
 
 
-def plan(problem: ScoreProblem, limits: Limits) -> tuple[ScoreKernel, Launch, int]:
-    """The kernel, its launch, and its splits."""
+def plan(problem: Problem, limits: Limits) -> tensor_plan.Plan:
+    if tensor_plan.serves(problem):
+        return tensor_plan.plan(problem, limits)
     kernel, blocks = _kernel(problem, limits)
     units = problem.sequences * divide_up(problem.queries, kernel.queries)
     tiles = divide_up(problem.columns, blocks.tile_keys)
     splits = apply(_splits, units, tiles, blocks, limits.multiprocessors)
-    return kernel, Launch(kernel, units * splits, blocks.threads, shared_bytes(kernel)), splits
+    launch = Launch(kernel, units * splits, blocks.threads, kernel.shared_bytes)
+    return tensor_plan.Plan(launch, kernel.queries, splits=splits)
+
+
+def can_list(problem: Problem, limits: Limits) -> bool:
+    """Whether its kernel has a threshold epilogue."""
+    if problem.paged or problem.candidates:
+        return False
+    return not tensor_plan.serves(problem) or tensor_plan.streams(problem, limits)

@@ -44,8 +44,8 @@ def test_a_misleading_sample(kernels, heads, sampled):
     q, k, weights, scale = operands(queries, n, heads, 128 if kernels.name == "gpu" else 4)
     scale[:: backends.SAMPLE_STEP] *= sampled
     arguments = stored(q), stored(k), abs(weights)
-    scores = kernels.call(ds.indexer_scores, *arguments, k_scale=scale)
-    with backends.fused("sized"):
+    with backends.fused("sized"), backends.scored_by("wgmma" if kernels.name == "gpu" else "simt"):
+        scores = kernels.call(ds.indexer_scores, *arguments, k_scale=scale)
         got = kernels.call(ds.indexer_topk, *arguments, 60, k_scale=scale)
     assert_same(got, reference.topk(scores, 60))
 

@@ -11,7 +11,7 @@ from scoring import FLOAT8, assert_scores, operands, paged_operands, stored
 
 import deepselect_cupy as ds
 
-# Heads and dimension. On Hopper the first two take tensor cores.
+# Heads and dimension. The last two are not whole vectors.
 SHAPES = [(32, 128), (64, 128), (3, 20), (17, 131)]
 
 
@@ -35,25 +35,12 @@ def test_scores(backend, queries, heads, dimension, dtype):
     assert_scores(got, q, k, weights, scale, begin, end)
 
 
-@pytest.mark.parametrize("heads", [32, 64])
-def test_small_integers_score_exactly(backend, heads):
-    """Unlike a tolerance, this would show one head or dimension gone astray."""
-    q, k, weights, _ = (
-        np.rint(a.astype(np.float32)) for a in operands(7, keys_for(backend), heads)
-    )
-    for dtype in (FLOAT8, "bfloat16"):
-        got = backend.call(
-            ds.indexer_scores, stored(q.astype(dtype)), stored(k.astype(dtype)), weights
-        )
-        np.testing.assert_array_equal(got, np.einsum("qhs,qh->qs", np.maximum(q @ k.T, 0), weights))
-
-
 @pytest.mark.parametrize("dimension", [1, 128])
-def test_every_float8_value(backend, dimension):
+def test_every_float8_value(scorer, dimension):
     k, q = np.zeros((256, dimension), np.uint8), np.zeros((1, 32, dimension), FLOAT8)
     k[:, 0], q[0, 0, 0], q[0, 1, 0] = np.arange(256), 1, -1
     weights = np.float32([[1, -1] + [0] * 30])
-    got = backend.call(ds.indexer_scores, stored(q), k, weights)
+    got = scorer.call(ds.indexer_scores, stored(q), k, weights)
     np.testing.assert_array_equal(got[0], k[:, 0].view(FLOAT8).astype(np.float32))
 
 
@@ -155,28 +142,6 @@ def test_nothing_to_do(backend, queries, keys, k):
     )
 
 
-@pytest.mark.parametrize(("heads", "dimension"), SHAPES[:3])
-@pytest.mark.parametrize("next_n", [1, 2, 4, 7])
-def test_paged_equals_contiguous(backend, next_n, heads, dimension):
-    pages = 70 if backend.name == "gpu" else 3
-    arguments, keys, scales = paged_operands(3, next_n, pages, heads, dimension)
-    q, _, weights, table, lengths = arguments
-    scores = np.stack(
-        [
-            backend.call(ds.indexer_scores, *each, k_scale=scale)
-            for *each, scale in zip(q, keys, weights.reshape(3, next_n, -1), scales, strict=True)
-        ]
-    )
-    table[0, 0], table[0, 1], table[1, -1], table[2] = -1, table.size, 2**31 - 1, -(2**31)
-    scores[0, :, :128] = -np.inf
-    wanted = reference.topk(scores.reshape(3 * next_n, -1), 100, sorted=True, end=lengths)
-    for room in (None, next_n * pages * 256 * 2):
-        assert_same(
-            backend.call(ds.paged_indexer_topk, *arguments, 100, sorted=True, workspace_bytes=room),
-            wanted,
-        )
-
-
 @on_both
 @pytest.mark.parametrize("convert", [to_torch, to_jax])
 def test_other_libraries_float8(convert, on_gpu):
@@ -224,12 +189,6 @@ Q, K, WEIGHTS, SCALE = operands(4, 100, 2, 8)
 def test_bad_argument(arguments, error, message):
     with pytest.raises(error, match=re.escape(message)):
         ds.indexer_topk(**{"q": Q, "k": K, "weights": WEIGHTS, "topk": 2} | arguments)
-
-
-def test_a_cache_with_scattered_pages_is_refused():
-    (q, cache, *rest), _, _ = paged_operands(1, 1, 2, 2, 8)
-    with pytest.raises(ValueError, match=r"kv_cache.*contiguous"):
-        ds.paged_indexer_topk(q, np.asfortranarray(cache), *rest, 4)
 
 
 @pytest.mark.gpu

@@ -1,0 +1,158 @@
+// Keys and heads on their way from global memory to the tensor cores, through registers alone.
+//
+// Four lanes share a vector, 16 bytes at a time. The tensor cores then see its elements in an order
+// of their own, which a dot product does not mind, as long as keys and heads have the same.
+#pragma once
+
+#include "score/indexer.cuh"
+
+constexpr Dtype kProduct = Dtype::PRODUCT_TYPE;  // what the tensor cores multiply
+constexpr bool kAligned = ALIGNED;               // keys and heads consist of whole 16-byte vectors
+constexpr u32 kPieces = KEY_BYTES / 64;  // vectors of a key or head that a lane holds, at most
+constexpr u32 kGrowth = kProduct == kOperand ? 1 : 16 / kOperandBits;
+constexpr u32 kPieceWords = 4 * kGrowth;                            // of a vector, once converted
+constexpr u32 kWords = kPieces * kPieceWords, kSteps = kWords / 2;  // a product takes two
+constexpr u32 kTiles = TILES;                                       // of 16 keys, that a warp holds
+constexpr u32 kRows = 2 * kTiles, kWarpKeys = 16 * kTiles;          // a lane has part of kRows keys
+constexpr u32 kPieceItems = sizeof(Vec) / kOperandBytes;
+constexpr u32 kPiecesPerScale = divide_up(kScaleBlock / kPerItem, kPieceItems);
+constexpr u32 kScales = kBlockScaled ? 4 * kPieces / kPiecesPerScale : 1;  // of a key, at most
+
+// The number, within its vector, of one of this lane's pieces.
+DEVICE u32 piece_number(u32 piece) { return 4 * piece + lane() % 4; }
+
+// Starts to load a piece of the vector at `first`, which may be null. Beyond the vector's end,
+// `raw` must be zero already.
+DEVICE void load_piece(const ScoreParams& p, Vec& raw, const u8* first, i64 stride, u32 piece,
+                       u64 policy) {
+  const u32 item = piece_number(piece) * kPieceItems;
+  if constexpr (kAligned) {
+    const Vec* address = reinterpret_cast<const Vec*>(first) + piece_number(piece);
+    ptx::stream_vector_if(first && item < p.dimensions, raw, address, policy);
+  } else {
+    raw = Vec{};
+#pragma unroll
+    for (u32 i = 0; i < kPieceItems; ++i) {
+      const auto* address =
+          reinterpret_cast<const Unsigned<kOperandBytes>*>(first + (item + i) * stride);
+      const u32 bits = first && item + i < p.dimensions ? ptx::load(address) : 0;
+      raw.word[i * kOperandBytes / 4] |= bits << i * kOperandBytes % 4 * 8;
+    }
+  }
+}
+
+DEVICE bool has_scale(const ScoreParams& p, u32 number) {
+  return number * kScaleBlock < p.dimensions * kPerItem;
+}
+
+DEVICE void convert(const Vec& raw, u32 scale_byte, u32 (&words)[kPieceWords]) {
+  if constexpr (kGrowth > 1) {
+    widen_vector(raw, scale_byte, words);
+  } else {
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) words[i] = raw.word[i];
+  }
+}
+
+// Each lane answers for one of the warp's keys, or with one tile, two lanes do.
+DEVICE u32 own_key() { return lane() % kRows * 8 + lane() / 4; }
+DEVICE u32 lane_with_row(u32 row) { return lane() / 4 * 4 + row; }
+
+// A warp's keys as they are stored.
+class RawKeys {
+ public:
+  // Starts the loads. `place` is that of this lane's own key.
+  DEVICE void load(const ScoreParams& p, Place place, u64 policy) {
+    const bool exists = place.exists(p);
+    const u64 own = exists ? reinterpret_cast<u64>(p.k.at<u8>(place.page, place.key(p))) : 0;
+#pragma unroll
+    for (u32 row = 0; row < kRows; ++row) {
+      const u32 from = lane_with_row(row);
+      const u64 first = u64(ptx::from_lane(own >> 32, from)) << 32 | ptx::from_lane(own, from);
+#pragma unroll
+      for (u32 piece = 0; piece < kPieces; ++piece) {
+        load_piece(p, raw_[row][piece], reinterpret_cast<const u8*>(first), p.k.strides[2], piece,
+                   policy);
+      }
+    }
+    const u8* scale = p.scale.at<u8>(place.page, place.key(p));
+    if constexpr (kBlockScaled) {
+#pragma unroll
+      for (u32 i = 0; i < kScales; ++i) {
+        scales_[i] =
+            exists && has_scale(p, i) ? ptx::load(scale + i * p.scale.strides[2]) : kUnitScale;
+      }
+    } else {
+      scales_[0] = ptx::load_if(exists && p.scale, reinterpret_cast<const i32*>(scale), 0x3f800000);
+    }
+  }
+
+  // What the sum over the heads is to be multiplied by, for this lane's own key.
+  DEVICE float scale() const { return kBlockScaled ? 1 : ptx::as_float(scales_[0]); }
+
+  DEVICE void to_fragments(Vec (&fragments)[kTiles][kSteps]) const {
+    u32 packed[divide_up(kScales, 4)] = {};
+#pragma unroll
+    for (u32 i = 0; i < kScales; ++i) packed[i / 4] |= scales_[i] << i % 4 * 8;
+#pragma unroll
+    for (u32 row = 0; row < kRows; ++row) {
+#pragma unroll
+      for (u32 piece = 0; piece < kPieces; ++piece) {
+        u32 byte = kUnitScale, words[kPieceWords];
+        if constexpr (kBlockScaled) {
+          const u32 four = ptx::from_lane(packed[piece / kPiecesPerScale], lane_with_row(row));
+          byte = u8(four >> piece_number(piece) / kPiecesPerScale % 4 * 8);
+        }
+        convert(raw_[row][piece], byte, words);
+#pragma unroll
+        for (u32 i = 0; i < kPieceWords; ++i) {
+          fragments[row / 2][(piece * kPieceWords + i) / 2].word[i % 2 * 2 + row % 2] = words[i];
+        }
+      }
+    }
+  }
+
+ private:
+  Vec raw_[kRows][kPieces] = {};
+  u32 scales_[kScales];
+};
+
+// Eight heads in shared memory, as matrices of 8 rows by 16 bytes.
+struct alignas(128) HeadTile {
+  u32 words[kWords][32];
+};
+
+// A warp's eight heads as they are stored.
+class RawHeads {
+ public:
+  // Starts the loads. Four lanes share head number `first + lane / 4`, of `padded`.
+  DEVICE void load(const ScoreParams& p, u32 sequence, u32 query, u32 first, u32 padded) {
+    const PaddedHead own(p, first + lane() / 4, padded);
+    weight_ = own.weight(p, sequence, query), share_ = own.share;
+#pragma unroll
+    for (u32 piece = 0; piece < kPieces; ++piece) {
+      load_piece(p, raw_[piece], p.q.at<u8>(sequence, query, own.head), p.q.strides[3], piece,
+                 ptx::cache_policy(false));
+      const u32 number = piece_number(piece) / kPiecesPerScale;
+      scales_[piece] = kBlockScaled && has_scale(p, number)
+                           ? ptx::load(p.q_scale.at<u8>(sequence, query, own.head, number))
+                           : kUnitScale;
+    }
+  }
+
+  DEVICE void store(HeadTile& tile, float* weights) const {
+    if (lane() % 4 == 0) weights[lane() / 4] = weight_ * share_;
+#pragma unroll
+    for (u32 piece = 0; piece < kPieces; ++piece) {
+      u32 words[kPieceWords];
+      convert(raw_[piece], scales_[piece], words);
+#pragma unroll
+      for (u32 i = 0; i < kPieceWords; ++i) tile.words[piece * kPieceWords + i][lane()] = words[i];
+    }
+  }
+
+ private:
+  Vec raw_[kPieces] = {};
+  u32 scales_[kPieces];
+  float weight_, share_;
+};

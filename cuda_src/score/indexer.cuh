@@ -1,0 +1,78 @@
+// What the indexer's kernels share: where a key lies, and how heads are padded.
+//   score[i, j] = scale[j] * sum over h of weights[i, h] * relu(dot(q[i, h], k[j]))
+#pragma once
+
+#include "score/scoring.cuh"
+
+constexpr u32 kNoColumn = ~0u;
+
+// A key as the tables name it.
+struct Place {
+  u32 column;
+  u32 page;  // any number
+
+  DEVICE bool exists(const ScoreParams& p) const { return page < p.pages; }
+  DEVICE u32 key(const ScoreParams& p) const { return column & ((1u << p.page_shift) - 1); }
+};
+
+// Finds keys for one query, or without candidate blocks, for any of its sequence.
+class Locator {
+ public:
+  // No key outside the window has a place.
+  DEVICE Locator(const ScoreParams& p, u32 sequence, u32 query, Window window)
+      : p_(p), sequence_(sequence), query_(query), window_(window) {
+    table_row_ = lesser(u64(p.table_rows.integer(sequence, sequence)), u64(p.tables));
+  }
+
+  // A slot is a column, unless there are candidate blocks.
+  DEVICE Place operator()(u32 slot) const {
+    const u32 column = p_.candidates ? candidate(slot) : slot;
+    if (!window_.holds(column)) return {kNoColumn, p_.pages};
+    if (!p_.table) return {column, sequence_};
+    const i32* entry = p_.table.at<i32>(table_row_, column >> p_.page_shift);
+    return {column, u32(ptx::load_if(table_row_ < p_.tables, entry, -1))};
+  }
+
+ private:
+  DEVICE u32 candidate(u32 slot) const {
+    const u32 shift = p_.candidate_shift;
+    const i32* entry = p_.candidates.at<i32>(sequence_, query_, slot >> shift);
+    const u32 block = ptx::load_if(slot < p_.slots, entry, -1);
+    if (block > window_.length() >> shift) return kNoColumn;
+    return window_.from + (block << shift) + (slot & ((1u << shift) - 1));
+  }
+
+  const ScoreParams& p_;
+  u32 sequence_, query_;
+  Window window_;
+  u32 table_row_;
+};
+
+// The scores of candidate blocks are listed, slot by slot, unless they go to their own columns.
+DEVICE void put_score(const ScoreParams& p, u32 sequence, u32 query, Window window, float* scores,
+                      u32 slot, u32 column, float score) {
+  if (!p.listed) {
+    if (window.holds(column)) ptx::store(scores + column, score);
+  } else if (slot < p.slots) {
+    ptx::store(scores + slot, score);
+    ptx::store(p.listed.at<u32>(sequence, query) + slot, column);
+  }
+}
+
+// Tensor cores want more heads than a query may have. The extra ones repeat its own, and share
+// their weights in powers of two. Heads of zeros would turn an infinite key into NaN.
+struct PaddedHead {
+  u32 head;
+  float share = 1;
+
+  DEVICE PaddedHead(const ScoreParams& p, u32 number, u32 padded) : head(number) {
+    if (p.heads == padded) return;
+    const u32 halvings = ptx::highest_bit(padded / p.heads), whole = p.heads << halvings;
+    head = number % p.heads;
+    share = ptx::as_float((127 - halvings - (number % whole < padded - whole)) << 23);
+  }
+
+  DEVICE float weight(const ScoreParams& p, u32 sequence, u32 query) const {
+    return p.weights ? ptx::load(p.weights.at<float>(sequence, query, head)) : 1;
+  }
+};

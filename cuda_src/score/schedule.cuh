@@ -1,0 +1,110 @@
+// A grid that just fills the GPU, whose blocks get equal shares of the live keys.
+//
+// A unit is some queries of one sequence, which are scored together. Every block reads all windows
+// and lays the units' tiles end to end, so the blocks agree on their shares without a word.
+#pragma once
+
+#include "score/scoring.cuh"
+
+constexpr u32 kMaxUnits = 1024;  // in a launch
+
+// Some of a unit's tiles.
+struct Item {
+  u32 sequence, query;
+  Window span;      // of all of the unit's windows
+  u32 first, stop;  // columns, or with candidate blocks, slots
+};
+
+// It lies in shared memory. Starting on a unit costs a block as much as kStartTiles tiles.
+template <u32 kThreads, u32 kTileKeys, u32 kStartTiles>
+class Schedule {
+ public:
+  // The whole block takes part.
+  DEVICE void make(const ScoreParams& p) {
+    const u32 units = p.sequences * p.sequence_units, each = divide_up(units, kThreads);
+    const u32 first = lesser(ptx::thread() * each, units), stop = lesser(first + each, units);
+    u32 own = 0;
+#pragma unroll 1
+    for (u32 unit = first; unit < stop; ++unit) {
+      const Window span = span_of(p, item_of(p, unit));
+      units_[unit].span = span;
+      own += weight(span);
+    }
+    const u32 through = inclusive_warp_sum(own);
+    if (lane() == 31) per_warp_[warp()] = through;
+    ptx::sync_block();
+
+    const u32 theirs = lane() < kThreads / 32 ? per_warp_[lane()] : 0;
+    const u32 total = ptx::warp_sum(theirs), share = divide_up(total, ptx::blocks());
+    const u32 from = lesser(ptx::block() * share, total), to = lesser(from + share, total);
+    u32 before = ptx::warp_sum(lane() < warp() ? theirs : 0) + through - own;
+    if (ptx::thread() == 0) share_ = {from, to};
+#pragma unroll 1
+    for (u32 unit = first; unit < stop; ++unit) {
+      const Window place = {before, before + weight(units_[unit].span)};
+      units_[unit].before = before;
+      if (place.holds(from)) first_unit_ = unit;
+      if (place.holds(to - 1)) last_unit_ = unit;
+      before = place.to;
+    }
+    ptx::sync_block();
+  }
+
+  // Calls f(item) for the block's share. Whole warps call it.
+  //
+  // The first unit comes last, since it may start anywhere. Blocks then tend to read the same keys
+  // at the same time, and so from L2.
+  template <class F>
+  DEVICE void each_item(const ScoreParams& p, F f) const {
+    if (uniform(share_.length()) == 0) return;
+    const u32 first = uniform(first_unit_), count = uniform(last_unit_) - first + 1;
+#pragma unroll 1
+    for (u32 i = 1; i <= count; ++i) {
+      const u32 unit = first + (i < count ? i : 0);
+      const Window span = units_[unit].span;
+      const u32 start = units_[unit].before + kStartTiles;
+      const u32 from = greater(share_.from, start), to = lesser(share_.to, start + tiles(span));
+      if (!uniform(from < to)) continue;
+      const u32 origin = span.from / kTileKeys - start;
+      const Item own = item_of(p, unit);
+      f(Item{own.sequence, own.query, span, uniform(origin + from) * kTileKeys,
+             uniform(origin + to) * kTileKeys});
+    }
+  }
+
+ private:
+  // Lets the compiler know that a value is the same in every lane.
+  static DEVICE u32 uniform(u32 x) { return ptx::warp_min(x); }
+
+  static DEVICE u32 tiles(Window span) {
+    return divide_up(span.to, kTileKeys) - span.from / kTileKeys;
+  }
+  static DEVICE u32 weight(Window span) { return span.to ? kStartTiles + tiles(span) : 0; }
+
+  // Its sequence and first query. Most launches need no division for that.
+  static DEVICE Item item_of(const ScoreParams& p, u32 unit) {
+    if (p.sequence_units == 1) return {unit, 0};
+    return {unit / p.sequence_units, unit % p.sequence_units * p.unit_queries};
+  }
+
+  static DEVICE Window span_of(const ScoreParams& p, const Item& item) {
+    if (p.candidates) return {0, p.slots};
+    Window span = {~0u, 0};
+#pragma unroll 1
+    for (u32 i = 0; i < p.unit_queries; ++i) {
+      const Window window = window_of(p, item.sequence, item.query + i);
+      if (window.length()) span = {lesser(span.from, window.from), greater(span.to, window.to)};
+    }
+    return {lesser(span.from, span.to), span.to};
+  }
+
+  struct Unit {
+    Window span;
+    u32 before;  // the weight of the units before it
+  };
+
+  Window share_;
+  u32 first_unit_, last_unit_;
+  u32 per_warp_[32];
+  Unit units_[kMaxUnits];
+};

@@ -1,0 +1,134 @@
+"""The checked operands of an indexer or a vector search, as the host and the GPU both take them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .._core.layout import Shape, Tensor
+from .._core.sizes import INT32_MAX, divide_up, round_up
+from .formats import Format
+
+REBASE_COLUMNS = 32  # a narrow row of scores starts at its window's begin, rounded down to this
+
+
+class Part(NamedTuple):
+    """Some whole sequences, or some queries of one."""
+
+    sequence: int
+    sequences: int
+    query: int
+    queries: int
+
+    def of(self, tensor: Tensor | None) -> Tensor | None:
+        """For an array whose leading axes are the sequence and the query."""
+        return tensor and tensor.rows(*self[:2], 0).rows(*self[2:], 1)
+
+
+def _runs(total: int, most: int, whole: int) -> Iterator[tuple[int, int]]:
+    """The first and the count of each. They are nearly equal, in multiples of `whole`."""
+    if total <= most:
+        yield 0, total
+        return
+    runs = divide_up(total, most // whole * whole or most)
+    size = min(round_up(divide_up(total, runs), whole), most)
+    last = int(divide_up(total, size)) - 1
+    yield from ((i * size, size) for i in range(last))
+    yield last * size, total - last * size
+
+
+def parts(leading: Shape, most: int, whole: int = 1) -> Iterator[Part]:
+    """Each has at most `most` queries. A sequence is cut at multiples of `whole`, if at all."""
+    sequences, queries = leading
+    if queries <= most:
+        yield from (Part(*run, 0, queries) for run in _runs(sequences, most // queries, 1))
+    else:
+        for sequence in range(sequences):
+            yield from (Part(sequence, 1, *run) for run in _runs(queries, most, whole))
+
+
+class Scoring(NamedTuple):
+    """See `ScoreParams` in score/scoring.cuh. A vector search has one sequence and one head."""
+
+    format: Format
+    q: Tensor  # [sequence, query, head, item]
+    k: Tensor  # [page, key, item]
+    weights: Tensor | None = None  # [sequence, query, head]
+    q_scale: Tensor | None = None  # [sequence, query, head, block of 32]
+    scale: Tensor | None = None  # [page, key], or [page, key, block of 32]
+    begin: Tensor | None = None  # [sequence, query]
+    end: Tensor | None = None  # [sequence, query]
+    lag: int | None = None  # query i's window ends lag - i before its `end`
+    shortest: int = 0  # a window of any other length counts as empty
+    longest: int | None = None
+    table: Tensor | None = None  # [row, column // keys in a page]
+    table_rows: Tensor | None = None  # [sequence]
+    candidates: Tensor | None = None  # [sequence, query, block]
+    candidate_size: int = 1
+    metric: str = ""  # empty for the indexer
+    query_terms: Tensor | None = None  # [1, query]: on a GPU, what the metric needs of a vector
+    key_terms: Tensor | None = None  # [1, key]
+
+    @property
+    def leading(self) -> Shape:
+        return self.q.shape[:2]
+
+    @property
+    def columns(self) -> int:
+        return self.k.shape[1] * (self.table.shape[1] if self.table else 1)
+
+    @property
+    def slots(self) -> int:
+        """The columns in a query's candidate blocks."""
+        return self.candidates.shape[2] * self.candidate_size if self.candidates else 0
+
+    @property
+    def width(self) -> int:
+        """The room that a query's scores need."""
+        if self.candidates:
+            return self.slots
+        return self.columns if self.longest is None else self.longest + REBASE_COLUMNS
+
+    @property
+    def rebase_mask(self) -> int:
+        return 0 if self.longest is None else INT32_MAX - (REBASE_COLUMNS - 1)
+
+    @property
+    def has_own_windows(self) -> bool:
+        """Whether they are other than `begin` and `end` say."""
+        return self.lag is not None or self.longest is not None or bool(self.shortest)
+
+    @property
+    def query_vectors(self) -> Tensor:
+        """A vector search's queries, shaped like its keys."""
+        shape, strides = ((*axes[:2], axes[3]) for axes in (self.q.shape, self.q.strides))
+        return self.q.viewed(shape, strides)
+
+    def part(self, part: Part) -> "Scoring":
+        by_query = "q", "weights", "q_scale", "begin", "end", "candidates", "query_terms"
+        cut = {name: part.of(getattr(self, name)) for name in by_query}
+        paged = ("table_rows",) if self.table_rows else ("table",)
+        for name in paged if self.table else ("k", "scale"):
+            cut[name] = (tensor := getattr(self, name)) and tensor.rows(*part[:2], 0)
+        lag = None if self.lag is None else self.lag - part.query
+        return self._replace(lag=lag, **cut)  # type: ignore[arg-type]
+
+    def slab(self, first: int, count: int, step: int = 1) -> "Scoring":
+        """With only some of its contiguous keys."""
+        tensors = {name: getattr(self, name) for name in ("k", "scale", "key_terms")}
+        return self._replace(**{n: t and t.rows(first, count, 1, step) for n, t in tensors.items()})
+
+
+class Target(NamedTuple):
+    """Where a launch's scores go: see `ScoreParams` in score/scoring.cuh."""
+
+    scores: Tensor
+    listed: Tensor | None = None
+    scored: Tensor | None = None
+    counters: Tensor | None = None
+    threshold: Tensor | None = None
+    threshold_place: Tensor | None = None
+    sample_step: int = 0
+    step: int | None = None  # only every step-th key is scored
+    largest: bool = True
+
+    def part(self, part: Part) -> "Target":
+        return self._replace(**{name: part.of(getattr(self, name)) for name in self._fields[:6]})  # type: ignore[arg-type]

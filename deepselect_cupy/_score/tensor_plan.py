@@ -1,0 +1,207 @@
+"""Chooses among the indexer's tensor-core kernels, whose grids just fill the GPU. It is pure.
+
+The choice never depends on the number of queries, so that their scores' bits do not either.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .._core.sizes import divide_up, round_up
+from .._runtime.launch import Launch, Limits
+from .._runtime.sources import Kernel
+from . import formats
+from .formats import Format
+
+FORMATS = (formats.FLOAT8, formats.BFLOAT16, formats.FLOAT16, *formats.BY_NAME.values())
+MAX_HEADS, MAX_DIMENSION = 128, 256
+WGMMA_CAPABILITY = 90
+MAX_UNITS = 1024  # kMaxUnits in score/schedule.cuh
+_SCHEDULE_BYTES = 12 * MAX_UNITS + 256
+_RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each block
+# A query's heads with their padding, and the queries in a warpgroup's set.
+_SET_QUERIES = {4: 8, 8: 8, 16: 8, 32: 4, 48: 2, 64: 2, 96: 1, 128: 1}
+_MOST_STREAMED_BYTES = 256  # of a key
+_MOST_GATHERED_QUERIES = 32  # kMaxQueries in score/gather.cuh
+_GATHERED_BYTES = _SCHEDULE_BYTES + 16 * _MOST_GATHERED_QUERIES
+
+
+class Problem(NamedTuple):
+    metric: str  # empty for the indexer
+    format: Format
+    sequences: int
+    queries: int  # in each sequence
+    heads: int
+    items: int  # in a key
+    columns: int  # or the slots of candidate blocks
+    aligned: bool  # each key and head is contiguous, and starts on a vector boundary
+    thresholded: bool
+    windowed: bool
+    paged: bool
+    candidates: bool
+
+
+class Plan(NamedTuple):
+    launch: Launch
+    unit_queries: int  # that are scored together
+    most_units: int | None = None
+    splits: int = 0
+
+
+class StreamKernel(NamedTuple):
+    """score/sm90_indexer.cu."""
+
+    format: Format
+    key_bytes: int
+    heads: int
+    thresholded: bool
+
+    @property
+    def source(self) -> str:
+        return "score/sm90_indexer.cu"
+
+    @property
+    def queries(self) -> int:
+        return 4 * _SET_QUERIES[self.heads]
+
+    @property
+    def _row_bytes(self) -> int:
+        return round_up(self.key_bytes, 128)
+
+    @property
+    def _is_tight(self) -> bool:
+        return self.queries * self.heads * self._row_bytes > 64 << 10
+
+    @property
+    def stage_keys(self) -> int:
+        return (16 if self._is_tight else 32) * 1024 // self._row_bytes
+
+    @property
+    def candidates(self) -> int:
+        return 8 if self._is_tight else 12
+
+    @property
+    def shared_bytes(self) -> int:
+        rows = 3 * self.stage_keys + self.queries * self.heads
+        candidates = 4096 * (self.candidates if self.thresholded else 1)
+        return round_up(rows * (self._row_bytes + 4) + candidates + _SCHEDULE_BYTES, 1024)
+
+    def constants(self) -> dict[str, int | str]:
+        names = *self._fields[1:], "queries", "stage_keys", "candidates", "shared_bytes"
+        own = {name: getattr(self, name) for name in names}
+        return self.format.constants() | own | {"samples": not self.thresholded}
+
+
+class GatherKernel(NamedTuple):
+    """score/gather.cuh."""
+
+    source: str
+    format: Format
+    key_bytes: int
+    aligned: bool
+
+    @property
+    def _has_wgmma(self) -> bool:
+        return self.source == _SM90_GATHER
+
+    @property
+    def product_type(self) -> str:
+        native = self.format.item_size == 2 or (self._has_wgmma and not self.format.block_scaled)
+        return self.format.element if native else "bfloat16"
+
+    @property
+    def product_bytes(self) -> int:
+        """Of a key, once converted."""
+        widened = self.product_type != self.format.element
+        return self.key_bytes * (2 * self.format.per_item if widened else 1)
+
+    @property
+    def tiles(self) -> int:
+        return 2 if self.aligned and self.key_bytes <= 128 and self.product_bytes <= 256 else 1
+
+    @property
+    def resident(self) -> int:
+        """The blocks that a multiprocessor has registers for."""
+        held = self.tiles * (self.key_bytes + self.product_bytes) // 8
+        return 2 if held > 96 or not self.aligned else 3 if held > 48 else 4
+
+    def query_bytes(self, heads: int) -> int:
+        return round_up(heads, 32 if self._has_wgmma else 8) * (self.product_bytes + 4)
+
+    def constants(self) -> dict[str, int | str]:
+        names = "key_bytes", "aligned", "product_type", "tiles", "resident"
+        own = {name: getattr(self, name) for name in names}
+        return (
+            self.format.constants()
+            | own
+            | {"thresholded": False, "samples": False, "fixed_bytes": _GATHERED_BYTES}
+        )
+
+
+_SM80_GATHER, _SM90_GATHER = "score/sm80_gather.cu", "score/sm90_gather.cu"
+
+
+def _key_classes(format: Format) -> Iterator[int]:
+    """Sizes in bytes, to which keys are padded."""
+    for dimension in (64, 128, MAX_DIMENSION):
+        if (size := dimension * format.item_size // format.per_item) >= 64:
+            yield size
+
+
+def _key_bytes(problem: Problem) -> int:
+    size = problem.items * problem.format.item_size
+    return next(each for each in _key_classes(problem.format) if size <= each)
+
+
+def kernels() -> Iterator[Kernel]:
+    for format in FORMATS:
+        for size in _key_classes(format):
+            yield GatherKernel(_SM90_GATHER, format, size, True)
+            yield from (GatherKernel(_SM80_GATHER, format, size, each) for each in (False, True))
+            if not format.block_scaled and size <= _MOST_STREAMED_BYTES:
+                for choice in itertools.product(_SET_QUERIES, (False, True)):
+                    yield StreamKernel(format, size, *choice)
+
+
+def serves(problem: Problem) -> bool:
+    dimension = problem.items * problem.format.per_item
+    return not problem.metric and 0 < problem.heads <= MAX_HEADS and 0 < dimension <= MAX_DIMENSION
+
+
+def _in_vectors(problem: Problem) -> bool:
+    return problem.aligned and bool(problem.items * problem.format.item_size % 16 == 0)
+
+
+def streams(problem: Problem, limits: Limits) -> bool:
+    """Whether it is for the StreamKernel."""
+    if problem.paged or problem.candidates or problem.format.block_scaled:
+        return False
+    hopper = limits.capability == WGMMA_CAPABILITY
+    return hopper and _in_vectors(problem) and _key_bytes(problem) <= _MOST_STREAMED_BYTES
+
+
+def _gathering(problem: Problem, limits: Limits) -> tuple[Launch, int]:
+    aligned = _in_vectors(problem)
+    source = _SM90_GATHER if aligned and limits.capability == WGMMA_CAPABILITY else _SM80_GATHER
+    kernel = GatherKernel(source, problem.format, _key_bytes(problem), aligned)
+    each, whole = kernel.query_bytes(int(problem.heads)), limits.shared_bytes + _RESERVED_BYTES
+    room = whole // kernel.resident - _RESERVED_BYTES - _GATHERED_BYTES
+    most = 1 if problem.candidates else max(1, min(room // each, _MOST_GATHERED_QUERIES))
+    # A few queries go in units of equal size. Many would make a new launch of each count.
+    few = problem.queries <= 2 * most
+    queries = int(divide_up(problem.queries, divide_up(problem.queries, most))) if few else most
+    shared_bytes = _GATHERED_BYTES + queries * each
+    resident = min(kernel.resident, whole // (shared_bytes + _RESERVED_BYTES))
+    return Launch(kernel, resident * limits.multiprocessors, 128, shared_bytes), queries
+
+
+def plan(problem: Problem, limits: Limits) -> Plan:
+    if streams(problem, limits):
+        heads = next(each for each in _SET_QUERIES if problem.heads <= each)
+        kernel = StreamKernel(problem.format, _key_bytes(problem), heads, problem.thresholded)
+        launch = Launch(kernel, limits.multiprocessors, 640, kernel.shared_bytes)
+        queries = kernel.queries
+    else:
+        launch, queries = _gathering(problem, limits)
+    # The units' tiles, of 64 keys or more, must add up in 32 bits.
+    return Plan(launch, queries, MAX_UNITS if problem.columns <= 1 << 27 else MAX_UNITS // 16)
