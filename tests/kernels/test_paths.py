@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import reference
 from backends import PATH_COLUMNS, PATHS
+from indexers import Case, within
 from reference import assert_same
-from scoring import FLOAT8, assert_exact, assert_scores, integers, operands, paged_operands, stored
+from scoring import assert_exact, integers
 
 import deepselect_cupy as ds
 from benchmarks import adversary
@@ -46,22 +47,27 @@ def test_every_part(kernels, how, dtype, by_rank):
                 kernels.check(adversary.mislead(rows, plan, too), k, sorted=by_rank)
 
 
-@pytest.mark.parametrize("heads", [32, 64, 3])
-@pytest.mark.parametrize("queries", [1, 7])
-def test_every_scorer(kernels, heads, queries):
-    n = 5001 if kernels.name == "gpu" else 301
-    end = np.linspace(n, 0, queries).astype(int)
-    for dtype in (FLOAT8, "bfloat16"):
-        q, k, weights, scale = operands(queries, n, heads, dtype=dtype)
-        got = kernels.call(ds.indexer_scores, stored(q), stored(k), weights, k_scale=scale, end=end)
-        assert_scores(got, q, k, weights, scale, 0, end)
-    with backends.fused("starved" if queries == 1 else "sized"):
-        top = kernels.call(ds.indexer_topk, q, k, weights, 50, k_scale=scale, end=end)
-    assert_same(top, reference.topk(got, 50, end=end))
-    arguments, _, _ = paged_operands(2, queries, 3, heads)
-    arguments[3][0, 1:] = -1, 6
-    indices = kernels.call(ds.paged_indexer_topk, *arguments, 64, sorted_index=True).indices
-    assert (indices[:queries] == np.arange(64)).all()
+@pytest.mark.parametrize(
+    ("format", "heads", "dimension"), [("fp8", 64, 128), ("bfloat16", 3, 72), ("mxfp4", 32, 128)]
+)
+def test_every_scorer(scorer, format, heads, dimension):
+    n, queries = (2560, 11) if scorer.name == "gpu" else (192, 2)
+    case, end = Case(format, 1, queries, n, heads, dimension), np.linspace([n], [9], queries).T
+    arguments, options = case.contiguous()
+    options["end"] = end = end.astype(int)
+    scores = scorer.call(ds.indexer_scores, *arguments, **options)
+    case.assert_scores(scores, within(n, 0, end))
+    with backends.fused("starved" if heads == 3 else "sized"):
+        top = scorer.call(ds.indexer_topk, *arguments, 2, **options)
+    assert_same(top, reference.topk(scores, 2, end=end))
+
+    *operands, table = case.paged(32)
+    table[0, 1:] = -1
+    table[0, 2] = table.size
+    blocks = np.tile(np.int32([3, -1, 0, 9, 2, 1, n]), (queries, 1))
+    for options in (case.options, case.options | {"candidate_blocks": blocks}):
+        top = scorer.call(ds.paged_indexer_topk, *operands, table, np.array([n]), 32, **options)
+        assert (top.indices == np.arange(32)).all()
 
 
 @pytest.mark.parametrize("how", ["sized", "starved"])

@@ -161,13 +161,6 @@ inline u32 global_add(u32* counter, u32 amount) {
   return old;
 }
 
-// Stale in every other row.
-template <class T>
-T peek(const T* address) {
-  machine::check(address, sizeof(T), sizeof(T), Access::hint);
-  return block() % 2 ? *address : *address / 3 + 5;
-}
-
 inline Vec load_vector(const Vec* address) { return load(address); }
 inline Vec load_vector_once(const Vec* address) { return load(address); }
 
