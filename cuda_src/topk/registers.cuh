@@ -21,6 +21,7 @@ class Registers {
     left_ = size() - thread;
     first_place_ = thread - turned + (thread < turned ? size() : 0);
     const Probe probe(p, row);
+    const u32 pooled = row.pool(p);
     const auto is_whole = [&](u32 i) {
       return (i > 0 && !kExtended) || row.is_whole(row.first + place(i));
     };
@@ -29,13 +30,13 @@ class Registers {
     for (u32 i = 0; i < kCount; ++i) {
       if (holds(i) && is_whole(i)) keys_[i] = ptx::load_vector(share + place(i));
     }
-    if (holds(0) && !is_whole(0)) keys_[0] = row.drafts(p, row.first + place(0));
+    if (holds(0) && !is_whole(0)) keys_[0] = row.drafts(p, row.first + place(0), pooled);
     probe.share(row, codec);
     each([&](u32 i) {
       if (is_whole(i)) {
         keys_[i] = codec.draft(keys_[i]);
       } else if (i > 0) {
-        keys_[i] = row.drafts(p, row.first + place(i));
+        keys_[i] = row.drafts(p, row.first + place(i), pooled);
       }
       keys_[i] = each_word(keys_[i], Codec::finish);
     });

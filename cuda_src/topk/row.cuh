@@ -8,54 +8,11 @@
 #pragma once
 
 #include "topk/cluster.cuh"
+#include "topk/pooling.cuh"
 #include "topk/slots.cuh"
 
 constexpr u32 kVectors = VECTORS;  // that a thread holds at once
 constexpr bool kBlocks = BLOCKS;   // a row's elements are blocks of columns
-
-// The best key among `count` elements.
-DEVICE u32 best_key_among(const Bits* data, u32 count, Codec codec) {
-  const u32 lead = lesser(u32(-reinterpret_cast<u64>(data) % sizeof(Vec) / sizeof(Bits)), count);
-  const u32 vectors = (count - lead) / kPerVector;
-  u32 best = kAbsent;
-#pragma unroll 4
-  for (u32 i = 0; i < vectors; ++i) {
-    const Vec raw = ptx::load_vector(reinterpret_cast<const Vec*>(data + lead) + i);
-    best = lesser(best, best_key(codec.keys(raw)));
-  }
-#pragma unroll 4
-  for (u32 i = 0; i < count - vectors * kPerVector; ++i) {
-    best = lesser(best, codec.key_at(data + (i < lead ? i : i + vectors * kPerVector)));
-  }
-  return best;
-}
-
-// The drafts of a vector of blocks, of which the last may be short. Any beyond it are kAbsent.
-COLD Vec block_drafts(const Bits* data, u32 columns, u32 shift, u32 vector, Codec codec) {
-  const u32 first = vector * kPerVector, each = (1u << shift) / kPerVector;
-  // Blocks that consist of whole vectors are read side by side, so that their loads overlap.
-  const bool abreast = each > 0 && reinterpret_cast<u64>(data) % sizeof(Vec) == 0 &&
-                       first + kPerVector <= columns >> shift;
-  u32 keys[kPerVector];
-  for_each(keys, [](u32& key) { key = kAbsent; });
-#pragma unroll 1
-  for (u32 step = 0; abreast && step < each; ++step) {
-    const Vec* from = reinterpret_cast<const Vec*>(data) + (first * each + step);
-#pragma unroll
-    for (u32 i = 0; i < kPerVector; ++i) {
-      keys[i] = lesser(keys[i], best_key(codec.keys(ptx::load_vector(from + i * each))));
-    }
-  }
-  Vec made = {};
-#pragma unroll
-  for (u32 i = 0; i < kPerVector; ++i) {
-    if (const u32 from = (first + i) << shift; !abreast && from < columns) {
-      keys[i] = best_key_among(data + from, lesser(1u << shift, columns - from), codec);
-    }
-    made.word[i / kPerWord] |= Codec::canonical_bits(keys[i]) << i % kPerWord * kKeyBits;
-  }
-  return made;
-}
 
 struct alignas(16) Row {
   const Vec* base;              // vector 0
@@ -123,11 +80,25 @@ struct alignas(16) Row {
     return ptx::load(address);
   }
 
+  // The whole block puts as many of its share's first vectors of blocks into the candidate buffer
+  // as it can, and returns their number.
+  DEVICE u32 pool(const Params& p) const {
+    const u32 each = (1u << p.block_shift) / kPerVector;
+    if (!kBlocks || each == 0 || reinterpret_cast<u64>(data) % sizeof(Vec)) return 0;
+    const u32 stop = lesser(last, (columns >> p.block_shift) / kPerVector);
+    const u32 count = lesser(stop - lesser(first, stop), p.plan.capacity);
+    pool_blocks(reinterpret_cast<const Vec*>(data) + first * kPerVector * each, each, count,
+                Codec(p.largest), shared_at<Bits>(p.plan.candidates_at));
+    ptx::sync_block();
+    return count;
+  }
+
   // Those of any vector. What lies outside the window is kAbsent.
-  DEVICE Vec drafts(const Params& p, u32 vector) const {
+  DEVICE Vec drafts(const Params& p, u32 vector, u32 pooled = 0) const {
     const Codec codec(p.largest);
-    const Vec own = kBlocks ? block_drafts(data, columns, p.block_shift, vector, codec)
-                            : column_drafts(vector, codec);
+    const Vec own = vector - first < pooled ? shared_at<Vec>(p.plan.candidates_at)[vector - first]
+                    : kBlocks ? block_drafts(data, columns, p.block_shift, vector, codec)
+                              : column_drafts(vector, codec);
     return kExtended && (p.keep_first | p.keep_last) ? with_kept(p, vector, own) : own;
   }
 
