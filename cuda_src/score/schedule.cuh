@@ -22,14 +22,13 @@ class Schedule {
   // The whole block takes part.
   DEVICE void make(const ScoreParams& p) {
     const u32 units = p.sequences * p.sequence_units, each = divide_up(units, kThreads);
+    find_spans(p, units);
+    ptx::sync_block();
+
     const u32 first = lesser(ptx::thread() * each, units), stop = lesser(first + each, units);
     u32 own = 0;
 #pragma unroll 1
-    for (u32 unit = first; unit < stop; ++unit) {
-      const Window span = span_of(p, item_of(p, unit));
-      units_[unit].span = span;
-      own += weight(span);
-    }
+    for (u32 unit = first; unit < stop; ++unit) own += weight(units_[unit].span);
     const u32 through = inclusive_warp_sum(own);
     if (lane() == 31) per_warp_[warp()] = through;
     ptx::sync_block();
@@ -87,15 +86,34 @@ class Schedule {
     return {unit / p.sequence_units, unit % p.sequence_units * p.unit_queries};
   }
 
-  static DEVICE Window span_of(const ScoreParams& p, const Item& item) {
-    if (p.candidates) return {0, p.slots};
-    Window span = {~0u, 0};
+  // A unit has 2^unit_shift lanes, one for each of its queries.
+  DEVICE void find_spans(const ScoreParams& p, u32 units) {
+    constexpr u32 kAtOnce = kThreads > 128 ? 4 : 1;  // large blocks are for many queries
+    const u32 lanes = 1 << p.unit_shift, query = lane() & (lanes - 1);
 #pragma unroll 1
-    for (u32 i = 0; i < p.unit_queries; ++i) {
-      const Window window = window_of(p, item.sequence, item.query + i);
-      if (window.length()) span = {lesser(span.from, window.from), greater(span.to, window.to)};
+    for (u32 at = ptx::thread(); at - lane() < units << p.unit_shift; at += kAtOnce * kThreads) {
+      Window spans[kAtOnce];
+#pragma unroll
+      for (u32 i = 0; i < kAtOnce; ++i) {
+        const Item item = item_of(p, lesser((at + i * kThreads) >> p.unit_shift, units - 1));
+        const u32 own = item.query + lesser(query, p.unit_queries - 1);
+        spans[i] = p.candidates ? Window{0, p.slots} : window_of(p, item.sequence, own);
+      }
+      for_each(spans, [](Window& span) { span = span.length() ? span : Window{~0u, 0}; });
+#pragma unroll 1
+      for (u32 bit = 1; bit < lanes; bit *= 2) {
+        for_each(spans, [&](Window& span) {
+          span = {lesser(span.from, ptx::from_lane(span.from, lane() ^ bit)),
+                  greater(span.to, ptx::from_lane(span.to, lane() ^ bit))};
+        });
+      }
+#pragma unroll
+      for (u32 i = 0; i < kAtOnce; ++i) {
+        const u32 unit = (at + i * kThreads) >> p.unit_shift;
+        if (query == 0 && unit < units)
+          units_[unit].span = {lesser(spans[i].from, spans[i].to), spans[i].to};
+      }
     }
-    return {lesser(span.from, span.to), span.to};
   }
 
   struct Unit {

@@ -24,7 +24,8 @@ struct alignas(64) ScoreParams {
   u32 step;                         // k and scale hold every step-th column, and so do the scores
   u32 splits;                       // blocks that share the columns of the same queries
   u32 unit_queries;                 // that are scored together
-  u32 sequence_units;               // `queries` over that, rounded up
+  u32 unit_shift;                   // they are at most 2^unit_shift
+  u32 sequence_units;               // `queries` over unit_queries, rounded up
   u32 slots;                        // for each query, the columns of its candidate blocks
   u32 candidate_shift, page_shift;  // a block and a page have 2^shift keys
   u32 tables, pages;
@@ -51,13 +52,14 @@ struct alignas(64) ScoreParams {
   DEVICE u32 keys() const { return divide_up(columns, step); }
 };
 
-DEVICE Window full_window(const ScoreParams& p, u32 sequence, u32 query) {
-  if (query >= p.queries) return {0, 0};
-  const u32 lag = p.causal ? p.lag - query : 0;
+// A query beyond the last has an empty window.
+DEVICE Window full_window(const ScoreParams& p, u32 sequence, u32 number) {
+  const u32 query = lesser(number, p.queries - 1), lag = p.causal ? p.lag - query : 0;
   const u32 from = p.begin.clamped(0, p.columns, sequence, query);
   const u32 to =
       greater(p.end.clamped(p.columns, p.columns + lag, sequence, query), from + lag) - lag;
-  return to - from >= p.shortest && to - from <= p.longest ? Window{from, to} : Window{0, 0};
+  const bool counts = (number == query) & (to - from >= p.shortest) & (to - from <= p.longest);
+  return counts ? Window{from, to} : Window{0, 0};
 }
 
 // A query's window, among the keys that this launch scores.

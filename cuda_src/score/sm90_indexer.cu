@@ -126,7 +126,8 @@ DEVICE void weigh(const float (&dots)[2 * kOwnHeads], const float (&weights)[kOw
 // An epilogue takes a thread's scores, a stage at a time. This one stores them all.
 class Store {
  public:
-  DEVICE Store(const ScoreParams& p, u32 sequence, u32 query, u32 column) {
+  DEVICE Store(const ScoreParams& p, const Item& item, u32 query, u32 column) {
+    const u32 sequence = item.sequence;
 #pragma unroll
     for (u32 i = 0; i < kOwnQueries; ++i) {
       const Window window = is_twin() ? Window{} : window_of(p, sequence, query + i);
@@ -156,10 +157,17 @@ class Store {
 };
 
 // And this one lists those that pass. It minds the windows only then.
+//
+// A warp that lists soon holds up the whole block. So all do it at the same stages, which come
+// often enough that a thread's room seldom runs out in between.
 class Filter {
  public:
-  DEVICE Filter(const ScoreParams& p, u32, u32 query, u32 column)
+  DEVICE Filter(const ScoreParams& p, const Item& item, u32 query, u32 column)
       : p_(p), query_(query), column_(column), next_(first()) {
+    constexpr u32 kStageScores = kStageTiles * kOwnKeys * kOwnQueries;  // of a thread
+    const u32 period =
+        item.span.length() / p.capacity * (kCandidates - kAppends) / (2 * kStageScores);
+    period_ = left_ = ptx::warp_min(greater(period, 1u));
 #pragma unroll
     for (u32 i = 0; i < kOwnQueries; ++i) {
       if (window(i).length()) thresholds_[i] = Threshold(p, query + i);
@@ -169,8 +177,10 @@ class Filter {
   // Before each of a stage's tiles, when the products' registers are free.
   DEVICE void prepare(u32 stage_column, u32 tile) {
     if (tile == 0) for_each(thresholds_, [&](Threshold& each) { each.reach(stage_column); });
+    const bool due = tile == 0 && left_-- == 0;
+    if (due) left_ = period_ - 1;
     const u32 full = ptx::shared_address(shared().candidates[kCandidates - kAppends + 1]);
-    if (tile % kCheckTiles == 0 && ptx::ballot(next_ >= full)) finish();
+    if (tile % kCheckTiles == 0 && ptx::ballot(due || next_ >= full)) finish();
   }
 
   DEVICE void take(u32 query, u32 key, float score) {
@@ -183,22 +193,27 @@ class Filter {
   DEVICE void finish() {
     const u32 held = (next_ - first()) / sizeof shared().candidates[0];
     next_ = first();
+    Window windows[kOwnQueries];
+    u32 slots[kOwnQueries] = {};
+    const auto each_query = [&](auto f) {
+#pragma unroll
+      for (u32 i = 0; i < kOwnQueries; ++i) f(i);
+    };
+    const auto each_candidate = [&](auto f) {
 #pragma unroll 1
-    for (u32 i = 0; i < kOwnQueries; ++i) {
-      const Window own = window(i);
-      const auto each = [&](auto f) {
-#pragma unroll 1
-        for (u32 at = 0; at < held; ++at) {
-          const Candidate candidate = shared().candidates[at][ptx::thread()];
-          const u32 column = candidate.tag ^ i << 31;
-          if (own.holds(column)) f(candidate.score, column);
-        }
-      };
-      u32 count = 0;
-      each([&](float, u32) { ++count; });
-      u32 slot = count ? reserve(p_, query_ + i, count) : 0;
-      each([&](float score, u32 column) { list(p_, query_ + i, slot++, score, column); });
-    }
+      for (u32 at = 0; at < held; ++at) {
+        const Candidate candidate = shared().candidates[at][ptx::thread()];
+        each_query([&](u32 i) {
+          if (const u32 column = candidate.tag ^ i << 31; windows[i].holds(column))
+            f(i, candidate.score, column);
+        });
+      }
+    };
+    each_query([&](u32 i) { windows[i] = window(i); });
+    each_candidate([&](u32 i, float, u32) { ++slots[i]; });
+    each_query([&](u32 i) { slots[i] = slots[i] ? reserve(p_, query_ + i, slots[i]) : 0; });
+    each_candidate(
+        [&](u32 i, float score, u32 column) { list(p_, query_ + i, slots[i]++, score, column); });
   }
 
  private:
@@ -208,6 +223,7 @@ class Filter {
   const ScoreParams& p_;
   const u32 query_;
   u32 column_, next_;  // the latter is a shared address
+  u32 period_, left_;  // in stages
   Threshold thresholds_[kOwnQueries];
 };
 
@@ -226,7 +242,7 @@ DEVICE void consume(const ScoreParams& p, u32 set) {
       }
       return;
     }
-    Epilogue epilogue(p, item.sequence, first_query + own_query(), item.first + own_key());
+    Epilogue epilogue(p, item, first_query + own_query(), item.first + own_key());
     load_heads(p, item.sequence, first_query, set);
     float weights[kOwnHeads], dots[2 * kOwnHeads] = {};
 #pragma unroll

@@ -52,6 +52,7 @@ DEVICE u32 close_gaps(const Params& p, const Row& row, List& held, const u32* co
 KERNEL(list_rows, ListParams) {
   start_block();
   const Row row = own_row(p);
+  if (row.length == 0 && p.skips_empty) return;
   Counters* counters = p.counters.at<Counters>(ptx::block());
   const Vec noted = ptx::load_vector(reinterpret_cast<Vec*>(counters));
   const u32 passed = noted.word[0], end = noted.word[2];
@@ -62,7 +63,7 @@ KERNEL(list_rows, ListParams) {
   const u32* columns = p.ids.at<u32>(ptx::block());
   const u32 length = p.complete ? close_gaps(p, row, held, columns, block) : noted.word[1];
   const u32 need = lesser(p.k, length);
-  if (passed > p.columns || passed < need || (need == 0 && p.skips_empty)) return;
+  if (passed > p.columns || passed < need) return;
   if (need == 0) return slots.fill_from(0);
 
   u32 worst;

@@ -109,8 +109,8 @@ def test_every_code_and_scale(scorer, format):
     wanted = values[codes].astype(np.float64) * np.where(
         scales == 255, np.nan, 2.0 ** (scales - 127.0)
     )
-    assert got[256] in (0, 2.0**-127)  # a denormal may be flushed
-    np.testing.assert_array_equal(np.delete(got, 256), np.delete(wanted, 256))
+    flushed = (abs(wanted) < 2.0**-120) & (got == 0)  # a head's part of it may be a denormal
+    np.testing.assert_array_equal(got[~flushed], wanted[~flushed])
 
 
 @pytest.mark.parametrize("heads", [1, 3, 48])
