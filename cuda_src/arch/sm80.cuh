@@ -154,7 +154,7 @@ DEVICE Vec load_matrices(const Vec* first) {
 // lower left, and then the right. d[2 * h + e] is the product of its row g + 8 * h and b's row 2 *
 // t + e.
 template <Dtype kType>
-DEVICE void mma(float (&d)[4], const Vec& a, u32 b0, u32 b1) {
+DEVICE void mma(float* d, const Vec& a, u32 b0, u32 b1) {
   if constexpr (kType == Dtype::bfloat16) {
     MMA("bf16");
   } else {
@@ -237,6 +237,14 @@ DEVICE void stream_vector_if(bool wanted, Vec& v, const Vec* address, u64 policy
       "  @p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%5], %6; }"
       : "+r"(v.word[0]), "+r"(v.word[1]), "+r"(v.word[2]), "+r"(v.word[3])
       : "r"(u32(wanted)), "l"(address), "l"(policy));
+}
+
+DEVICE u32 stream_word_if(bool wanted, const u8* address, u32 otherwise, u64 policy) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p ld.global.L2::cache_hint.u32 %0, [%2], %3; }"
+      : "+r"(otherwise)
+      : "r"(u32(wanted)), "l"(address), "l"(policy));
+  return otherwise;
 }
 
 // Asks L2 for the line that holds a byte.

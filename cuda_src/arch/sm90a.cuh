@@ -52,9 +52,9 @@ DEVICE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-// A barrier of one warpgroup, of the block's first 15.
-DEVICE void sync_warpgroup(u32 number) {
-  asm volatile("bar.sync %0, 128;" ::"r"(1 + number) : "memory");
+// Barrier `number`, from 0 to 14, of so many of the block's threads.
+DEVICE void sync_warps(u32 number, u32 threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + number), "r"(threads) : "memory");
 }
 
 // Makes this thread's shared stores visible to the tensor cores and TMA.
@@ -92,6 +92,17 @@ DEVICE void copy_float_async(float* shared, const float* global) {
 DEVICE void arrive_after_copies(u64* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier))
                : "memory");
+}
+
+// Both addresses and the size are multiples of 16.
+DEVICE void copy_bulk(void* shared, const void* global, u32 bytes, u64* barrier, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;"
+      :
+      : "r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(barrier)),
+        "l"(policy)
+      : "memory");
 }
 
 DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }

@@ -55,7 +55,7 @@ DEVICE void put_score(const ScoreParams& p, u32 sequence, u32 query, Window wind
     if (window.holds(column)) ptx::store(scores + column, score);
   } else if (slot < p.slots) {
     ptx::store(scores + slot, score);
-    ptx::store(p.listed.at<u32>(sequence, query) + slot, column);
+    ptx::store(p.listed.at<u32>(sequence, query) + slot, window.holds(column) ? column : kNoColumn);
   }
 }
 

@@ -13,10 +13,16 @@ struct Item {
   u32 sequence, query;
   Window span;      // of all of the unit's windows
   u32 first, stop;  // columns, or with candidate blocks, slots
+
+  // The columns whose keys may be wanted.
+  DEVICE Window live(const ScoreParams& p) const {
+    return p.candidates ? window_of(p, sequence, query) : span;
+  }
 };
 
-// It lies in shared memory. Starting on a unit costs a block as much as kStartTiles tiles.
-template <u32 kThreads, u32 kTileKeys, u32 kStartTiles>
+// It lies in shared memory. Starting on a unit costs a block as much as kStartTiles tiles. A
+// thread reads kAtOnce windows at a time, which pays with thousands of queries.
+template <u32 kThreads, u32 kTileKeys, u32 kStartTiles = 0, u32 kAtOnce = 1>
 class Schedule {
  public:
   // The whole block takes part.
@@ -34,8 +40,10 @@ class Schedule {
     ptx::sync_block();
 
     const u32 theirs = lane() < kThreads / 32 ? per_warp_[lane()] : 0;
-    const u32 total = ptx::warp_sum(theirs), share = divide_up(total, ptx::blocks());
-    const u32 from = lesser(ptx::block() * share, total), to = lesser(from + share, total);
+    const u32 total = ptx::warp_sum(theirs), share = total / ptx::blocks(),
+              rest = total % ptx::blocks();
+    const u32 from = ptx::block() * share + lesser(ptx::block(), rest),
+              to = from + share + (ptx::block() < rest);
     u32 before = ptx::warp_sum(lane() < warp() ? theirs : 0) + through - own;
     if (ptx::thread() == 0) share_ = {from, to};
 #pragma unroll 1
@@ -88,7 +96,6 @@ class Schedule {
 
   // A unit has 2^unit_shift lanes, one for each of its queries.
   DEVICE void find_spans(const ScoreParams& p, u32 units) {
-    constexpr u32 kAtOnce = kThreads > 128 ? 4 : 1;  // large blocks are for many queries
     const u32 lanes = 1 << p.unit_shift, query = lane() & (lanes - 1);
 #pragma unroll 1
     for (u32 at = ptx::thread(); at - lane() < units << p.unit_shift; at += kAtOnce * kThreads) {

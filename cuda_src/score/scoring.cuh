@@ -28,6 +28,7 @@ struct alignas(64) ScoreParams {
   u32 sequence_units;               // `queries` over unit_queries, rounded up
   u32 slots;                        // for each query, the columns of its candidate blocks
   u32 candidate_shift, page_shift;  // a block and a page have 2^shift keys
+  u32 run_shift;                    // and so many lie side by side, for sm90_paged.cu
   u32 tables, pages;
   u32 heads, dimensions;  // the latter in items
   u32 rebase_mask;        // a row of scores starts at column `begin & rebase_mask`
@@ -50,6 +51,9 @@ struct alignas(64) ScoreParams {
   TensorMap key_map, query_map;       // of k's and q's bytes, for TMA
 
   DEVICE u32 keys() const { return divide_up(columns, step); }
+
+  // If so, they would only push the scores out of L2.
+  DEVICE bool reads_keys_once() const { return sequence_units == 1; }
 };
 
 // A query beyond the last has an empty window.

@@ -2,21 +2,30 @@
 #include "score/gather.cuh"
 
 struct WarpProducts {
-  static constexpr u32 kHeads = 8, kUnrolled = 2;
+#ifndef LH
+#define LH 8
+#define LU 2
+#endif
+  static constexpr u32 kHeads = LH, kUnrolled = LU;
 
   static DEVICE void publish() {}
 
-  static DEVICE void multiply(float (&dots)[kTiles][4], const Vec (&keys)[kTiles][kSteps],
+  static DEVICE void multiply(float (&dots)[kTiles][kHeads / 2], const Fragments& keys,
                               const HeadTile* heads) {
     for_each(dots, [](auto& own) { for_each(own, [](float& dot) { dot = 0; }); });
 #pragma unroll
     for (u32 step = 0; step < kSteps; step += 2) {
-      const Vec b = ptx::load_matrices(reinterpret_cast<const Vec*>(heads->words[2 * step]));
+      Vec b[kHeads / 8];
 #pragma unroll
-      for (u32 i = 0; i < 2 * kTiles; ++i) {
-        const u32 tile = i % kTiles, half = i / kTiles;
-        ptx::mma<kProduct>(dots[tile], keys[tile][step + half], b.word[2 * half],
-                           b.word[2 * half + 1]);
+      for (u32 j = 0; j < kHeads / 8; ++j) {
+        b[j] = ptx::load_matrices(reinterpret_cast<const Vec*>(heads[j].words[2 * step]));
+      }
+#pragma unroll
+      for (u32 i = 0; i < 2 * kTiles * kHeads / 8; ++i) {
+        const u32 tile = i % kTiles, j = i / kTiles % (kHeads / 8),
+                  half = i / (kTiles * kHeads / 8);
+        ptx::mma<kProduct>(dots[tile] + 4 * j, keys[tile][step + half], b[j].word[2 * half],
+                           b[j].word[2 * half + 1]);
       }
     }
   }

@@ -34,7 +34,7 @@ struct Shared {
   alignas(16) float weights[kWarpgroups][kSetHeads];
   float scales[kStages][STAGE_KEYS];
   Ring<kStages> ring;
-  Schedule<kConsumers + 128, kTileKeys, /* kStartTiles */ 3> schedule;
+  Schedule<kConsumers + 128, kTileKeys, /* kStartTiles */ 3, /* kAtOnce */ 4> schedule;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -61,7 +61,7 @@ DEVICE void produce(const ScoreParams& p) {
 #pragma unroll
       for (u32 slab = 0; slab < kSlabs; ++slab) {
         ptx::tma_load(shared().keys[stage][slab], &p.key_map, 128 * slab, column, item.sequence,
-                      full, p.queries <= QUERIES);
+                      full, p.reads_keys_once());
       }
     }
   });
@@ -83,7 +83,7 @@ DEVICE void load_heads(const ScoreParams& p, u32 sequence, u32 first_query, u32 
     }
     if (p.weights) ptx::prefetch_line(p.weights.at<u8>(sequence, query, padded.head));
   }
-  ptx::sync_warpgroup(set);  // its products of the last item are done
+  ptx::sync_warps(set, 128);  // its products of the last item are done
 #pragma unroll 1
   for (u32 i = 0; i < 32 && own / 32 * 32 < kSetHeads; i += 4) {
     const u32 number = own / 32 * 32 + i + lane() / 8, place = number % kOwnHeads;
@@ -104,7 +104,7 @@ DEVICE void load_heads(const ScoreParams& p, u32 sequence, u32 first_query, u32 
   if (own < kSetHeads) shared().weights[set][own] = weight * padded.share;
   ptx::await_copies();
   ptx::publish_shared();
-  ptx::sync_warpgroup(set);
+  ptx::sync_warps(set, 128);
 }
 
 // This thread's first query in its set, and first key in a tile.

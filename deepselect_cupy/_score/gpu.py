@@ -13,7 +13,7 @@ from .._runtime.trace import Call
 from . import plan
 from .plan import ScoreKernel
 from .scoring import Scoring, Target, parts
-from .tensor_plan import Problem, StreamKernel
+from .tensor_plan import RUN_KEYS, Problem, StreamKernel
 
 _NORM_THREADS, _NORM_LANES = 256, 8
 _FILL_THREADS, _FILL_COLUMNS = 256, 8192  # for a block
@@ -45,10 +45,20 @@ def _map(call: Call, vectors: Tensor, rows: int) -> dict[str, Any]:
     return {"bytes": call.do(call.gpu.tensor_map, vectors.address, sizes, steps, box, stand_in=b"")}
 
 
+def _run_keys(scoring: Scoring) -> int:
+    """How many of a paged cache's keys can be copied at a time, or 0 if bulk copies will not do."""
+    k, scale = scoring.k, scoring.scale
+    if not scoring.table or k.strides[1] != k.shape[2] * k.item_size:
+        return 0
+    run = min(int(k.shape[1]), RUN_KEYS[-1], *[scoring.candidate_size] * bool(scoring.candidates))
+    whole = not scale or (scale.address | run * scale.strides[1]) % VECTOR_BYTES == 0
+    return run if whole and run in RUN_KEYS else 0
+
+
 def _problem(scoring: Scoring, thresholded: bool = False) -> Problem:
     aligned = _in_vectors(scoring.q) and _in_vectors(scoring.k)
     columns = scoring.slots if scoring.candidates else scoring.columns
-    present = map(bool, (scoring.end, scoring.table, scoring.candidates))
+    present = map(bool, (scoring.end, scoring.table, scoring.candidates, _run_keys(scoring)))
     return Problem._make(
         (scoring.metric, scoring.format, *scoring.q.shape, columns, aligned, thresholded, *present)
     )
@@ -80,6 +90,7 @@ def _fields(scoring: Scoring) -> dict[str, Any]:
             "slots": scoring.slots,
             "candidate_shift": scoring.candidate_size.bit_length() - 1,
             "page_shift": int(scoring.k.shape[1]).bit_length() - 1 if scoring.table else _OWN_PAGE,
+            "run_shift": max(0, _run_keys(scoring).bit_length() - 1),
             "tables": scoring.table.shape[0] if scoring.table else 0,
             "pages": scoring.k.shape[0],
             "step": 1,

@@ -22,8 +22,9 @@ _RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each block
 # A query's heads with their padding, and the queries in a warpgroup's set.
 _SET_QUERIES = {4: 8, 8: 8, 16: 8, 32: 4, 48: 2, 64: 2, 96: 1, 128: 1}
 _MOST_STREAMED_BYTES = 256  # of a key
-_MOST_GATHERED_QUERIES = 32  # kMaxQueries in score/gather.cuh
-_GATHERED_BYTES = _SCHEDULE_BYTES + 16 * _MOST_GATHERED_QUERIES
+_MOST_GATHERED_QUERIES = 32  # kMaxQueries in score/unit_heads.cuh
+_RING_BYTES, _PAGED_WARPGROUPS = 96 << 10, 3
+RUN_KEYS = range(4, 65)  # that score/sm90_paged.cu can copy at a time
 
 
 class Problem(NamedTuple):
@@ -39,6 +40,7 @@ class Problem(NamedTuple):
     windowed: bool
     paged: bool
     candidates: bool
+    in_runs: bool  # its pages or candidate blocks can be copied in bulk
 
 
 class Plan(NamedTuple):
@@ -93,7 +95,7 @@ class StreamKernel(NamedTuple):
 
 
 class GatherKernel(NamedTuple):
-    """score/gather.cuh."""
+    """Those that take keys through registers: see score/unit_heads.cuh."""
 
     source: str
     format: Format
@@ -102,7 +104,7 @@ class GatherKernel(NamedTuple):
 
     @property
     def _has_wgmma(self) -> bool:
-        return self.source == _SM90_GATHER
+        return self.source != _SM80_GATHER
 
     @property
     def product_type(self) -> str:
@@ -117,28 +119,44 @@ class GatherKernel(NamedTuple):
 
     @property
     def tiles(self) -> int:
-        return 2 if self.aligned and self.key_bytes <= 128 and self.product_bytes <= 256 else 1
+        small = self.key_bytes <= 128 and self.product_bytes <= 256
+        return 2 if small and self.aligned and self.source != _SM90_PAGED else 1
 
     @property
     def resident(self) -> int:
         """The blocks that a multiprocessor has registers for."""
+        if self.source == _SM90_PAGED:
+            return 2 if self.product_bytes <= 128 else 1
         held = self.tiles * (self.key_bytes + self.product_bytes) // 8
         return 2 if held > 96 or not self.aligned else 3 if held > 48 else 4
 
-    def query_bytes(self, heads: int) -> int:
-        return round_up(heads, 32 if self._has_wgmma else 8) * (self.product_bytes + 4)
+    @property
+    def warpgroups(self) -> int:
+        return _PAGED_WARPGROUPS if self.source == _SM90_PAGED else 1
+
+    @property
+    def stages(self) -> int:
+        """In each warpgroup's ring."""
+        return (_RING_BYTES // self.warpgroups // (64 * self.key_bytes)) * (
+            self.source == _SM90_PAGED
+        )
+
+    @property
+    def fixed_bytes(self) -> int:
+        return _SCHEDULE_BYTES + self.warpgroups * self.stages * (64 * (self.key_bytes + 8) + 256)
+
+    def shared_bytes(self, queries: int, heads: int) -> int:
+        each = round_up(heads, 32 if self._has_wgmma else 8) * (self.product_bytes + 4)
+        return self.fixed_bytes + 16 * _MOST_GATHERED_QUERIES + queries * each
 
     def constants(self) -> dict[str, int | str]:
-        names = "key_bytes", "aligned", "product_type", "tiles", "resident"
-        own = {name: getattr(self, name) for name in names}
-        return (
-            self.format.constants()
-            | own
-            | {"thresholded": False, "samples": False, "fixed_bytes": _GATHERED_BYTES}
-        )
+        names = "product_type", "tiles", "resident", "warpgroups", "stages", "fixed_bytes"
+        own = {name: getattr(self, name) for name in (*self._fields[2:], *names)}
+        return self.format.constants() | own | {"thresholded": False, "samples": False}
 
 
 _SM80_GATHER, _SM90_GATHER = "score/sm80_gather.cu", "score/sm90_gather.cu"
+_SM90_PAGED = "score/sm90_paged.cu"
 
 
 def _key_classes(format: Format) -> Iterator[int]:
@@ -156,7 +174,9 @@ def _key_bytes(problem: Problem) -> int:
 def kernels() -> Iterator[Kernel]:
     for format in FORMATS:
         for size in _key_classes(format):
-            yield GatherKernel(_SM90_GATHER, format, size, True)
+            yield from (
+                GatherKernel(each, format, size, True) for each in (_SM90_GATHER, _SM90_PAGED)
+            )
             yield from (GatherKernel(_SM80_GATHER, format, size, each) for each in (False, True))
             if not format.block_scaled and size <= _MOST_STREAMED_BYTES:
                 for choice in itertools.product(_SET_QUERIES, (False, True)):
@@ -182,17 +202,25 @@ def streams(problem: Problem, limits: Limits) -> bool:
 
 def _gathering(problem: Problem, limits: Limits) -> tuple[Launch, int]:
     aligned = _in_vectors(problem)
-    source = _SM90_GATHER if aligned and limits.capability == WGMMA_CAPABILITY else _SM80_GATHER
+    wgmma = aligned and limits.capability == WGMMA_CAPABILITY
+    source = _SM80_GATHER if not wgmma else _SM90_PAGED if problem.in_runs else _SM90_GATHER
     kernel = GatherKernel(source, problem.format, _key_bytes(problem), aligned)
-    each, whole = kernel.query_bytes(int(problem.heads)), limits.shared_bytes + _RESERVED_BYTES
-    room = whole // kernel.resident - _RESERVED_BYTES - _GATHERED_BYTES
-    most = 1 if problem.candidates else max(1, min(room // each, _MOST_GATHERED_QUERIES))
+    resident, threads = (
+        (1, 160 * kernel.warpgroups) if source == _SM90_PAGED else (kernel.resident, 128)
+    )
+    heads, whole = int(problem.heads), limits.shared_bytes + _RESERVED_BYTES
+    fitting = (
+        n
+        for n in range(_MOST_GATHERED_QUERIES, 1, -1)
+        if resident * (kernel.shared_bytes(n, heads) + _RESERVED_BYTES) <= whole
+    )
+    most = 1 if problem.candidates else next(fitting, 1)
     # A few queries go in units of equal size. Many would make a new launch of each count.
     few = problem.queries <= 2 * most
     queries = int(divide_up(problem.queries, divide_up(problem.queries, most))) if few else most
-    shared_bytes = _GATHERED_BYTES + queries * each
-    resident = min(kernel.resident, whole // (shared_bytes + _RESERVED_BYTES))
-    return Launch(kernel, resident * limits.multiprocessors, 128, shared_bytes), queries
+    shared_bytes = kernel.shared_bytes(queries, heads)
+    resident = min(resident, whole // (shared_bytes + _RESERVED_BYTES))
+    return Launch(kernel, resident * limits.multiprocessors, threads, shared_bytes), queries
 
 
 def plan(problem: Problem, limits: Limits) -> Plan:

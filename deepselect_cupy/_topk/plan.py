@@ -123,7 +123,7 @@ def specialisations(
 def kernels() -> Iterator[SelectKernel]:
     both = False, True
     yield from specialisations(SLOTS.source, both, both)
-    for choice in itertools.product(ITEM_SIZES, (1, 2), both, both, both):
+    for choice in itertools.product(ITEM_SIZES, (1, 2, 4), both, both, both):
         for options in ((False, False), (True, False), (True, True)):
             yield SelectKernel(SLOTS.source, "ragged_rows", *choice, *options)
     for vectors, by_rank, nan_last in itertools.product((1, 4), both, both):

@@ -14,6 +14,7 @@ from deepselect_cupy._runtime.launch import H100
 from deepselect_cupy._sample.plan import DRAW, DRAW_BEYOND
 from deepselect_cupy._score import fusion as _fusion
 from deepselect_cupy._score import plan as _score_plan
+from deepselect_cupy._score.tensor_plan import MAX_HEADS, GatherKernel
 from deepselect_cupy._topk import tuning
 from deepselect_cupy._topk.plan import LISTS, SORT_ITEMS, Problem
 
@@ -54,7 +55,9 @@ def test_every_draw_and_list_fits_its_gpu(gpu):
 def test_every_scorer_fits_every_gpu_that_runs_it():
     for kernel in _score_plan.kernels():
         gpus = [GPUS["sm_90"]] if sources.needs_hopper(kernel) else GPUS.values()
-        assert getattr(kernel, "shared_bytes", 0) <= min(gpu.shared_bytes for gpu in gpus), kernel
+        gathers = isinstance(kernel, GatherKernel)
+        least = kernel.shared_bytes(1, MAX_HEADS) if gathers else kernel.shared_bytes
+        assert least <= min(gpu.shared_bytes for gpu in gpus), kernel
 
 
 @pytest.mark.parametrize(

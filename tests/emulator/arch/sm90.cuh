@@ -116,7 +116,7 @@ inline Vec load_matrices(const Vec* first) {
 }
 
 template <Dtype kType>
-void mma(float (&d)[4], const Vec& a, u32 b0, u32 b1) {
+void mma(float* d, const Vec& a, u32 b0, u32 b1) {
   static float all[32][24][16];  // each warp's rows of a, and then of b
   auto& rows = all[thread() / 32];
   const u32 g = thread() % 32 / 4, t = thread() % 4;
@@ -168,6 +168,10 @@ inline u64 cache_policy(bool) { return 0; }
 
 inline void stream_vector_if(bool wanted, Vec& v, const Vec* address, u64) {
   if (wanted) v = load(address);
+}
+
+inline u32 stream_word_if(bool wanted, const u8* address, u32 otherwise, u64) {
+  return wanted ? load(reinterpret_cast<const u32*>(address)) : otherwise;
 }
 
 inline void prefetch_line(const u8* address) { machine::check(address, 1, 1, Access::hint); }

@@ -1,4 +1,4 @@
-// Keys and heads on their way from global memory to the tensor cores, through registers alone.
+// Keys and heads on their way to the tensor cores, through registers.
 //
 // Four lanes share a vector, 16 bytes at a time. The tensor cores then see its elements in an order
 // of their own, which a dot product does not mind, as long as keys and heads have the same.
@@ -58,7 +58,9 @@ DEVICE void convert(const Vec& raw, u32 scale_byte, u32 (&words)[kPieceWords]) {
 DEVICE u32 own_key() { return lane() % kRows * 8 + lane() / 4; }
 DEVICE u32 lane_with_row(u32 row) { return lane() / 4 * 4 + row; }
 
-// A warp's keys as they are stored.
+using Fragments = Vec[kTiles][kSteps];  // a warp's keys, as the tensor cores take them
+
+// And as they are stored.
 class RawKeys {
  public:
   // Starts the loads. `place` is that of this lane's own key.
@@ -83,14 +85,32 @@ class RawKeys {
             exists && has_scale(p, i) ? ptx::load(scale + i * p.scale.strides[2]) : kUnitScale;
       }
     } else {
-      scales_[0] = ptx::load_if(exists && p.scale, reinterpret_cast<const i32*>(scale), 0x3f800000);
+      scales_[0] = ptx::stream_word_if(exists && p.scale, scale, ptx::as_bits(1), policy);
+    }
+  }
+
+  // From shared memory, where the keys lie end to end from `keys` on, and the scales likewise.
+  DEVICE void read(const ScoreParams& p, const u8* keys, const u8* scales, u32 first) {
+    const u32 vectors = p.dimensions / kPieceItems;
+#pragma unroll
+    for (u32 i = 0; i < kRows * kPieces; ++i) {
+      const u32 row = i / kPieces, piece = i % kPieces, key = first + 8 * row + lane() / 4;
+      if (piece_number(piece) >= vectors) continue;
+      raw_[row][piece] = reinterpret_cast<const Vec*>(keys)[key * vectors + piece_number(piece)];
+    }
+    const u8* own = scales + (first + own_key()) * u32(p.scale.strides[1]);
+    if constexpr (kBlockScaled) {
+#pragma unroll
+      for (u32 i = 0; i < kScales; ++i) scales_[i] = has_scale(p, i) ? own[i] : kUnitScale;
+    } else {
+      scales_[0] = p.scale ? *reinterpret_cast<const u32*>(own) : ptx::as_bits(1);
     }
   }
 
   // What the sum over the heads is to be multiplied by, for this lane's own key.
   DEVICE float scale() const { return kBlockScaled ? 1 : ptx::as_float(scales_[0]); }
 
-  DEVICE void to_fragments(Vec (&fragments)[kTiles][kSteps]) const {
+  DEVICE void to_fragments(Fragments& fragments) const {
     u32 packed[divide_up(kScales, 4)] = {};
 #pragma unroll
     for (u32 i = 0; i < kScales; ++i) packed[i / 4] |= scales_[i] << i % 4 * 8;
@@ -114,7 +134,7 @@ class RawKeys {
 
  private:
   Vec raw_[kRows][kPieces] = {};
-  u32 scales_[kScales];
+  u32 scales_[kScales] = {};
 };
 
 // Eight heads in shared memory, as matrices of 8 rows by 16 bytes.
@@ -126,7 +146,7 @@ struct alignas(128) HeadTile {
 class RawHeads {
  public:
   // Starts the loads. Four lanes share head number `first + lane / 4`, of `padded`.
-  DEVICE void load(const ScoreParams& p, u32 sequence, u32 query, u32 first, u32 padded) {
+  DEVICE RawHeads(const ScoreParams& p, u32 sequence, u32 query, u32 first, u32 padded) {
     const PaddedHead own(p, first + lane() / 4, padded);
     weight_ = own.weight(p, sequence, query), share_ = own.share;
 #pragma unroll
