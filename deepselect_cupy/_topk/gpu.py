@@ -67,6 +67,8 @@ def launch(call: Call, batch: Request, epilogue: Epilogue, **more: Any) -> None:
     options = windowed, extended, batch.block_size > 1
     problem = Problem(source.dtype, rows, columns, batch.k, *order, aligned, epilogue, *options)
     plan = apply(_class_plan, call.gpu.limits, *problem)
+    if batch.skips_empty:  # as a rule it has nothing to do, and a second launch would double that
+        plan = apply(Plan.alone, plan)
     own, pack = fields(batch) | more, params.of(epilogue.source).pack
 
     def enqueue(plan: Plan, clusters: int) -> None:

@@ -123,7 +123,7 @@ def specialisations(
 def kernels() -> Iterator[SelectKernel]:
     both = False, True
     yield from specialisations(SLOTS.source, both, both)
-    for choice in itertools.product(ITEM_SIZES, (1, 2, 4), both, both, both):
+    for choice in itertools.product(ITEM_SIZES, (1, 2), both, both, both):
         for options in ((False, False), (True, False), (True, True)):
             yield SelectKernel(SLOTS.source, "ragged_rows", *choice, *options)
     for vectors, by_rank, nan_last in itertools.product((1, 4), both, both):
@@ -155,6 +155,11 @@ class Plan(NamedTuple):
     shared_bytes: int
     geometry: Geometry
     helper: "Plan | None" = None  # of a second launch, for the outliers of a ragged batch
+
+    def alone(self) -> "Plan":
+        """Without the helper."""
+        ragged = Ragged(self.geometry.ragged.solo_columns)
+        return self._replace(geometry=self.geometry._replace(ragged=ragged), helper=None)
 
 
 def share(problem: Problem, cluster: int) -> int:
