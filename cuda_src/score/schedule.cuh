@@ -22,7 +22,7 @@ struct Item {
 
 // It lies in shared memory. Starting on a unit costs a block as much as kStartTiles tiles. A
 // thread reads kAtOnce windows at a time, which pays with thousands of queries.
-template <u32 kThreads, u32 kTileKeys, u32 kStartTiles = 0, u32 kAtOnce = 1>
+template <u32 kThreads, u32 kTileKeys, u32 kStartTiles = 0, u32 kAtOnce = 1, u32 kPerLane = 1>
 class Schedule {
  public:
   // The whole block takes part.
@@ -94,7 +94,11 @@ class Schedule {
     return {unit / p.sequence_units, unit % p.sequence_units * p.unit_queries};
   }
 
-  // A unit has 2^unit_shift lanes, one for each of its queries.
+  static DEVICE Window joined(Window a, Window b) {
+    return {lesser(a.from, b.from), greater(a.to, b.to)};
+  }
+
+  // A unit has 2^unit_shift lanes, with kPerLane of its queries each.
   DEVICE void find_spans(const ScoreParams& p, u32 units) {
     const u32 lanes = 1 << p.unit_shift, query = lane() & (lanes - 1);
 #pragma unroll 1
@@ -103,15 +107,20 @@ class Schedule {
 #pragma unroll
       for (u32 i = 0; i < kAtOnce; ++i) {
         const Item item = item_of(p, lesser((at + i * kThreads) >> p.unit_shift, units - 1));
-        const u32 own = item.query + lesser(query, p.unit_queries - 1);
-        spans[i] = p.candidates ? Window{0, p.slots} : window_of(p, item.sequence, own);
+        spans[i] = {~0u, 0};
+#pragma unroll
+        for (u32 j = 0; j < kPerLane; ++j) {
+          const u32 own = item.query + lesser(query + 32 * j, p.unit_queries - 1);
+          const Window window =
+              p.candidates ? Window{0, p.slots} : window_of(p, item.sequence, own);
+          spans[i] = joined(spans[i], window.length() ? window : spans[i]);
+        }
       }
-      for_each(spans, [](Window& span) { span = span.length() ? span : Window{~0u, 0}; });
 #pragma unroll 1
       for (u32 bit = 1; bit < lanes; bit *= 2) {
         for_each(spans, [&](Window& span) {
-          span = {lesser(span.from, ptx::from_lane(span.from, lane() ^ bit)),
-                  greater(span.to, ptx::from_lane(span.to, lane() ^ bit))};
+          span = joined(span, {ptx::from_lane(span.from, lane() ^ bit),
+                               ptx::from_lane(span.to, lane() ^ bit)});
         });
       }
 #pragma unroll

@@ -24,7 +24,7 @@ struct alignas(64) ScoreParams {
   u32 step;                         // k and scale hold every step-th column, and so do the scores
   u32 splits;                       // blocks that share the columns of the same queries
   u32 unit_queries;                 // that are scored together
-  u32 unit_shift;                   // they are at most 2^unit_shift
+  u32 unit_shift;                   // see Schedule::find_spans
   u32 sequence_units;               // `queries` over unit_queries, rounded up
   u32 slots;                        // for each query, the columns of its candidate blocks
   u32 candidate_shift, page_shift;  // a block and a page have 2^shift keys

@@ -2,11 +2,7 @@
 #include "score/gather.cuh"
 
 struct WarpProducts {
-#ifndef LH
-#define LH 8
-#define LU 2
-#endif
-  static constexpr u32 kHeads = LH, kUnrolled = LU;
+  static constexpr u32 kHeads = HEAD_STEP, kUnrolled = kHeads == 8 ? 2 : 1;
 
   static DEVICE void publish() {}
 

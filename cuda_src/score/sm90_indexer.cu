@@ -17,12 +17,13 @@ constexpr u32 kOwnHeads = kSetHeads / 4, kOwnQueries = divide_up(kSetQueries, 4)
 constexpr u32 kOwnKeys = kSetQueries >= 4 ? 2 : 1;  // that it finishes
 constexpr u32 kSlabs = divide_up(KEY_BYTES, 128), kSteps = KEY_BYTES / kSlabs / 32;
 constexpr u32 kTileKeys = 64, kStageTiles = STAGE_KEYS / kTileKeys, kStages = 3;
-constexpr u32 kCandidates = CANDIDATES, kAppends = 4;  // a thread's, and at most between two checks
+constexpr u32 kCandidates = CANDIDATES;  // of a thread
+constexpr u32 kAppends = greater(4u, (kOwnKeys * kOwnQueries));  // at most, between two checks
 constexpr u32 kCheckTiles = lesser(kAppends / (kOwnKeys * kOwnQueries), kStageTiles);
 
 struct alignas(8) Candidate {
   float score;
-  u32 tag;  // its column, and in the top bit, which of the thread's queries
+  u32 tag;  // its column, and in the top two bits, which of the thread's queries
 };
 
 struct Shared {
@@ -34,7 +35,9 @@ struct Shared {
   alignas(16) float weights[kWarpgroups][kSetHeads];
   float scales[kStages][STAGE_KEYS];
   Ring<kStages> ring;
-  Schedule<kConsumers + 128, kTileKeys, /* kStartTiles */ 3, /* kAtOnce */ 4> schedule;
+  Schedule<kConsumers + 128, kTileKeys, /* kStartTiles */ 3, /* kAtOnce */ 4,
+           divide_up(QUERIES, 32)>
+      schedule;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -185,7 +188,7 @@ class Filter {
 
   DEVICE void take(u32 query, u32 key, float score) {
     ptx::append_if<sizeof shared().candidates[0]>(thresholds_[query].passes(score, p_.flip), next_,
-                                                  score, column_ + key + (query << 31));
+                                                  score, column_ + key + (query << 30));
   }
 
   DEVICE void advance() { column_ += STAGE_KEYS; }
@@ -204,7 +207,7 @@ class Filter {
       for (u32 at = 0; at < held; ++at) {
         const Candidate candidate = shared().candidates[at][ptx::thread()];
         each_query([&](u32 i) {
-          if (const u32 column = candidate.tag ^ i << 31; windows[i].holds(column))
+          if (const u32 column = candidate.tag ^ i << 30; windows[i].holds(column))
             f(i, candidate.score, column);
         });
       }

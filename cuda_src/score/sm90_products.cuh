@@ -5,7 +5,7 @@
 #include "score/fragments.cuh"
 
 struct WarpgroupProducts {
-  static constexpr u32 kHeads = 32, kUnrolled = 1;
+  static constexpr u32 kHeads = HEAD_STEP, kUnrolled = 1;
 
   static DEVICE void publish() { ptx::publish_shared(); }
 

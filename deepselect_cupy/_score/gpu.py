@@ -116,7 +116,7 @@ def score(call: Call, scoring: Scoring, target: Target) -> None:
         "step": step,
         "splits": splits,
         "unit_queries": unit,
-        "unit_shift": (unit - 1).bit_length(),
+        "unit_shift": (min(unit, 32) - 1).bit_length(),
         "sequence_units": each,
         "flip": 0 if fields.pop("largest") else 1 << 31,
         "capacity": target.scores.shape[-1],

@@ -20,6 +20,7 @@ KNN_GROUP_QUERIES, KNN_TILE_KEYS = 64, 256
 _KNN_FORMATS = (formats.BFLOAT16, formats.FLOAT16, formats.FLOAT32)
 _SIMT_KNN_QUERIES = (4, 64)
 _SHARED_KB = {"sm90_knn": 225, "simt_knn": 41, "simt_indexer": 8}
+_MOST_LISTED_COLUMNS = 1 << 30  # `Candidate` in score/sm90_indexer.cu
 _ANY = 1 << 30
 
 
@@ -114,6 +115,6 @@ def plan(problem: Problem, limits: Limits) -> tensor_plan.Plan:
 
 def can_list(problem: Problem, limits: Limits) -> bool:
     """Whether its kernel has a threshold epilogue."""
-    if problem.paged or problem.candidates:
+    if problem.paged or problem.candidates or problem.columns > _MOST_LISTED_COLUMNS:
         return False
     return not tensor_plan.serves(problem) or tensor_plan.streams(problem, limits)

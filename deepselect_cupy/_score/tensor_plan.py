@@ -20,10 +20,10 @@ MAX_UNITS = 1024  # kMaxUnits in score/schedule.cuh
 _SCHEDULE_BYTES = 12 * MAX_UNITS + 256
 _RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each block
 # A query's heads with their padding, and the queries in a warpgroup's set.
-_SET_QUERIES = {4: 8, 8: 8, 16: 8, 32: 4, 48: 2, 64: 2, 96: 1, 128: 1}
+_SET_QUERIES = {4: 16, 8: 8, 16: 8, 32: 4, 48: 2, 64: 2, 96: 1, 128: 1}
 _MOST_STREAMED_BYTES = 256  # of a key
 _MOST_GATHERED_QUERIES = 32  # kMaxQueries in score/unit_heads.cuh
-_RING_BYTES, _PAGED_WARPGROUPS = 96 << 10, 3
+_RING_BYTES, _PAGED_WARPGROUPS = 48 << 10, 3
 RUN_KEYS = range(4, 65)  # that score/sm90_paged.cu can copy at a time
 
 
@@ -72,7 +72,8 @@ class StreamKernel(NamedTuple):
 
     @property
     def _is_tight(self) -> bool:
-        return self.queries * self.heads * self._row_bytes > 64 << 10
+        """Whether heads or candidates need some of the ring's room."""
+        return self.queries * self.heads * self._row_bytes > 64 << 10 or self.heads == 4
 
     @property
     def stage_keys(self) -> int:
@@ -80,7 +81,7 @@ class StreamKernel(NamedTuple):
 
     @property
     def candidates(self) -> int:
-        return 8 if self._is_tight else 12
+        return 20 if self.heads == 4 else 8 if self._is_tight else 12
 
     @property
     def shared_bytes(self) -> int:
@@ -100,7 +101,8 @@ class GatherKernel(NamedTuple):
     source: str
     format: Format
     key_bytes: int
-    aligned: bool
+    aligned: bool = True
+    head_step: int = 32  # the heads that are multiplied at once, and so padded to
 
     @property
     def _has_wgmma(self) -> bool:
@@ -128,7 +130,8 @@ class GatherKernel(NamedTuple):
         if self.source == _SM90_PAGED:
             return 2 if self.product_bytes <= 128 else 1
         held = self.tiles * (self.key_bytes + self.product_bytes) // 8
-        return 2 if held > 96 or not self.aligned else 3 if held > 48 else 4
+        wide = not self.aligned or (self.head_step > 8 and not self._has_wgmma)
+        return 2 if held > 96 or wide else 3 if held > 48 else 4
 
     @property
     def warpgroups(self) -> int:
@@ -136,17 +139,17 @@ class GatherKernel(NamedTuple):
 
     @property
     def stages(self) -> int:
-        """In each warpgroup's ring."""
-        return (_RING_BYTES // self.warpgroups // (64 * self.key_bytes)) * (
-            self.source == _SM90_PAGED
-        )
+        """In each warpgroup's ring. More keys in flight would only delay every other load."""
+        if self.source != _SM90_PAGED:
+            return 0
+        return max(1, _RING_BYTES // self.warpgroups // (64 * self.key_bytes))
 
     @property
     def fixed_bytes(self) -> int:
         return _SCHEDULE_BYTES + self.warpgroups * self.stages * (64 * (self.key_bytes + 8) + 256)
 
     def shared_bytes(self, queries: int, heads: int) -> int:
-        each = round_up(heads, 32 if self._has_wgmma else 8) * (self.product_bytes + 4)
+        each = round_up(heads, self.head_step) * (self.product_bytes + 4)
         return self.fixed_bytes + 16 * _MOST_GATHERED_QUERIES + queries * each
 
     def constants(self) -> dict[str, int | str]:
@@ -174,10 +177,9 @@ def _key_bytes(problem: Problem) -> int:
 def kernels() -> Iterator[Kernel]:
     for format in FORMATS:
         for size in _key_classes(format):
-            yield from (
-                GatherKernel(each, format, size, True) for each in (_SM90_GATHER, _SM90_PAGED)
-            )
-            yield from (GatherKernel(_SM80_GATHER, format, size, each) for each in (False, True))
+            for source in (_SM80_GATHER, _SM90_GATHER, _SM90_PAGED):
+                yield GatherKernel(source, format, size)
+            yield from (GatherKernel(_SM80_GATHER, format, size, each, 8) for each in (False, True))
             if not format.block_scaled and size <= _MOST_STREAMED_BYTES:
                 for choice in itertools.product(_SET_QUERIES, (False, True)):
                     yield StreamKernel(format, size, *choice)
@@ -204,7 +206,8 @@ def _gathering(problem: Problem, limits: Limits) -> tuple[Launch, int]:
     aligned = _in_vectors(problem)
     wgmma = aligned and limits.capability == WGMMA_CAPABILITY
     source = _SM80_GATHER if not wgmma else _SM90_PAGED if problem.in_runs else _SM90_GATHER
-    kernel = GatherKernel(source, problem.format, _key_bytes(problem), aligned)
+    step = 32 if wgmma or (aligned and problem.heads % 32 == 0) else 8
+    kernel = GatherKernel(source, problem.format, _key_bytes(problem), aligned, step)
     resident, threads = (
         (1, 160 * kernel.warpgroups) if source == _SM90_PAGED else (kernel.resident, 128)
     )
