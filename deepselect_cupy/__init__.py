@@ -1,7 +1,7 @@
 """Exact top-k on NVIDIA GPUs for CuPy, torch and JAX arrays, and on the host for NumPy's."""
 
 from . import _catalog, array_api, distributed
-from ._runtime import driver as _driver
+from ._runtime import compiler as _compiler
 from ._sample.api import sample
 from ._score.indexer import indexer_scores, indexer_topk, paged_indexer_scores, paged_indexer_topk
 from ._score.knn import knn
@@ -9,7 +9,7 @@ from ._topk import TopK
 from ._topk.api import get_stride_requirement, topk
 from ._topk.merge import merge_topk
 
-_driver.load(_catalog.KERNELS)
+_compiler.load(_catalog.KERNELS)
 
 __version__ = "0.2.0"
 __all__ = [

@@ -9,7 +9,7 @@ from typing import Any, Unpack
 from ._core.checks import integer
 from ._core.layout import HOST, Layout, contiguous_strides
 from ._core.sizes import INT32_MAX, round_up
-from ._runtime import driver
+from ._runtime import cuda
 from ._runtime.call import first, run
 from ._runtime.launch import VECTOR_BYTES
 from ._runtime.libraries import Library, Part, library_of
@@ -35,7 +35,7 @@ class _Group:
         if hasattr(group, "_n_devices"):  # CuPy has no public name for its size
             if device == HOST:
                 raise ValueError("shard is on the host; with a CuPy group it must be on a GPU")
-            self._library, self.size = driver.require_cupy(), group._n_devices
+            self._library, self.size = cuda.require_cupy(), group._n_devices
             return
         if group is None or type(group).__module__.startswith("torch."):
             self._library = importlib.import_module("torch")

@@ -4,7 +4,7 @@ import backends
 import emulator
 import pytest
 
-from deepselect_cupy._runtime import driver as _cuda
+from deepselect_cupy._runtime import cuda as _cuda
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # for shard_map

@@ -17,7 +17,7 @@ constexpr u32 kOwnHeads = kSetHeads / 4, kOwnQueries = divide_up(kSetQueries, 4)
 constexpr u32 kOwnKeys = kSetQueries >= 4 ? 2 : 1;  // that it finishes
 constexpr u32 kSlabs = divide_up(KEY_BYTES, 128), kSteps = KEY_BYTES / kSlabs / 32;
 constexpr u32 kTileKeys = 64, kStageTiles = STAGE_KEYS / kTileKeys, kStages = 3;
-constexpr u32 kCandidates = CANDIDATES;  // of a thread
+constexpr u32 kCandidates = CANDIDATES;                          // of a thread
 constexpr u32 kAppends = greater(4u, (kOwnKeys * kOwnQueries));  // at most, between two checks
 constexpr u32 kCheckTiles = lesser(kAppends / (kOwnKeys * kOwnQueries), kStageTiles);
 

@@ -14,7 +14,7 @@ import numpy as np
 from .._bench import report, scores, timing, workloads
 from .._bench.workloads import Job, Shape
 from .._core.checks import FLOATS
-from .._runtime import driver
+from .._runtime import cuda, driver
 from . import info
 from .progress import progress
 
@@ -106,7 +106,7 @@ def _job(case: _Case, xp: Any, distribution: str) -> Job:
 
 
 def _measure(case: _Case, on_gpu: bool, distribution: str) -> dict[str, Any]:
-    job, shape = _job(case, driver.require_cupy() if on_gpu else np, distribution), case.shape
+    job, shape = _job(case, cuda.require_cupy() if on_gpu else np, distribution), case.shape
     peak = timing.peak_bytes(job.calls[0], on_gpu)
     right, ours = job.is_right(), timing.microseconds(job.calls, on_gpu, job.write)
     reads = [
@@ -146,7 +146,7 @@ def _check_destinations(arguments: argparse.Namespace) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     _check_destinations(arguments)
-    reason = driver.why_no_gpu()
+    reason = cuda.why_no_gpu()
     cases = list(_cases(arguments, not reason))
     if reason:
         print(
@@ -158,7 +158,7 @@ def run(arguments: argparse.Namespace) -> int:
     for case in progress(cases, len(cases), "timing"):
         results.append(_measure(case, not reason, arguments.distribution or "normal"))
         if not reason:
-            driver.require_cupy().get_default_memory_pool().free_all_blocks()
+            cuda.require_cupy().get_default_memory_pool().free_all_blocks()
 
     source = str(arguments.scores or arguments.distribution or "normal")
     figures = json.dumps(

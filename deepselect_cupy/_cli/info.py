@@ -7,7 +7,7 @@ import platform
 
 from .. import __version__
 from .._core.sizes import size_class
-from .._runtime import driver
+from .._runtime import cuda, driver
 from .._runtime.launch import H100, Limits
 from .._topk import tuning
 from .._topk.plan import MAX_K, Problem
@@ -37,13 +37,13 @@ def _describe(problem: Problem, limits: Limits) -> str:
 
 def run(arguments: argparse.Namespace) -> int:
     lines = versions()
-    if reason := driver.why_no_gpu():
+    if reason := cuda.why_no_gpu():
         limits = H100
         lines["GPU"] = f"none ({reason}); the plan is for an H100"
     else:
-        gpu, cuda = driver.current_gpu(), driver.require_cupy().cuda
+        gpu = driver.current_gpu()
         limits = gpu.limits
-        lines["NVRTC"] = "{}.{}".format(*cuda.nvrtc.getVersion())
+        lines["NVRTC"] = "{}.{}".format(*cuda.cupy.cuda.nvrtc.getVersion())
         lines["GPU"] = (
             f"{gpu.name}: sm_{limits.capability}, {limits.multiprocessors} multiprocessors, "
             f"{limits.shared_bytes // 1024} KiB of shared memory a block"

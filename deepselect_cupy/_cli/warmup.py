@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from .._catalog import KERNELS
-from .._runtime import driver, sources
+from .._runtime import cuda, driver, sources
 from .._runtime.launch import Limits
 from .._topk.general import GeneralKernel
 from .._topk.plan import ITEM_SIZES, SelectKernel
@@ -27,7 +27,7 @@ def _is_wanted(kernel: sources.Kernel, arguments: argparse.Namespace, limits: Li
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if reason := driver.why_no_gpu():
+    if reason := cuda.why_no_gpu():
         raise ValueError(f"there is no GPU to compile for ({reason})")
     gpu, start = driver.current_gpu(), time.perf_counter()
     kernels = [k for k in KERNELS if _is_wanted(k, arguments, gpu.limits)]

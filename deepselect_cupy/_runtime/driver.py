@@ -1,52 +1,20 @@
-"""Everything that touches CuPy's modules and the CUDA driver. Importing it creates no context."""
+"""A GPU, or a partition of one: its limits, its launches and the order of its streams."""
 
 import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from . import sources
+from . import compiler
+from .cuda import checked, driver, require_cupy
 from .launch import Launch, Limits
 from .sources import Kernel
 
-_missing: ImportError | None = None
-try:
-    import cupy
-    from cuda.bindings import driver
-except ImportError as error:
-    _missing = error
-
 _MOST_PARAMS_BYTES = 4096
 MAP_BYTES = 128
-_modules: dict[Kernel, Any] = {}
-
-
-def load(kernels: Iterable[Kernel]) -> None:
-    """Only these can be launched. Each compiles on first use, or comes from CuPy's cache."""
-    for kernel in () if _missing else kernels:
-        code = sources.TEXTS[kernel.source]
-        _modules[kernel] = cupy.RawModule(code=code, options=sources.options(kernel))
-
-
-def require_cupy() -> Any:
-    if _missing:
-        raise ImportError(
-            "GPU arrays need CuPy and cuda-bindings: install deepselect_cupy with its extra, "
-            f"[cu13] or [cu12], for your CUDA version ({_missing})"
-        ) from _missing
-    return cupy
-
-
-def why_no_gpu() -> str | None:
-    """None if there is a usable GPU."""
-    try:
-        runtime = require_cupy().cuda.runtime
-        return None if runtime.getDeviceCount() else "CUDA sees no device"
-    except (ImportError, RuntimeError) as error:
-        return str(error)
 
 
 class StreamHandle(NamedTuple):
@@ -56,12 +24,6 @@ class StreamHandle(NamedTuple):
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
-
-
-def _checked(result: tuple[Any, ...]) -> Any:
-    if result[0]:
-        raise cupy.cuda.driver.CUDADriverError(int(result[0]))
-    return result[-1]
 
 
 class _Argument(threading.local):
@@ -74,6 +36,27 @@ class _Argument(threading.local):
 
 
 _argument = _Argument()
+
+
+def config(launch: Launch, stream: int, limits: Limits) -> Any:
+    names, attributes = driver.CUlaunchAttributeID, []
+    if launch.cluster > 1:
+        cluster = driver.CUlaunchAttribute()
+        cluster.id = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = cluster.value.clusterDim
+        size.x, size.y, size.z = launch.cluster, 1, 1
+        attributes.append(cluster)
+    if limits.capability >= 90:
+        pdl = driver.CUlaunchAttribute()
+        pdl.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        pdl.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(pdl)
+    made = driver.CUlaunchConfig()
+    made.gridDimX, made.gridDimY, made.gridDimZ = launch.blocks, 1, 1
+    made.blockDimX, made.blockDimY, made.blockDimZ = launch.threads, 1, 1
+    made.sharedMemBytes, made.hStream = launch.shared_bytes, driver.CUstream(stream)
+    made.attrs, made.numAttrs = attributes, len(attributes)
+    return made
 
 
 class Gpu:
@@ -89,7 +72,7 @@ class Gpu:
         self.limits = Limits(
             capability, multiprocessors, properties["sharedMemPerBlockOptin"], max_cluster
         )
-        self._context = _checked(driver.cuDevicePrimaryCtxRetain(ordinal))
+        self._context = checked(driver.cuDevicePrimaryCtxRetain(ordinal))
         self._functions: dict[Kernel, tuple[Any, Any]] = {}
         self._prepared: Any = functools.lru_cache(maxsize=4096)(self._prepare)
         self.tensor_map = functools.lru_cache(maxsize=4096)(self._encode_map)
@@ -97,7 +80,7 @@ class Gpu:
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:
-        _checked(driver.cuCtxPushCurrent(self._context))
+        checked(driver.cuCtxPushCurrent(self._context))
         try:
             yield
         finally:
@@ -107,37 +90,20 @@ class Gpu:
         """Compiles on first use. Racing threads may each compile; all then share one result."""
         if kernel not in self._functions:
             with self._current():
-                compiled = _modules[kernel].get_function(sources.entry(kernel))
+                compiled = compiler.function(kernel)
                 # CuPy's own launch cannot set clusters or PDL, hence its private handle.
                 function = driver.CUfunction(compiled.kernel.ptr)
                 attribute = driver.CUfunction_attribute
                 most_shared = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                _checked(driver.cuFuncSetAttribute(function, most_shared, self.limits.shared_bytes))
+                checked(driver.cuFuncSetAttribute(function, most_shared, self.limits.shared_bytes))
                 if kernel.constants().get("clustered"):
                     above_8 = attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
-                    _checked(driver.cuFuncSetAttribute(function, above_8, 1))
+                    checked(driver.cuFuncSetAttribute(function, above_8, 1))
             self._functions.setdefault(kernel, (function, compiled))
         return self._functions[kernel][0]
 
     def _prepare(self, launch: Launch, stream: int) -> tuple[Any, Any]:
-        names, attributes = driver.CUlaunchAttributeID, []
-        if launch.cluster > 1:
-            cluster = driver.CUlaunchAttribute()
-            cluster.id = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            size = cluster.value.clusterDim
-            size.x, size.y, size.z = launch.cluster, 1, 1
-            attributes.append(cluster)
-        if self.limits.capability >= 90:
-            pdl = driver.CUlaunchAttribute()
-            pdl.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            pdl.value.programmaticStreamSerializationAllowed = 1
-            attributes.append(pdl)
-        config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
-        config.sharedMemBytes, config.hStream = launch.shared_bytes, driver.CUstream(stream)
-        config.attrs, config.numAttrs = attributes, len(attributes)
-        return config, self.function(launch.kernel)
+        return config(launch, stream, self.limits), self.function(launch.kernel)
 
     def launch(self, launch: Launch, params: bytes, stream: int) -> None:
         if driver.cuCtxGetCurrent()[1] != self._context:
@@ -147,14 +113,14 @@ class Gpu:
         buffer, address = _argument.room
         buffer.raw = params
         if (result := driver.cuLaunchKernelEx(config, function, address, 0))[0]:
-            _checked(result)
+            checked(result)
 
     def _encode_map(
         self, address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
     ) -> bytes:
         """Bytes as TMA is told of them: innermost axis first, and read in swizzled boxes."""
         with self._current():
-            made = _checked(
+            made = checked(
                 driver.cuTensorMapEncodeTiled(
                     driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
                     len(sizes),
@@ -173,17 +139,17 @@ class Gpu:
 
     def is_capturing(self, stream: int) -> bool:
         with self._current():
-            return bool(_checked(driver.cuStreamIsCapturing(stream)))
+            return bool(checked(driver.cuStreamIsCapturing(stream)))
 
     @contextlib.contextmanager
     def graph_memory(self, size: int, stream: int) -> Iterator[int]:
         """Memory that belongs to the graph being captured, for the work enqueued in the block."""
         with self._current():
-            address = _checked(driver.cuMemAllocAsync(size, stream))
+            address = checked(driver.cuMemAllocAsync(size, stream))
             try:
                 yield int(address)
             finally:
-                _checked(driver.cuMemFreeAsync(address, stream))
+                checked(driver.cuMemFreeAsync(address, stream))
 
     def hold(self, memory: object, stream: int) -> None:
         """Keeps `memory` alive until the work now on `stream` is done, without waiting for it."""
@@ -191,10 +157,10 @@ class Gpu:
             return  # a graph's arrays must outlive it in any case
         with self._current():
             flags = driver.CUevent_flags
-            done = _checked(
+            done = checked(
                 driver.cuEventCreate(flags.CU_EVENT_DISABLE_TIMING | flags.CU_EVENT_BLOCKING_SYNC)
             )
-            _checked(driver.cuEventRecord(done, stream))
+            checked(driver.cuEventRecord(done, stream))
         self._holder.submit(self._release, done, memory)
 
     def _start_holder(self) -> None:

@@ -1,7 +1,9 @@
 """The CUDA sources, and the options that compile a specialisation of them."""
 
+import functools
 import hashlib
 import os
+import re
 from pathlib import Path
 from typing import Protocol
 
@@ -15,13 +17,16 @@ def read(folder: Path) -> dict[str, str]:
     return {path.relative_to(folder).as_posix(): path.read_text("utf-8") for path in paths}
 
 
-def digest(texts: dict[str, str]) -> str:
-    """CuPy's disk cache does not look at included headers, so their hash goes in as an option."""
-    return hashlib.sha256("".join(texts.values()).encode()).hexdigest()[:16]
+def digest(source: str, texts: dict[str, str]) -> str:
+    """Of a file and all that it includes, which CuPy's disk cache does not look at."""
+    names = [source]
+    for name in names:
+        names += (n for n in re.findall(r'#include "(.+)"', texts[name]) if n not in names)
+    return hashlib.sha256("".join(map(texts.__getitem__, names)).encode()).hexdigest()[:16]
 
 
 TEXTS = read(FOLDER)
-_DIGEST = digest(TEXTS)
+_digest = functools.cache(functools.partial(digest, texts=TEXTS))
 
 
 class Kernel(Protocol):
@@ -52,6 +57,7 @@ def defines(kernel: Kernel) -> tuple[str, ...]:
 
 
 def options(kernel: Kernel) -> tuple[str, ...]:
-    target = ("-arch=sm_90a",) if needs_hopper(kernel) else ()
+    """All but the architecture, and the others that CuPy adds."""
     lines = ("-lineinfo",) if os.environ.get("DEEPSELECT_LINEINFO") else ()
-    return ("-std=c++17", f"-I{FOLDER}", f"-DSOURCES_{_DIGEST}", *defines(kernel), *target, *lines)
+    version = f"-DSOURCES_{_digest(kernel.source)}"
+    return ("-std=c++17", f"-I{FOLDER}", version, *defines(kernel), *lines)

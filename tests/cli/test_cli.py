@@ -13,7 +13,7 @@ import deepselect_cupy as ds
 from deepselect_cupy._bench import rivals, scores, workloads
 from deepselect_cupy._cli import bench
 from deepselect_cupy._cli.main import main
-from deepselect_cupy._runtime import driver
+from deepselect_cupy._runtime import cuda, driver
 
 SMALL = ["--batch", "3", "--length", "2K", "-k", "16"]
 
@@ -160,7 +160,7 @@ def test_warmup_compiles_what_later_calls_launch(deepselect, monkeypatch, gpu):
     device = emulator.Device(backends.GPUS[gpu])
     device.name, device.function = gpu, compiled.add
     device.launch = lambda launch, *_: launched.add(launch.kernel)
-    monkeypatch.setattr(driver, "why_no_gpu", lambda: None)
+    monkeypatch.setattr(cuda, "why_no_gpu", lambda: None)
     monkeypatch.setattr(driver, "current_gpu", lambda: device)
     status, text, _ = deepselect("warmup", "--dtype", "bfloat16", "--nan-last")
     assert status == 0 and f"{len(compiled)} kernels are ready" in text

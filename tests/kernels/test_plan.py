@@ -1,16 +1,17 @@
 """The planner and the compiler, for GPUs that need not be here."""
 
+import io
 import itertools
 import re
-import shutil
+from unittest import mock
 
 import pytest
 from backends import GPUS
 from inputs import DTYPES
 
 from deepselect_cupy._catalog import KERNELS
-from deepselect_cupy._runtime import sources
-from deepselect_cupy._runtime.launch import H100
+from deepselect_cupy._runtime import compiler, driver, sources
+from deepselect_cupy._runtime.launch import H100, Launch
 from deepselect_cupy._sample.plan import DRAW, DRAW_BEYOND
 from deepselect_cupy._score import fusion as _fusion
 from deepselect_cupy._score import plan as _score_plan
@@ -82,11 +83,10 @@ def some_kernels(source, limits):
         if kernel.source == source
         and (limits.max_cluster > 1 or not kernel.constants().get("clustered"))
     ]
-    if sources.needs_hopper(kernels[0]):  # the emulator cannot run them
-        return kernels if limits.capability == 90 else []
     if limits.capability != 90:
         # The oldest and the newest stand for those between, in all but the planner's own kernels.
-        return kernels[-1:] if limits.capability in (80, 120) or "select_rows" in source else []
+        wanted = limits.capability in (80, 120) or "select_rows" in source
+        return kernels[-1:] if wanted and not sources.needs_hopper(kernels[0]) else []
     seen, some = set(), []
     for kernel in reversed(kernels):
         choices = {(getattr(kernel, "method", ""), *choice) for choice in enumerate(kernel)}
@@ -94,6 +94,18 @@ def some_kernels(source, limits):
             seen |= choices
             some.append(kernel)
     return some
+
+
+def compiled(kernel, gpu):
+    """The cubin and the log, with the options that a launch on that GPU compiles with."""
+    cupy, options = pytest.importorskip("cupy"), (*sources.options(kernel), "--ptxas-options=-v")
+    if sources.needs_hopper(kernel):
+        return compiler.compiled(kernel.source, (*options, *compiler.HOPPER_OPTIONS))
+    log, text = io.StringIO(), sources.TEXTS[kernel.source]
+    theirs, target = cupy.cuda.compiler, (f"-arch={gpu}", "cubin")  # it would ask the driver
+    with mock.patch.object(theirs, "_get_arch_for_options_for_nvrtc", return_value=target):
+        cubin, _ = theirs.compile_using_nvrtc(text, (*options, "-ftz=true"), log_stream=log)
+    return cubin, log.getvalue()
 
 
 SOURCES = [name for name in sources.TEXTS if name.endswith(".cu")]
@@ -104,29 +116,29 @@ SOURCES = [name for name in sources.TEXTS if name.endswith(".cu")]
     [(gpu, source) for gpu in GPUS for source in SOURCES if some_kernels(source, GPUS[gpu])],
 )
 def test_nvrtc_compiles(gpu, source):
-    nvrtc = pytest.importorskip("cupy").cuda.nvrtc
     for kernel in some_kernels(source, GPUS[gpu]):
-        program = nvrtc.createProgram(sources.TEXTS[source], "kernel.cu", [], [])
-        options = [*sources.options(kernel), "-ftz=true", "-default-device", "--ptxas-options=-v"]
-        if not any(option.startswith("-arch") for option in options):
-            options.append(f"-arch={gpu}")
-        try:
-            nvrtc.compileProgram(program, options)
-        finally:
-            print(log := nvrtc.getProgramLog(program))
-        assert "warning" not in log and "Performance Loss" not in log
+        cubin, log = compiled(kernel, gpu)
+        assert "warning" not in log and "Performance Loss" not in log, (kernel, log)
         small = getattr(kernel, "sort_items", 0) > SORT_ITEMS  # for GPUs with little shared memory
         if gpu == "sm_90" and not small:  # an array of keys in local memory would halve the speed
-            most = 128 if "general" in source or "draw" in source else 64
+            most = 128 if re.search("general|draw|gather", source) else 64
             most *= 4 if getattr(kernel, "extended", False) else 1  # for the rarer options
-            assert int(re.search(r"(\d+) bytes stack frame", log)[1]) <= most
-        assert sources.entry(kernel).encode() in nvrtc.getCUBIN(program)
-        nvrtc.destroyProgram(program)
+            assert int(re.search(r"(\d+) bytes stack frame", log)[1]) <= most, kernel
+        assert sources.entry(kernel).encode() in cubin
 
 
-def test_editing_a_header_changes_the_cache_key(tmp_path):
-    folder, options = shutil.copytree(sources.FOLDER, tmp_path / "src"), sources.options(KERNELS[0])
-    assert sources.digest(sources.read(folder)) in " ".join(options)
-    with (folder / "common/keys.cuh").open("a") as header:
-        header.write("\n")
-    assert sources.digest(sources.read(folder)) not in " ".join(options)
+@pytest.mark.parametrize("source", SOURCES)
+def test_this_cuda_version_compiles_and_configures(source):
+    """CI also runs it with the oldest CUDA packages that pyproject.toml allows."""
+    kernel = some_kernels(source, H100)[0]
+    assert sources.entry(kernel).encode() in compiled(kernel, "sm_90")[0]
+    config = driver.config(Launch(kernel, 16, 128, 0, 8), 0, H100)
+    assert config.attrs[0].value.clusterDim.x == 8
+
+
+def test_editing_an_included_header_changes_the_cache_key():
+    source = "topk/select_rows.cu"
+    options = " ".join(sources.options(some_kernels(source, H100)[0]))
+    for header, changes in (("common/types.cuh", True), ("score/scoring.cuh", False)):
+        texts = sources.TEXTS | {header: sources.TEXTS[header] + "\n"}
+        assert (sources.digest(source, texts) not in options) == changes

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._core import dlpack
 from ..._core.layout import HOST, Layout, Shape, View
-from .. import driver
+from .. import cuda, driver
 
 # Makes an array of a shape and of strides in elements, on the current stream: address, array.
 Allocator = Callable[[Shape, Shape], tuple[int, Any]]
@@ -35,7 +35,7 @@ class Library:
         return dlpack.device_of(array)
 
     def current_stream(self, device: int) -> int:
-        return int(driver.require_cupy().cuda.get_current_stream(device).ptr)
+        return int(cuda.require_cupy().cuda.get_current_stream(device).ptr)
 
     def view(self, array: Any, stream: int | None) -> View:
         return dlpack.view(array, stream)
@@ -56,7 +56,7 @@ class Library:
 
         if device == HOST:
             return on_host
-        cupy = driver.require_cupy()
+        cupy = cuda.require_cupy()
         current_device = cupy.cuda.runtime.getDevice
 
         def on_gpu(shape: Shape, strides: Shape) -> tuple[int, Any]:
@@ -70,7 +70,7 @@ class Library:
 
     def contiguous(self, view: View) -> tuple[int, Any]:
         """A contiguous copy of a GPU array, made on the current stream."""
-        cupy, (address, layout, owner) = driver.require_cupy(), view
+        cupy, (address, layout, owner) = cuda.require_cupy(), view
         with cupy.cuda.Device(layout.device):
             memory = cupy.cuda.UnownedMemory(address, 0, owner, layout.device)
             pointer = cupy.cuda.MemoryPointer(memory, 0)
@@ -91,8 +91,8 @@ class Library:
 
     @contextlib.contextmanager
     def on_stream(self, device: int, stream: int) -> Iterator[None]:
-        cuda = driver.require_cupy().cuda
-        with cuda.Device(device), cuda.Stream.from_external(driver.StreamHandle(stream)):
+        own = cuda.require_cupy().cuda
+        with own.Device(device), own.Stream.from_external(driver.StreamHandle(stream)):
             yield
 
 
