@@ -7,6 +7,7 @@ from typing import Any
 
 from .._core.layout import Tensor
 from .._core.sizes import INT32_MAX, divide_up
+from .._core.symbols import apply
 from .._runtime import params
 from .._runtime.launch import VECTOR_BYTES, Launch
 from .._runtime.trace import Call
@@ -116,7 +117,7 @@ def score(call: Call, scoring: Scoring, target: Target) -> None:
         "step": step,
         "splits": splits,
         "unit_queries": unit,
-        "unit_shift": (min(unit, 32) - 1).bit_length(),
+        "unit_shift": apply(int.bit_length, min(unit, 32) - 1),
         "sequence_units": each,
         "flip": 0 if fields.pop("largest") else 1 << 31,
         "capacity": target.scores.shape[-1],

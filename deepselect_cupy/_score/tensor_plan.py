@@ -220,7 +220,7 @@ def _gathering(problem: Problem, limits: Limits) -> tuple[Launch, int]:
     most = 1 if problem.candidates else next(fitting, 1)
     # A few queries go in units of equal size. Many would make a new launch of each count.
     few = problem.queries <= 2 * most
-    queries = int(divide_up(problem.queries, divide_up(problem.queries, most))) if few else most
+    queries = divide_up(problem.queries, divide_up(problem.queries, most)) if few else most
     shared_bytes = kernel.shared_bytes(queries, heads)
     resident = min(resident, whole // (shared_bytes + _RESERVED_BYTES))
     return Launch(kernel, resident * limits.multiprocessors, threads, shared_bytes), queries
