@@ -14,7 +14,7 @@ def top_k(
     k: int,
     /,
     *,
-    axis: int = -1,
+    axis: int | None = -1,
     mode: Literal["largest", "smallest"] = "largest",
     sorted: bool = True,
 ) -> TopK:
@@ -26,7 +26,7 @@ def top_k(
         a: An array of floats, integers or booleans, from any library that `topk` takes. On a GPU
             it is copied once unless `axis` is contiguous.
         k: From 0 to the length of the axis.
-        axis: The axis to select along.
+        axis: The axis to select along. With None, the array is flattened.
         mode: "largest" or "smallest".
         sorted: Return them best first.
     """

@@ -10,7 +10,7 @@ from ._core.checks import integer
 from ._core.layout import HOST, Layout, contiguous_strides
 from ._core.sizes import INT32_MAX, round_up
 from ._runtime import cuda
-from ._runtime.call import first, run
+from ._runtime.call import eager, first
 from ._runtime.launch import VECTOR_BYTES
 from ._runtime.libraries import Library, Part, library_of
 from ._runtime.trace import Call
@@ -19,7 +19,7 @@ from ._topk.checks import Role, checked
 from ._topk.merge import merge
 from ._topk.options import SCALARS, Options, split
 from ._topk.request import Request
-from ._topk.select import select_given
+from ._topk.select import select_given, with_outputs
 
 __all__ = ["topk"]
 _ABSENT = -1  # the index of a slot that a short shard leaves over
@@ -72,7 +72,7 @@ def _check(call: Call, topk: Any, **options: Any) -> Request:
 
 def _own_top(call: Call, topk: int, base: int, **order: Any) -> TopK:
     request = checked(call, _ROLE, call.arrays, topk, SCALARS | order)
-    return select_given(call, request._replace(base=base, index_fill=_ABSENT), input="shard")
+    return with_outputs(call, request._replace(base=base, index_fill=_ABSENT), select_given)
 
 
 def _bytes(library: Library, device: int, *shape: int) -> tuple[int, Any]:
@@ -108,7 +108,7 @@ def topk(
     library, _, stream, scope, (_, layout, _) = first("shard", shard, given_stream)
     device, dtype, leading = layout.device, layout.dtype, layout.shape[:-1]
     base = integer("first_column", first_column, 0, 2**63 - 1 - INT32_MAX)
-    request = run(_check, {"shard": shard} | arrays, scalars, stream)
+    request = eager(_check, {"shard": shard} | arrays, scalars, stream)
     ranks, rows, k = _Group(group, device), math.prod(leading), request.k
 
     # One message holds all of a rank's indices, then all of its values.
@@ -124,7 +124,7 @@ def topk(
         nan_rank = "last" if request.nan_last else "first"
         order = {"topk": k, "base": base, "largest": request.largest, "nan_rank": nan_rank}
         places = {"begin": begin, "end": end, "output_idx": indices, "output_val": values}
-        run(_own_top, {"shard": shard} | places, order, stream)
+        eager(_own_top, {"shard": shard} | places, order, stream)
 
         everyone = _bytes(library, device, ranks.size * size)[1]
         ranks.all_gather(own, everyone, stream)
@@ -137,5 +137,5 @@ def topk(
                 Part(address, Layout.contiguous((*leading, ranks.size * k), kind, device), plane)
             )
         candidates = {"shard": shard, "indices": joined[0], "values": joined[1]}
-        result: TopK = run(_MERGE, candidates | arrays, scalars, stream)
+        result: TopK = eager(_MERGE, candidates | arrays, scalars, stream)
         return result

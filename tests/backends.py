@@ -9,7 +9,6 @@ import reference
 
 import deepselect_cupy as ds
 from deepselect_cupy._runtime import call as _call
-from deepselect_cupy._runtime import libraries as _libraries
 from deepselect_cupy._runtime.launch import H100, Limits
 from deepselect_cupy._score import fusion as _fusion
 from deepselect_cupy._score import tensor_plan as _tensor_plan
@@ -199,22 +198,14 @@ class Emulator(Host):
             array.reshape(-1).view(np.uint8)[:] = 0xFB
             return allow(array, True)
 
-        def contiguous(library, view):
-            copy = allow(view[1].numpy(view[0]).copy(), False)
-            return copy.ctypes.data, copy
-
         for name, value in (*(("", value) for value in arguments), *options.items()):
             if isinstance(value, np.ndarray):
                 allow(value, name in ("output_idx", "output_val", "output_raw_idx", "out"))
         with (
             mock.patch.object(_call, "first", on_a_stream),
-            mock.patch.object(_libraries.Library, "contiguous", contiguous),
             mock.patch.object(np, "empty", poisoned),
         ):
             return function(*arguments, **options)
-
-    def topk(self, x, k, **options):
-        return super().topk(x if x.strides[-1] == x.itemsize else x.copy(), k, **options)
 
 
 class Gpu(Host):

@@ -31,13 +31,6 @@ class Layout(NamedTuple):
     def has_contiguous_rows(self) -> bool:
         return bool(self.strides[-1] == self.item_size or self.shape[-1] == 1 or 0 in self.shape)
 
-    def swapped(self, axis: int) -> "Layout":
-        """With `axis` and the last exchanged."""
-        shape, strides = list(self.shape), list(self.strides)
-        for sizes in (shape, strides):
-            sizes[axis], sizes[-1] = sizes[-1], sizes[axis]
-        return self._replace(shape=tuple(shape), strides=tuple(strides))
-
     def merged(self, axes: int) -> "Layout | None":
         """With its first `axes` axes as one, if a single stride can step through them."""
         if axes == 1:
@@ -108,6 +101,13 @@ class Tensor(NamedTuple):
         shape, strides = list(self.shape), list(self.strides)
         shape[axis : axis + 1] = leading
         strides.insert(axis, leading[1] * strides[axis])
+        return self.viewed(shape, strides)
+
+    def swapped(self, axis: int) -> "Tensor":
+        """With `axis` and the last exchanged."""
+        shape, strides = list(self.shape), list(self.strides)
+        for sizes in (shape, strides):
+            sizes[axis], sizes[-1] = sizes[-1], sizes[axis]
         return self.viewed(shape, strides)
 
     def column(self, index: int) -> "Tensor":

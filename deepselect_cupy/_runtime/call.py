@@ -13,7 +13,9 @@ _MOST_PROGRAMS = 64  # for the same operation on the same arguments' names
 programs: dict[tuple[Any, ...], tuple[Program, ...]] = {}
 
 
-def run(operation: Operation, arrays: dict[str, Any], scalars: dict[str, Any], stream: Any) -> Any:
+def eager(
+    operation: Operation, arrays: dict[str, Any], scalars: dict[str, Any], stream: Any
+) -> Any:
     """Gives `operation(call, **scalars)`. Every call of an operation has the same scalars' names.
 
     The first array sets the library, device and stream. Any other is absent if it is None.

@@ -54,8 +54,10 @@ class Call:
         self.stream: int = trace.parameter("stream", stream)
         self.scalars = {name: self._scalar(trace.item(all_scalars, name)) for name in scalars}
         names = [name for name, array in arrays.items() if array is not None]
-        self._views = {name: trace.item(all_views, i) for i, name in enumerate(names)}
-        self.arrays = _Arrays({name: self._tensor(view) for name, view in self._views.items()})
+        self.arrays = _Arrays(
+            {name: self._tensor(trace.item(all_views, i)) for i, name in enumerate(names)}
+        )
+        self._made: dict[str, Any] = {}
         self.workspace = Workspace(trace.scoped(_UNALLOCATED), self.device)
 
     def _scalar(self, symbol: Any) -> Any:
@@ -84,10 +86,6 @@ class Call:
         )
         return Tensor(item(view, 0), now._replace(shape=shape, strides=strides))
 
-    def given(self, name: str) -> Any:
-        """The caller's own array, to return."""
-        return self._trace.item(self._given, name)
-
     def current(self, function: Callable[[], Any]) -> Any:
         """What a function without effects gives at the time of each call."""
         return self._trace.expression(function(), "{}()", function)
@@ -100,27 +98,23 @@ class Call:
         for pair in aliasing.suspects(self.arrays, outputs):
             self.do(aliasing.check, *pair)
 
-    def _allocate(self, function: Callable[..., Any], *arguments: Any) -> tuple[int, Any]:
-        made = self.do(function, *arguments, stand_in=(_UNALLOCATED, None))
-        return self._trace.item(made, 0), self._trace.item(made, 1)
-
-    def empty(self, layout: Layout) -> tuple[Tensor, Any]:
-        """A new contiguous array, and what `result` takes for it."""
+    def output(self, name: str, layout: Layout) -> Tensor:
+        """The caller's array of this name, or else a new contiguous one."""
+        if name in self.arrays:
+            return self.arrays[name]
         allocator = self.library.allocator(layout.dtype, self.device)
-        address, made = self._allocate(allocator, layout.shape, contiguous_strides(layout.shape, 1))
-        return Tensor(address, layout), made
+        shape = layout.shape, contiguous_strides(layout.shape, 1)
+        made = self.do(allocator, *shape, stand_in=(_UNALLOCATED, None))
+        self._made[name] = self._trace.item(made, 1)
+        return Tensor(self._trace.item(made, 0), layout)
 
-    def result(self, made: Any) -> Any:
-        """A new array as the caller gets it, once the steps so far are enqueued."""
-        if not self.library.converts_results:
-            return made
-        return self.do(self.library.result, made, self.given(next(iter(self.arrays))))
-
-    def contiguous(self, name: str, tensor: Tensor) -> Tensor:
-        """A copy of a GPU tensor that lies in the array of this name."""
-        owner = self._trace.item(self._views[name], 2)
-        address, _ = self._allocate(self.library.contiguous, (*tensor, owner))
-        return Tensor(address, Layout.contiguous(tensor.shape, tensor.dtype, self.device))
+    def result(self, name: str) -> Any:
+        """An `output` as the caller gets it, once the steps so far are enqueued; or None."""
+        if name in self.arrays:
+            return self._trace.item(self._given, name)
+        if name not in self._made or not self.library.converts_results:
+            return self._made.get(name)
+        return self.do(self.library.result, self._made[name], self.result(next(iter(self.arrays))))
 
     def launch(self, launch: Launch, params: bytes) -> None:
         if os.environ.get("DEEPSELECT_PRINT_PLAN"):

@@ -9,7 +9,7 @@ from .._core import checks as check
 from .._core.layout import Layout
 from .._core.sizes import INT32_MAX
 from .._core.symbols import apply
-from .._runtime.call import run
+from .._runtime.call import eager
 from .._runtime.trace import Call
 from . import gpu, host
 
@@ -63,7 +63,7 @@ def sample(
         if hasattr(value, "__dlpack__"):
             arrays[name], scalars[name] = value, None
     scalars["seed"] = seed
-    return run(_sample, arrays, scalars, stream)
+    return eager(_sample, arrays, scalars, stream)
 
 
 def _sample(call: Call, seed: Any, **given: Any) -> Any:
@@ -86,12 +86,12 @@ def _sample(call: Call, seed: Any, **given: Any) -> Any:
         greedy = settings["top_k"] == 1 or settings["temperature"] == 0
         seed = 0 if greedy else call.do(_fresh_seed, call.gpu, call.stream, stand_in=0)
 
-    tokens, made = call.empty(Layout.contiguous(leading, "int32", call.device))
+    tokens = call.output("out", Layout.contiguous(leading, "int32", call.device))
     if call.gpu:
         gpu.draw(call, tokens, seed, settings)
     else:
         call.do(host.draw, tokens, logits, seed, tuple((settings | arrays).items()))
-    return call.result(made)
+    return call.result("out")
 
 
 def _fresh_seed(device: Any, stream: int | None) -> int:

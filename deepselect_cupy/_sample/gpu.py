@@ -3,6 +3,7 @@
 from typing import Any
 
 from .._core.layout import Tensor
+from .._runtime import copies
 from .._runtime.trace import Call
 from .._topk import gpu
 from .._topk.plan import MAX_K
@@ -16,7 +17,7 @@ def _flat(call: Call, name: str, kept_axes: int) -> Tensor:
     axes = len(tensor.shape) - kept_axes
     layout = tensor.layout.merged(axes)
     if not layout or (kept_axes and not layout.has_contiguous_rows()):
-        tensor = call.contiguous(name, tensor)
+        tensor = copies.contiguous(call, tensor)
         layout = tensor.layout.merged(axes)
     assert layout
     return Tensor(tensor.address, layout)

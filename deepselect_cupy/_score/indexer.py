@@ -3,7 +3,7 @@
 import functools
 from typing import Any, Literal, Unpack
 
-from .._runtime.call import run
+from .._runtime.call import eager
 from .._topk import TopK
 from .._topk.options import IndexerOptions, split
 from . import operands, operations
@@ -59,7 +59,7 @@ def indexer_scores(
     arrays = {"q": q, "k": k, "weights": weights, "k_scale": k_scale, "begin": begin, "end": end}
     arrays |= {"q_scale": q_scale, "candidate_blocks": candidate_blocks, "out": out}
     scalars = {"format": format, "candidate_block_size": candidate_block_size, "fill": fill}
-    return run(_SCORES, arrays, scalars, stream)
+    return eager(_SCORES, arrays, scalars, stream)
 
 
 def indexer_topk(
@@ -92,7 +92,7 @@ def indexer_topk(
     more, scalars, stream = split(options, IndexerOptions)
     scalars |= {"topk": topk, "workspace_bytes": workspace_bytes, "format": format}
     scalars["candidate_block_size"] = candidate_block_size
-    result: TopK = run(_TOP, arrays | more, scalars, stream)
+    result: TopK = eager(_TOP, arrays | more, scalars, stream)
     return result
 
 
@@ -134,7 +134,7 @@ def paged_indexer_scores(
     arrays |= {"context_lens": context_lens, "sequences": sequences, "q_scale": q_scale}
     arrays |= {"candidate_blocks": candidate_blocks, "out": out}
     scalars = {"format": format, "candidate_block_size": candidate_block_size, "fill": fill}
-    return run(_PAGED_SCORES, arrays, scalars, stream)
+    return eager(_PAGED_SCORES, arrays, scalars, stream)
 
 
 def paged_indexer_topk(
@@ -170,5 +170,5 @@ def paged_indexer_topk(
     more, scalars, stream = split(options, IndexerOptions)
     scalars |= {"topk": topk, "workspace_bytes": workspace_bytes, "format": format}
     scalars["candidate_block_size"] = candidate_block_size
-    result: TopK = run(_PAGED_TOP, arrays | more, scalars, stream)
+    result: TopK = eager(_PAGED_TOP, arrays | more, scalars, stream)
     return result

@@ -5,7 +5,7 @@ import math
 from typing import Any, Literal, Unpack
 
 from .._core.checks import choice
-from .._runtime.call import run
+from .._runtime.call import eager
 from .._topk import TopK
 from .._topk.options import KnnOptions, split
 from . import operands, operations
@@ -51,5 +51,5 @@ def knn(
     if not largest and "value_oob_fill_value" not in options:
         scalars["value_oob_fill_value"] = math.inf
     arrays = {"queries": queries, "corpus": corpus} | arrays
-    result: TopK = run(_SEARCHES[metric], arrays, scalars, stream)
+    result: TopK = eager(_SEARCHES[metric], arrays, scalars, stream)
     return result

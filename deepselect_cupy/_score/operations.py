@@ -30,20 +30,18 @@ def _by_sequence(tensor: Tensor, scoring: Scoring, rows: Shape) -> Tensor:
 
 def scores(check_operands: Check, call: Call, fill: Any, **described: Any) -> Any:
     scoring, rows = check_operands(call.arrays, **described)
-    layout, made = _matrix(call, scoring, rows), None
-    if matrix := call.arrays.get("out"):
-        check.output("out", matrix.layout, ("float32",), layout.shape)
+    layout = _matrix(call, scoring, rows)
+    if given := call.arrays.get("out"):
+        check.output("out", given.layout, ("float32",), layout.shape)
         call.check_aliasing(("out",))
-    else:
-        matrix, made = call.empty(layout)
-    matrix = _by_sequence(matrix, scoring, rows)
+    matrix = _by_sequence(call.output("out", layout), scoring, rows)
     if check.flag("fill", fill) and (scoring.begin or scoring.end or scoring.candidates):
         if call.gpu:
             gpu.fill(call, scoring, matrix)
         else:
             call.do(host.fill, matrix)
     score(call, scoring, Target(matrix))
-    return call.given("out") if "out" in call.arrays else call.result(made)
+    return call.result("out")
 
 
 def top(

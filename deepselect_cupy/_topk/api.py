@@ -4,11 +4,11 @@ import math
 from typing import Any, Literal
 
 from .._core.sizes import INT32_MAX
-from .._runtime.call import run
+from .._runtime.call import eager
 from .._runtime.trace import Call
 from . import TopK
 from .checks import Role, checked
-from .select import select_given
+from .select import select_given, with_outputs
 
 
 def get_stride_requirement() -> tuple[int, int]:
@@ -109,9 +109,9 @@ def topk(
         "keep_last": keep_last,
         "block_size": block_size,
     }
-    result: TopK = run(_topk, arrays, scalars, stream)
+    result: TopK = eager(_topk, arrays, scalars, stream)
     return result
 
 
 def _topk(call: Call, topk: Any, **options: Any) -> TopK:
-    return select_given(call, checked(call, Role(), call.arrays, topk, options), input="input")
+    return with_outputs(call, checked(call, Role(), call.arrays, topk, options), select_given)

@@ -4,12 +4,12 @@ from typing import Any, Unpack
 
 from .._core import checks as check
 from .._core.sizes import INT32_MAX
-from .._runtime.call import run
+from .._runtime.call import eager
 from .._runtime.trace import Call
 from . import TopK
 from .checks import Role, checked
 from .options import MergeOptions, split
-from .select import select_given
+from .select import select_given, with_outputs
 
 
 def merge_topk(
@@ -34,7 +34,7 @@ def merge_topk(
     """
     arrays, scalars, stream = split(options, MergeOptions)
     scalars |= {"topk": topk, "largest": largest, "idx_oob_fill_value": idx_oob_fill_value}
-    result: TopK = run(merge, {"values": values, "indices": indices} | arrays, scalars, stream)
+    result: TopK = eager(merge, {"values": values, "indices": indices} | arrays, scalars, stream)
     return result
 
 
@@ -45,4 +45,4 @@ def merge(call: Call, topk: Any, absent_id: int | None = None, **options: Any) -
     if check.array("indices", ids.layout, check.INTEGERS).shape != shape:
         raise ValueError(f"indices has shape {ids.shape}; it must be that of values, {shape}")
     request = request._replace(absent_id=request.index_fill if absent_id is None else absent_id)
-    return select_given(call, request.on(ids=ids), input="values", ids="indices")
+    return with_outputs(call, request.on(ids=ids), select_given)

@@ -68,23 +68,6 @@ class Library:
 
         return on_gpu
 
-    def contiguous(self, view: View) -> tuple[int, Any]:
-        """A contiguous copy of a GPU array, made on the current stream."""
-        cupy, (address, layout, owner) = cuda.require_cupy(), view
-        with cupy.cuda.Device(layout.device):
-            memory = cupy.cuda.UnownedMemory(address, 0, owner, layout.device)
-            pointer = cupy.cuda.MemoryPointer(memory, 0)
-            bits = cupy.ndarray(
-                layout.shape, f"u{layout.item_size}", pointer, layout.strides
-            ).copy()
-        return bits.data.ptr, bits
-
-    def swapped(self, result: Any, axis: int) -> Any:
-        """A contiguous copy of a result, with `axis` and the last exchanged."""
-        bits = result.view(f"u{result.itemsize}").swapaxes(axis, -1)
-        with contextlib.nullcontext() if isinstance(bits, np.ndarray) else bits.device:
-            return bits.copy().view(result.dtype)
-
     def result(self, made: Any, like: Any) -> Any:
         """What the caller gets for an array from `allocator`."""
         return made

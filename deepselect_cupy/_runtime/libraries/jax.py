@@ -29,9 +29,6 @@ class Jax(Library):
         address, layout, owner = dlpack.view(array, stream)
         return address, layout._replace(writable=False), owner
 
-    def swapped(self, result: Any, axis: int) -> Any:
-        return result.swapaxes(axis, -1)
-
     def has_int64(self) -> bool:
         return bool(self._jax.config.jax_enable_x64)
 

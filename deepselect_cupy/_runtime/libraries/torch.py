@@ -8,7 +8,7 @@ from typing import Any
 
 from ..._core import dlpack
 from ..._core.layout import HOST, Layout, Shape, View
-from .base import ANY, Allocator, Library
+from .base import Allocator, Library
 
 
 @functools.lru_cache(maxsize=4096)
@@ -53,18 +53,6 @@ class Torch(Library):
             return array.data_ptr(), array
 
         return allocate
-
-    def contiguous(self, view: View) -> tuple[int, Any]:
-        _, layout, tensor = view
-        if not isinstance(tensor, self._torch.Tensor):  # another library's, beside a first tensor
-            with ANY.on_stream(layout.device, self.current_stream(layout.device)):
-                return ANY.contiguous(view)
-        strides = [stride // layout.item_size for stride in layout.strides]
-        copy = tensor.detach().as_strided(layout.shape, strides).contiguous()
-        return copy.data_ptr(), copy
-
-    def swapped(self, result: Any, axis: int) -> Any:
-        return result.swapaxes(axis, -1).contiguous()
 
     @contextlib.contextmanager
     def on_stream(self, device: int, stream: int) -> Iterator[None]:

@@ -1,0 +1,86 @@
+"""Copies between any two layouts, into memory that a graph or a tracer knows of."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from .._core.layout import Layout, Tensor
+from .._core.sizes import divide_up
+from .._core.symbols import apply
+from . import params
+from .launch import Launch
+from .trace import Call
+
+_THREADS, _TILE = 256, 4096  # as in common/copy.cu
+
+
+class CopyKernel(NamedTuple):
+    element_bytes: int
+    source: str = "common/copy.cu"
+
+    def constants(self) -> dict[str, int | str]:
+        return {"element_bytes": self.element_bytes}
+
+
+KERNELS = tuple(map(CopyKernel, (1, 2, 4, 8)))
+
+
+def _on_host(source: Tensor, target: Tensor) -> None:
+    np.copyto(target.numpy(), source.numpy())
+
+
+def _axes(source: Tensor, target: Tensor) -> list[tuple[int, int, int]]:
+    """Sizes and both strides, from the target's innermost axis outwards, merged where they can."""
+    axes: list[tuple[int, int, int]] = []
+    every = zip(source.shape, source.strides, target.strides, strict=True)
+    for size, *steps in sorted((a for a in every if a[0] > 1), key=lambda axis: axis[2]):
+        if axes and steps == [axes[-1][0] * step for step in axes[-1][1:]]:
+            inner, *steps = axes.pop()
+            size *= inner
+        axes.append((size, steps[0], steps[1]))
+    return axes + [(1, 0, 0)] * (2 - len(axes))
+
+
+def _width_shift(width: int, height: int, transposes: bool) -> int:
+    """A tile is square if it transposes and else flat, as far as the array fills it."""
+    wanted = max(6, 12 - (height - 1).bit_length()) if transposes else 12
+    return min(wanted, (width - 1).bit_length())
+
+
+def _tiles(width: int, height: int, shift: int) -> int:
+    return divide_up(width, 1 << shift) * divide_up(height, _TILE >> shift)
+
+
+def copy(call: Call, source: Tensor, target: Tensor) -> None:
+    if 0 in source.shape:
+        return
+    if not call.gpu:
+        call.do(_on_host, source, target)
+        return
+    axes = _axes(source, target)
+    inner = min(range(len(axes)), key=lambda i: abs(axes[i][1]) or math.inf)
+    if inner:
+        axes.insert(1, axes.pop(inner))
+    sizes, source_strides, target_strides = zip(*axes, strict=True)
+    shift = apply(_width_shift, sizes[0], sizes[1], bool(inner))
+    fields = {
+        "source": source.address, "target": target.address, "sizes": sizes, "axes": len(axes),
+        "source_strides": source_strides, "target_strides": target_strides,
+        "width_shift": shift, "transposes": bool(inner),
+    }  # fmt: skip
+    kernel = CopyKernel(source.item_size)
+    blocks = apply(_tiles, sizes[0], sizes[1], shift) * math.prod(sizes[2:])
+    launch = Launch(kernel, blocks, _THREADS, (_TILE + _TILE // 64) * source.item_size)
+    call.launch(launch, params.of(kernel.source).pack(fields))
+
+
+def scratch(call: Call, layout: Layout) -> Tensor:
+    """A contiguous array of that shape and dtype, in the workspace."""
+    own = Layout.contiguous(layout.shape, layout.dtype, call.device)
+    return Tensor(call.workspace.take(math.prod(own.shape) * own.item_size), own)
+
+
+def contiguous(call: Call, source: Tensor) -> Tensor:
+    copy(call, source, target := scratch(call, source.layout))
+    return target
