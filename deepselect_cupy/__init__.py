@@ -2,6 +2,7 @@
 
 from . import _catalog, array_api, distributed
 from ._runtime import compiler as _compiler
+from ._runtime.warmup import warmup
 from ._sample.api import sample
 from ._score.indexer import indexer_scores, indexer_topk, paged_indexer_scores, paged_indexer_topk
 from ._score.knn import knn
@@ -25,4 +26,5 @@ __all__ = [
     "paged_indexer_topk",
     "sample",
     "topk",
+    "warmup",
 ]

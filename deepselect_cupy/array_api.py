@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from ._core.checks import choice
+from ._runtime.function import run as _run
 from ._topk import TopK
 from ._topk import any_axis as _any_axis
 
@@ -31,4 +32,6 @@ def top_k(
         sorted: Return them best first.
     """
     largest = choice("mode", mode, ("largest", "smallest")) == "largest"
-    return _any_axis.select({"a": a}, k, axis, "axis", largest, sorted, "last")
+    scalars = {"k": k, "axis": axis, "largest": largest, "sorted": sorted, "nan_rank": "last"}
+    result: TopK = _run(_any_axis.ARRAY_API, {"a": a}, scalars, None)
+    return result

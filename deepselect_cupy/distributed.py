@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import math
+import weakref
 from typing import Any, Unpack
 
 from ._core.checks import integer
@@ -11,11 +12,15 @@ from ._core.layout import HOST, Layout, contiguous_strides
 from ._core.sizes import INT32_MAX, round_up
 from ._runtime import cuda
 from ._runtime.call import eager, first
+from ._runtime.function import is_traced, run
 from ._runtime.launch import VECTOR_BYTES
 from ._runtime.libraries import Library, Part, library_of
 from ._runtime.trace import Call
 from ._topk import TopK
+from ._topk.api import topk as _topk
 from ._topk.checks import Role, checked
+from ._topk.function import rows as _rows
+from ._topk.function import selection
 from ._topk.merge import merge
 from ._topk.options import SCALARS, Options, split
 from ._topk.request import Request
@@ -24,7 +29,24 @@ from ._topk.select import select_given, with_outputs
 __all__ = ["topk"]
 _ABSENT = -1  # the index of a slot that a short shard leaves over
 _ROLE = Role("shard")
-_MERGE = functools.partial(merge, absent_id=_ABSENT)
+_MERGE = selection(
+    _rows,
+    None,
+    name="merge_shards",
+    operation=functools.partial(merge, absent_id=_ABSENT),
+    by_row=("values", "indices"),
+)
+_sizes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+
+def _size(communicator: Any, device: int) -> int:
+    """CuPy has no public name for it, so the ranks count themselves on first use."""
+    if communicator not in _sizes:
+        cupy = cuda.require_cupy()
+        with cupy.cuda.Device(device):
+            communicator.all_reduce(one := cupy.ones(1, "int32"), one)
+            _sizes[communicator] = int(one[0])
+    return _sizes[communicator]
 
 
 class _Group:
@@ -32,10 +54,10 @@ class _Group:
 
     def __init__(self, group: Any, device: int) -> None:
         self._group, self._device = group, device
-        if hasattr(group, "_n_devices"):  # CuPy has no public name for its size
+        if any(kind.__module__.startswith("cupyx.") for kind in type(group).__mro__):
             if device == HOST:
                 raise ValueError("shard is on the host; with a CuPy group it must be on a GPU")
-            self._library, self.size = cuda.require_cupy(), group._n_devices
+            self._library, self.size = cuda.require_cupy(), _size(group, device)
             return
         if group is None or type(group).__module__.startswith("torch."):
             self._library = importlib.import_module("torch")
@@ -62,7 +84,40 @@ class _Group:
             if self._library.__name__ == "cupy":
                 self._group.all_gather(own, everyone, own.size)
             else:
-                self._library.distributed.all_gather_into_tensor(everyone, own, self._group)
+                _newest(self._library.distributed, "all_gather_into_tensor")(
+                    everyone, own, self._group
+                )
+
+
+def _newest(module: Any, name: str) -> Any:
+    """torch renamed its all-gathers, and warns of the old names."""
+    return getattr(module, "all_gather_single" if hasattr(module, "all_gather_single") else name)
+
+
+def _traced(shard: Any, k: int, base: Any, group: Any, windows: Any, options: Any) -> TopK:
+    """The same steps, from calls that torch or JAX can trace."""
+    arrays, scalars, stream = split(options, Options)
+    nan_rank = "last" if scalars["nan_rank"] in ("last", "skip") else "first"
+    order = {"largest": scalars["largest"], "nan_rank": nan_rank, "idx_oob_fill_value": _ABSENT}
+    values, indices = _topk(shard, k, stream=stream, **windows | order)
+    own = {"values": values, "indices": indices + (indices >= 0) * base}
+    if isinstance(group, str | tuple):  # of JAX's axes
+        from jax import lax
+
+        joined = {n: lax.all_gather(a, group, axis=a.ndim - 1, tiled=True) for n, a in own.items()}
+    elif hasattr(shard, "new_empty"):
+        from torch.distributed import _functional_collectives as collectives
+        from torch.distributed import group as groups
+
+        gather, ranks = _newest(collectives, "all_gather_tensor"), group or groups.WORLD
+        joined = {
+            n: gather(a.movedim(-1, 0).contiguous(), 0, ranks).movedim(0, -1)
+            for n, a in own.items()
+        }
+    else:
+        raise TypeError(f"group is {group!r}; under JAX, it must name an axis of the mesh")
+    result: TopK = run(_MERGE, joined | arrays, scalars | {"topk": k}, stream)
+    return result
 
 
 def _check(call: Call, topk: Any, **options: Any) -> Request:
@@ -98,17 +153,20 @@ def topk(
         topk: How many to select from each whole row.
         first_column: The column of the whole rows at which this shard starts.
         group: A `torch.distributed` group, by default the world, or a `cupyx.distributed`
-            communicator.
+            communicator. Inside JAX's `shard_map`, the name of the axis.
         begin, end: One integer a row: use only the shard's own columns `[begin, end)`.
         options: Those of `topk`, other than `hint`, `keep_*` and `block_size`. Indices are columns
             of the whole rows.
     """
+    if is_traced("shard", shard):
+        return _traced(shard, topk, first_column, group, {"begin": begin, "end": end}, options)
     arrays, scalars, given_stream = split(options, Options)
     scalars["topk"] = topk
-    library, _, stream, scope, (_, layout, _) = first("shard", shard, given_stream)
-    device, dtype, leading = layout.device, layout.dtype, layout.shape[:-1]
+    library, _, stream, _, scope, _ = first("shard", shard, given_stream)
     base = integer("first_column", first_column, 0, 2**63 - 1 - INT32_MAX)
     request = eager(_check, {"shard": shard} | arrays, scalars, stream)
+    layout = request.operands.input.layout
+    device, dtype, leading = layout.device, layout.dtype, layout.shape[:-1]
     ranks, rows, k = _Group(group, device), math.prod(leading), request.k
 
     # One message holds all of a rank's indices, then all of its values.
@@ -137,5 +195,5 @@ def topk(
                 Part(address, Layout.contiguous((*leading, ranks.size * k), kind, device), plane)
             )
         candidates = {"shard": shard, "indices": joined[0], "values": joined[1]}
-        result: TopK = eager(_MERGE, candidates | arrays, scalars, stream)
+        result: TopK = eager(_MERGE.operation, candidates | arrays, scalars, stream)
         return result

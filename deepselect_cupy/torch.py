@@ -6,6 +6,9 @@ import torch
 from torch.autograd import forward_ad
 
 from ._core.checks import axis_with, flag
+from ._core.layout import contiguous_strides
+from ._runtime.call import eager as _eager
+from ._runtime.operators import torch as _operators  # noqa: F401  (a saved program needs them)
 from ._topk import any_axis as _any_axis
 
 __all__ = ["topk"]
@@ -14,7 +17,8 @@ _NAMES = ("input", "dim")
 
 def _select(input: Any, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Any, Any]:
     nan_rank = "first" if largest else "last"
-    values, indices = _any_axis.select({"input": input}, k, dim, "dim", largest, sorted, nan_rank)
+    scalars = {"k": k, "axis": dim, "largest": largest, "sorted": sorted, "nan_rank": nan_rank}
+    values, indices = _eager(_any_axis.TORCH.operation, {"input": input}, scalars, None)
     return values, indices
 
 
@@ -67,20 +71,49 @@ def _is_unobserved(input: Any) -> bool:
     )
 
 
-def topk(input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+def _of_dtensor(input: Any, k: Any, dim: int, largest: bool, sorted: bool) -> Any:
+    """As torch does, it gathers the axis to select along, and keeps any other sharding."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    mesh, shape = input.device_mesh, list(input.shape)
+    placements = [
+        own if own.is_shard() and not own.is_shard(dim % len(shape)) else Replicate()
+        for own in input.placements
+    ]
+    found = topk(input.redistribute(mesh, placements).to_local(), k, dim, largest, sorted)
+    if shape:
+        shape[dim] = k
+    layout = {"shape": torch.Size(shape), "stride": contiguous_strides(tuple(shape), 1)}
+    return torch.return_types.topk(
+        [DTensor.from_local(own, mesh, placements, **layout) for own in found]
+    )
+
+
+def topk(
+    input: Any, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True, *, out: Any = None
+) -> Any:
     """`torch.topk`, with equal values ranked by lowest index. NaN is the largest value.
 
     Returns:
         A `torch.return_types.topk` of `values` and int64 `indices`.
     """
+    if type(k) is not int and isinstance(k, torch.Tensor):
+        k = k.item()
+    if out is not None:
+        return _into(out, topk(input, k, dim, largest, sorted))
     if _is_unobserved(input) and input.dim():
         return torch.return_types.topk(_select(input, k, dim, flag("largest", largest), sorted))
     if not isinstance(input, torch.Tensor):
         raise TypeError(f"input is a {type(input).__name__}; it must be a torch tensor")
     source = input if input.dim() else input[None]
-    if not torch.compiler.is_compiling():  # there, sizes may be symbols, and `_fake` checks them
+    # Where sizes are symbols, `_fake` checks them.
+    if not torch.compiler.is_compiling() and not any(
+        isinstance(size, torch.SymInt | torch.Tensor) for size in (k, *source.shape)
+    ):
         axis_with(k, dim, tuple(source.shape), _NAMES)
         largest, sorted = flag("largest", largest), flag("sorted", sorted)
+    if hasattr(type(input), "to_local"):
+        return _of_dtensor(input, k, dim, largest, sorted)
     if (
         torch._C._are_functorch_transforms_active()
         or forward_ad.unpack_dual(source).tangent is not None
@@ -93,3 +126,12 @@ def topk(input: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool =
     if not input.dim() and k:
         values, indices = values[0], indices[0]
     return torch.return_types.topk((values, indices))
+
+
+def _into(out: Any, found: Any) -> Any:
+    dtypes = [getattr(buffer, "dtype", type(buffer).__name__) for buffer in out]
+    if dtypes != [found.values.dtype, torch.int64]:
+        raise TypeError(f"out holds {dtypes}; it must hold {[found.values.dtype, torch.int64]}")
+    return torch.return_types.topk(
+        [buffer.resize_(own.shape).copy_(own) for buffer, own in zip(out, found, strict=True)]
+    )

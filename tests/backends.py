@@ -191,7 +191,7 @@ class Emulator(Host):
 
         def on_a_stream(*given):
             library, *_, view = first(*given)
-            return library, self.device, 0, None, view
+            return library, self.device, 0, None, None, view
 
         def poisoned(*shape_and_dtype):
             array = empty(*shape_and_dtype)

@@ -15,7 +15,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .._core.sizes import divide_up
-from .._runtime.driver import StreamHandle, require_cupy
+from .._runtime.cuda import require_cupy
+from .._runtime.driver import StreamHandle
 
 Call = Callable[[], object]
 

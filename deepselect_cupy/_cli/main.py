@@ -77,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = commands.add_parser("warmup", help="compile the kernels ahead of serving").add_argument
     add("--dtype", choices=FLOATS, nargs="+", default=FLOATS, help="default: all")
-    add("--nan-last", action="store_true", help='also those for nan_rank="last"')
+    add("--nan-last", action="store_true", help='has no effect: nan_rank="last" is always in')
     return parser
 
 

@@ -64,7 +64,7 @@ def axis_with(k: Any, axis: Any, shape: Shape, names: tuple[str, str]) -> int:
 
 
 def index_type(dtype: Any) -> str:
-    name = str(dtype).removeprefix("torch.")
+    name = dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
     if name not in INTEGERS and isinstance(dtype, type):
         name = str(np.dtype(dtype))
     if name not in INTEGERS:
@@ -89,12 +89,13 @@ def _rounded(value: float, _zero: Any, dtype: str) -> int:
 
 
 def stream_handle(stream: Any) -> int:
+    """The legacy default stream is 0, though CUDA also calls it 1."""
     if hasattr(stream, "__cuda_stream__"):
-        return int(stream.__cuda_stream__()[1])
-    if hasattr(stream, "cuda_stream"):  # torch's, before it had the protocol
-        return int(stream.cuda_stream)
+        stream = int(stream.__cuda_stream__()[1])
+    elif hasattr(stream, "cuda_stream"):  # torch's, before it had the protocol
+        stream = int(stream.cuda_stream)
     if type(stream) is int and stream >= 0:
-        return stream
+        return 0 if stream == 1 else stream
     raise TypeError(f"stream is {stream!r}; it must be a CuPy or torch stream, or a CUDA handle")
 
 

@@ -10,6 +10,7 @@ _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 _TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _BYTE_TYPES = {(6, 8, 1): "bool", (10, 8, 1): "float8_e4m3fn", (14, 8, 1): "float8_e8m0fnu"}
 _LEGACY_DEFAULT_STREAM = 1  # DLPack's name for CUDA's stream 0
+UNORDERED = -1  # in place of a stream: the producer makes none wait
 _READ_ONLY, _COPIED = 1, 2  # flags. What is written to a copy never reaches the caller.
 
 # DLManagedTensorVersioned up to its tensor, and DLTensor.

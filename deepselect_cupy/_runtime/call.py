@@ -3,6 +3,7 @@
 from typing import Any
 
 from .._core.checks import stream_handle
+from .._core.dlpack import UNORDERED
 from .._core.layout import HOST, View, device_name
 from . import driver
 from .libraries import Library, library_of
@@ -22,21 +23,24 @@ def eager(
     """
     items = iter(arrays.items())
     name, array = next(items)
-    library, gpu, handle, scope, view = first(name, array, stream)
-    key, views, borrows = [operation, library, gpu, name], [view], not library.has_streams
+    library, gpu, handle, context, scope, view = first(name, array, stream)
+    if context:
+        with context:
+            return eager(operation, arrays, scalars, stream)
+    loans: list[tuple[Library, View]] = []
+    view = view or _borrowed(name, array, library, gpu, handle, loans)
+    key, views = [operation, library, gpu, name], [view]
     for name, array in items:
         if array is not None:
-            other, borrowed = _other(name, array, library, view[1].device, handle)
             key.append(name)
-            views.append(other)
-            borrows |= borrowed
+            views.append(_other(name, array, library, view[1].device, gpu, handle, loans))
     if scope is None:
         result = _dispatch(tuple(key), arrays, views, scalars, handle)
     else:
         with scope:
             result = _dispatch(tuple(key), arrays, views, scalars, handle)
-    if borrows and gpu:
-        gpu.hold(views, handle)
+    for lender, view in loans:
+        lender.give_back(view, gpu, handle)
     return result
 
 
@@ -58,10 +62,17 @@ def _dispatch(
     return result
 
 
-def first(name: str, array: Any, stream: Any) -> tuple[Library, Any, int | None, Any, View]:
-    """The library, the GPU, the stream's handle, a scope unless that is current, and the view.
+def _unusable(name: str, error: Exception) -> ValueError:
+    return ValueError(f"{name} cannot be used: {error}")
 
-    Outputs must be allocated in the scope: they belong to the stream that writes them.
+
+def first(
+    name: str, array: Any, stream: Any
+) -> tuple[Library, Any, int | None, Any, Any, View | None]:
+    """The library, the GPU, the stream's handle, two scopes, and the view unless it is borrowed.
+
+    The scopes make the context and the stream current, and are None if those are. Outputs must be
+    allocated in them: they belong to the stream that writes them.
     """
     library = library_of(name, array)
     try:
@@ -70,19 +81,38 @@ def first(name: str, array: Any, stream: Any) -> tuple[Library, Any, int | None,
         if device == HOST:
             if stream is not None:
                 raise ValueError(f"stream was given, but {name} is on the host; it must be None")
-            return library, None, None, None, view or library.view(array, None)
-        gpu, current = driver.gpu(device), library.current_stream(device)
-        handle = current if stream is None else stream_handle(stream)
-        scope = None if handle == current else library.on_stream(device, handle)
-        return library, gpu, handle, scope, view or library.view(array, handle)
+            return library, None, None, None, None, view or library.view(array, None)
     except (BufferError, RuntimeError) as error:
-        raise ValueError(f"{name} cannot be used: {error}") from error
+        raise _unusable(name, error) from error
+    current = library.current_stream(device)
+    handle = current if stream is None else stream_handle(stream)
+    gpu, context = driver.place(device, handle)
+    scope = None if handle == current else library.on_stream(device, handle)
+    return library, gpu, handle, context, scope, view
+
+
+def _borrowed(
+    name: str, array: Any, lender: Library, gpu: Any, stream: Any, loans: list[Any]
+) -> View:
+    """A view that is ready on `stream`. A graph's arrays must be ready, and outlive it, anyway."""
+    try:
+        if not gpu.is_capturing(stream):
+            loans.append((lender, view := lender.lend(array, gpu, stream)))
+            return view
+        # Waiting for a stream outside the capture would break it.
+        inside = lender.has_streams and gpu.is_capturing(
+            lender.current_stream(lender.device(array))
+        )
+        return lender.lend(array, gpu, stream) if inside else lender.view(array, UNORDERED)
+    except (BufferError, RuntimeError) as error:
+        raise _unusable(name, error) from error
 
 
 def _other(
-    name: str, array: Any, library: Library, device: int, stream: int | None
-) -> tuple[View, bool]:
-    """A view on the first array's device, and whether its memory could be reused under a kernel."""
+    name: str, array: Any, library: Library, device: int, gpu: Any, stream: int | None,
+    loans: list[Any],
+) -> View:  # fmt: skip
+    """A view on the first array's device."""
     own = library_of(name, array)
     try:
         if (
@@ -90,13 +120,12 @@ def _other(
             and own.has_streams
             and (view := own.view(array, None))[1].device == device
         ):
-            return view, False
+            return view
         if (found := own.device(array)) != device:
             where = f"{device_name(found)}, and the first argument on {device_name(device)}"
             raise BufferError(f"it is on {where}")
-        foreign = stream is not None and own is not library and own.has_streams
-        if foreign and own.current_stream(device) != stream:
-            return own.export(array, stream), True
-        return own.view(array, stream), not own.has_streams
+        if device == HOST or (own.has_streams and own.current_stream(device) == stream):
+            return own.view(array, None)
     except (BufferError, RuntimeError) as error:
-        raise ValueError(f"{name} cannot be used: {error}") from error
+        raise _unusable(name, error) from error
+    return _borrowed(name, array, own, gpu, stream, loans)

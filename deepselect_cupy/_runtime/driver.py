@@ -1,20 +1,25 @@
-"""A GPU, or a partition of one: its limits, its launches and the order of its streams."""
+"""A GPU, or a partition of one: its limits, its launches and the order of its streams.
+
+Contexts are compared as integers, since the handles of cuda-bindings 12.9.0 are never equal.
+"""
 
 import contextlib
 import ctypes
 import functools
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from . import compiler
 from .cuda import checked, driver, require_cupy
+from .holder import Holder
 from .launch import Launch, Limits
 from .sources import Kernel
 
 _MOST_PARAMS_BYTES = 4096
 MAP_BYTES = 128
+_LAST_DEFAULT_STREAM = 2  # these handles mean a stream of whichever context is current
+_PARTITION_CLUSTER = 8  # CUDA splits a GPU in groups that can run it, unless told not to
 
 
 class StreamHandle(NamedTuple):
@@ -26,16 +31,28 @@ class StreamHandle(NamedTuple):
         return 0, self.handle
 
 
-class _Argument(threading.local):
-    """Room for one launch's parameters. The driver copies them before the launch call returns."""
+class _Thread(threading.local):
+    """Room for one launch's parameters, which the driver copies before the launch call returns."""
 
     def __init__(self) -> None:
         buffer = ctypes.create_string_buffer(_MOST_PARAMS_BYTES)
         self._list = ctypes.c_void_p(ctypes.addressof(buffer))
-        self.room = buffer, ctypes.addressof(self._list)
+        self.room: tuple[Any, int, Any] = buffer, ctypes.addressof(self._list), None
 
 
-_argument = _Argument()
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[set[tuple["Gpu", Kernel]]]:
+    """Notes the kernels that this thread would launch, and launches none."""
+    noted: set[tuple[Gpu, Kernel]] = set()
+    before = _thread.room
+    _thread.room = *before[:2], noted
+    try:
+        yield noted
+    finally:
+        _thread.room = before
 
 
 def config(launch: Launch, stream: int, limits: Limits) -> Any:
@@ -59,37 +76,29 @@ def config(launch: Launch, stream: int, limits: Limits) -> Any:
     return made
 
 
+@contextlib.contextmanager
+def _pushed(context: int) -> Iterator[None]:
+    checked(driver.cuCtxPushCurrent(context))
+    try:
+        yield
+    finally:
+        driver.cuCtxPopCurrent()
+
+
 class Gpu:
-    def __init__(self, ordinal: int) -> None:
-        properties = require_cupy().cuda.runtime.getDeviceProperties(ordinal)
-        self.name = properties["name"].decode()
-        major, multiprocessors = properties["major"], properties["multiProcessorCount"]
-        if major < 8:
-            raise ValueError(f"input is on GPU {ordinal}, a {self.name}; it must be sm_80 or later")
-        # Clusters of 16 need 16 multiprocessors in one group, which only the full-size parts have.
-        max_cluster = 1 if major < 9 else 16 if major in (9, 10) and multiprocessors >= 128 else 8
-        capability = 10 * major + properties["minor"]
-        self.limits = Limits(
-            capability, multiprocessors, properties["sharedMemPerBlockOptin"], max_cluster
-        )
-        self._context = checked(driver.cuDevicePrimaryCtxRetain(ordinal))
-        self._functions: dict[Kernel, tuple[Any, Any]] = {}
+    """Whatever takes a stream must be called in the scope that `place` gives."""
+
+    def __init__(self, name: str, limits: Limits, primary: int, whole: "Gpu | None" = None) -> None:
+        self.name, self.limits, self.primary = name, limits, primary
+        self._functions: dict[Kernel, tuple[Any, Any]] = whole._functions if whole else {}
+        self._holder: Holder = whole._holder if whole else Holder(primary)
         self._prepared: Any = functools.lru_cache(maxsize=4096)(self._prepare)
         self.tensor_map = functools.lru_cache(maxsize=4096)(self._encode_map)
-        self._holder = ThreadPoolExecutor(1, "deepselect_cupy", self._start_holder)
-
-    @contextlib.contextmanager
-    def _current(self) -> Iterator[None]:
-        checked(driver.cuCtxPushCurrent(self._context))
-        try:
-            yield
-        finally:
-            driver.cuCtxPopCurrent()
 
     def function(self, kernel: Kernel) -> Any:
         """Compiles on first use. Racing threads may each compile; all then share one result."""
         if kernel not in self._functions:
-            with self._current():
+            with _pushed(self.primary):
                 compiled = compiler.function(kernel)
                 # CuPy's own launch cannot set clusters or PDL, hence its private handle.
                 function = driver.CUfunction(compiled.kernel.ptr)
@@ -106,11 +115,11 @@ class Gpu:
         return config(launch, stream, self.limits), self.function(launch.kernel)
 
     def launch(self, launch: Launch, params: bytes, stream: int) -> None:
-        if driver.cuCtxGetCurrent()[1] != self._context:
-            with self._current():
-                return self.launch(launch, params, stream)
+        buffer, address, noted = _thread.room
+        if noted is not None:
+            noted.add((self, launch.kernel))
+            return
         config, function = self._prepared(launch, stream)
-        buffer, address = _argument.room
         buffer.raw = params
         if (result := driver.cuLaunchKernelEx(config, function, address, 0))[0]:
             checked(result)
@@ -119,65 +128,110 @@ class Gpu:
         self, address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
     ) -> bytes:
         """Bytes as TMA is told of them: innermost axis first, and read in swizzled boxes."""
-        with self._current():
-            made = checked(
-                driver.cuTensorMapEncodeTiled(
-                    driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
-                    len(sizes),
-                    address,
-                    [driver.cuuint64_t(size) for size in sizes],
-                    [driver.cuuint64_t(stride) for stride in strides],
-                    [driver.cuuint32_t(size) for size in box],
-                    [driver.cuuint32_t(1) for _ in box],
-                    driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                    driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-                    driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                    driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-                )
+        made = checked(
+            driver.cuTensorMapEncodeTiled(
+                driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                len(sizes),
+                address,
+                [driver.cuuint64_t(size) for size in sizes],
+                [driver.cuuint64_t(stride) for stride in strides],
+                [driver.cuuint32_t(size) for size in box],
+                [driver.cuuint32_t(1) for _ in box],
+                driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+                driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
+        )
         return ctypes.string_at(made.getPtr(), MAP_BYTES)
 
     def is_capturing(self, stream: int) -> bool:
-        with self._current():
-            return bool(checked(driver.cuStreamIsCapturing(stream)))
+        return bool(stream and checked(driver.cuStreamIsCapturing(stream)))
+
+    def capture_id(self, stream: int) -> int:
+        return int(checked(driver.cuStreamGetCaptureInfo(stream)[:3]))
 
     @contextlib.contextmanager
     def graph_memory(self, size: int, stream: int) -> Iterator[int]:
         """Memory that belongs to the graph being captured, for the work enqueued in the block."""
-        with self._current():
-            address = checked(driver.cuMemAllocAsync(size, stream))
-            try:
-                yield int(address)
-            finally:
-                checked(driver.cuMemFreeAsync(address, stream))
+        address = checked(driver.cuMemAllocAsync(size, stream))
+        try:
+            yield int(address)
+        finally:
+            checked(driver.cuMemFreeAsync(address, stream))
+
+    def _recorded(self, stream: int) -> Any:
+        flags = driver.CUevent_flags
+        event = checked(
+            driver.cuEventCreate(flags.CU_EVENT_DISABLE_TIMING | flags.CU_EVENT_BLOCKING_SYNC)
+        )
+        checked(driver.cuEventRecord(event, stream))
+        return event
+
+    def order(self, earlier: int, later: int) -> None:
+        """Has one stream wait for the work now on another."""
+        event = self._recorded(earlier)
+        checked(driver.cuStreamWaitEvent(later, event, 0))
+        driver.cuEventDestroy(event)
 
     def hold(self, memory: object, stream: int) -> None:
         """Keeps `memory` alive until the work now on `stream` is done, without waiting for it."""
-        if self.is_capturing(stream):
-            return  # a graph's arrays must outlive it in any case
-        with self._current():
-            flags = driver.CUevent_flags
-            done = checked(
-                driver.cuEventCreate(flags.CU_EVENT_DISABLE_TIMING | flags.CU_EVENT_BLOCKING_SYNC)
-            )
-            checked(driver.cuEventRecord(done, stream))
-        self._holder.submit(self._release, done, memory)
-
-    def _start_holder(self) -> None:
-        driver.cuCtxSetCurrent(self._context)
-        # Otherwise this thread's waits would break a graph capture in any other.
-        driver.cuThreadExchangeStreamCaptureMode(
-            driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        )
-
-    @staticmethod
-    def _release(done: Any, memory: object) -> None:
-        driver.cuEventSynchronize(done)
-        driver.cuEventDestroy(done)
+        self._holder.hold(memory, self._recorded(stream))
 
 
-gpu = functools.cache(Gpu)
+@functools.cache
+def gpu(ordinal: int) -> Gpu:
+    properties = require_cupy().cuda.runtime.getDeviceProperties(ordinal)
+    name, major = properties["name"].decode(), properties["major"]
+    if major < 8:
+        raise ValueError(f"input is on GPU {ordinal}, a {name}; it must be sm_80 or later")
+    multiprocessors, capability = (
+        properties["multiProcessorCount"],
+        10 * major + properties["minor"],
+    )
+    # Clusters of 16 need 16 multiprocessors in one group, which only the full-size parts have.
+    max_cluster = 1 if major < 9 else 16 if major in (9, 10) and multiprocessors >= 128 else 8
+    limits = Limits(capability, multiprocessors, properties["sharedMemPerBlockOptin"], max_cluster)
+    return Gpu(name, limits, int(checked(driver.cuDevicePrimaryCtxRetain(ordinal))))
 
 
 def current_gpu() -> Gpu:
     return gpu(require_cupy().cuda.runtime.getDevice())
+
+
+@functools.cache
+def _partition(whole: Gpu, multiprocessors: int, group: int) -> Gpu:
+    limits = whole.limits._replace(
+        multiprocessors=multiprocessors,
+        max_cluster=min(whole.limits.max_cluster, group, multiprocessors, _PARTITION_CLUSTER),
+    )
+    return Gpu(whole.name, limits, whole.primary, whole)
+
+
+def device_of(stream: int) -> int:
+    with _pushed(int(checked(driver.cuStreamGetCtx(stream)))):
+        return int(checked(driver.cuCtxGetDevice()))
+
+
+def place(ordinal: int, stream: int) -> tuple[Gpu, Any]:
+    """What runs a stream's work, and a scope to launch in unless the current context will do."""
+    whole, current = gpu(ordinal), int(driver.cuCtxGetCurrent()[1])
+    is_default = stream <= _LAST_DEFAULT_STREAM
+    context = current if is_default else int(checked(driver.cuStreamGetCtx(stream)))
+    if context == whole.primary:
+        return whole, None if current == context else _pushed(context)
+    if not context or (device := device_of(stream)) != ordinal:
+        if is_default:
+            return whole, _pushed(whole.primary)
+        raise ValueError(f"stream is on GPU {device}; it must be on the arrays' own, {ordinal}")
+    if not int(green := checked(driver.cuStreamGetGreenCtx(stream))):
+        raise ValueError(
+            "stream belongs to a context from cuCtxCreate; it must be the GPU's primary context, "
+            "which CuPy, torch and JAX use, or a green context"
+        )
+    kind = driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+    resource = checked(driver.cuGreenCtxGetDevResource(green, kind))
+    group = getattr(resource.sm, "smCoscheduledAlignment", 0) or _PARTITION_CLUSTER  # from CUDA 13
+    # A green context may be current in one thread only, so the primary one stands in for it.
+    scope = None if current in (context, whole.primary) else _pushed(whole.primary)
+    return _partition(whole, resource.sm.smCount, group), scope

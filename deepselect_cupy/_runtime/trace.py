@@ -12,7 +12,7 @@ from .._core import aliasing, codegen
 from .._core.layout import Layout, Tensor, View, contiguous_strides
 from .._core.symbols import Trace, value_of
 from .launch import Launch
-from .libraries import Library
+from .libraries import Library, library_of
 from .workspace import Workspace, memory
 
 # Stands in for the address of memory that is yet to be allocated. It is as well aligned.
@@ -25,6 +25,10 @@ Operation = Callable[..., Any]  # takes a Call, and the scalars by name
 
 def _print(launch: Launch) -> None:
     print(f"deepselect_cupy: {launch}", file=sys.stderr)
+
+
+def _note_write(array: Any) -> None:
+    library_of("", array).note_write(array)
 
 
 class _Arrays(dict[str, Tensor]):
@@ -94,9 +98,12 @@ class Call:
         """Adds any step. Its result may only be passed to later steps, or returned."""
         return self._trace.step(function, *arguments, stand_in=stand_in)
 
-    def check_aliasing(self, outputs: tuple[str, ...]) -> None:
+    def will_write(self, outputs: tuple[str, ...]) -> None:
+        """For those of the caller's arrays that have these names."""
         for pair in aliasing.suspects(self.arrays, outputs):
             self.do(aliasing.check, *pair)
+        for name in filter(self.arrays.__contains__, outputs):
+            self.do(_note_write, self.result(name))
 
     def output(self, name: str, layout: Layout) -> Tensor:
         """The caller's array of this name, or else a new contiguous one."""
@@ -125,6 +132,6 @@ class Call:
         result = operation(self, **self.scalars)
         if (size := self.workspace.peak) is not None:
             allocator = self.library.allocator("uint8", self.device)
-            gpu = None if self.library.knows_graphs else self.gpu
-            self._trace.enclose(memory, size, allocator, gpu, self.stream)
+            where = self.library, allocator, self.device, self.gpu, self.stream
+            self._trace.enclose(memory, size, self.workspace.room, *where)
         return codegen.function(self._trace, result)

@@ -5,11 +5,12 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from .._core.layout import Layout, Shape, Tensor
+from .._core.layout import HOST, Layout, Shape, Tensor
 from .._core.sizes import round_up
 from .._core.symbols import apply
-from .libraries import Allocator
+from .libraries import Allocator, Library
 
+DEFAULT_BYTES = 480 << 20  # under 512 MB, even once an allocator has rounded it up
 LINE = 128  # bytes; everything in the workspace starts on a cache line
 
 
@@ -18,22 +19,28 @@ def row_bytes(words: int) -> int:
 
 
 @contextlib.contextmanager
-def memory(size: int, allocator: Allocator, gpu: Any, stream: int | None) -> Iterator[int]:
+def memory(
+    size: int, room: int, library: Library, allocator: Allocator, device: int, gpu: Any, stream: Any
+) -> Iterator[int]:
     """The address of memory for the work that the block enqueues on the current stream.
 
-    With a `gpu`, a graph that is being captured there gets memory of its own.
+    A pool keeps every size that it has served. Powers of two up to `room` bound their sum.
     """
-    if gpu and gpu.is_capturing(stream):
-        with gpu.graph_memory(max(size, 1), stream) as address:
-            yield address
-    else:
-        address, _array = allocator((size,), (1,))
-        yield address
+    if device != HOST:
+        if not gpu.is_capturing(stream):
+            size = max(size, min(1 << (size - 1).bit_length(), room))
+        elif not library.keeps_memory_for(gpu.capture_id(stream), device):
+            with gpu.graph_memory(max(size, 1), stream) as address:
+                yield address
+            return
+    address, _array = allocator((size,), (1,))
+    yield address
 
 
 class Workspace:
     def __init__(self, address: int, device: int) -> None:
         self.address, self.device, self.used = address, device, 0
+        self.room = DEFAULT_BYTES  # that the caller allows
         self._tops: dict[int, int] = {}  # by identity, since hashing would pin a symbol
 
     @property

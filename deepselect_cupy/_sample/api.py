@@ -9,7 +9,7 @@ from .._core import checks as check
 from .._core.layout import Layout
 from .._core.sizes import INT32_MAX
 from .._core.symbols import apply
-from .._runtime.call import eager
+from .._runtime.function import Function, run
 from .._runtime.trace import Call
 from . import gpu, host
 
@@ -60,10 +60,10 @@ def sample(
         "uniform": uniform,
     }
     for name, value in scalars.items():
-        if hasattr(value, "__dlpack__"):
+        if not isinstance(value, (int, float)) and hasattr(value, "__dlpack__"):
             arrays[name], scalars[name] = value, None
-    scalars["seed"] = seed
-    return eager(_sample, arrays, scalars, stream)
+    scalars["seed"] = seed - 2**64 if type(seed) is int and 2**63 <= seed < 2**64 else seed
+    return run(_SAMPLE, arrays, scalars, stream)
 
 
 def _sample(call: Call, seed: Any, **given: Any) -> Any:
@@ -81,7 +81,7 @@ def _sample(call: Call, seed: Any, **given: Any) -> Any:
         if check.array(name, tensor.layout, dtypes).shape:
             check.per_row(name, tensor, leading, dtypes)
     if seed is not None:
-        seed = check.integer("seed", seed, 0, 2**64 - 1)
+        seed = check.integer("seed", seed, -(2**63), 2**64 - 1) % 2**64
     elif not has_uniform:
         greedy = settings["top_k"] == 1 or settings["temperature"] == 0
         seed = 0 if greedy else call.do(_fresh_seed, call.gpu, call.stream, stand_in=0)
@@ -115,3 +115,24 @@ def _scalar(name: str, value: Any) -> float:
     if not 0 <= number <= most:
         raise ValueError(f"{name} is {value}; it must be {text}")
     return number
+
+
+def _joins(arrays: dict[str, Any], scalars: dict[str, Any]) -> bool:
+    return scalars["seed"] is None  # a seed's numbers depend on the row's own
+
+
+def _draws_entropy(arrays: dict[str, Any], scalars: dict[str, Any]) -> bool:
+    given = "uniform" in arrays or any(scalars[name] is not None for name in ("uniform", "seed"))
+    return not (given or scalars["top_k"] == 1 or scalars["temperature"] == 0)
+
+
+_SETTINGS = ("top_k", "top_p", "min_p", "temperature", "uniform")
+_SAMPLE = Function(
+    name="sample",
+    operation=_sample,
+    results=lambda arrays, _: {"out": (tuple(arrays["logits"].shape[:-1]), "int32")},
+    by_row=("logits", *_SETTINGS),
+    numbers=(*_SETTINGS, "seed"),
+    joins=_joins,
+    draws_entropy=_draws_entropy,
+)

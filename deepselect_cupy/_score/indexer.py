@@ -3,17 +3,65 @@
 import functools
 from typing import Any, Literal, Unpack
 
-from .._runtime.call import eager
+from .._core.layout import Shape
+from .._runtime.function import Function, Results, run
 from .._topk import TopK
+from .._topk.function import selection
 from .._topk.options import IndexerOptions, split
 from . import operands, operations
 
 Format = Literal["mxfp4", "mxfp8"] | None
 
-_SCORES = functools.partial(operations.scores, operands.contiguous)
-_TOP = functools.partial(operations.top, operands.contiguous)
-_PAGED_SCORES = functools.partial(operations.scores, operands.paged)
-_PAGED_TOP = functools.partial(operations.top, operands.paged)
+_BY_QUERY = ("q", "weights", "q_scale", "candidate_blocks")
+_CONTIGUOUS: dict[str, Any] = {
+    "by_row": (*_BY_QUERY, "begin", "end"),
+    "shared": ("k", "k_scale"),
+    "joins": lambda arrays, _: len(arrays["q"].shape) == 3,
+}
+_PAGED: dict[str, Any] = {
+    "by_row": (*_BY_QUERY, "context_lens", "block_table"),
+    "shared": ("kv_cache",),
+    "tables": ("sequences",),
+}
+
+
+def _queries(q: Shape) -> Shape:
+    return q[:-2]
+
+
+def _tokens(q: Shape) -> Shape:
+    return (q[0] * q[1] if len(q) > 3 else q[0],)
+
+
+def _matrix(arrays: dict[str, Any], _: Any) -> Results:
+    if "k" in arrays:
+        return {"out": ((*_queries(arrays["q"].shape), arrays["k"].shape[-2]), "float32")}
+    columns = arrays["block_table"].shape[1] * arrays["kv_cache"].shape[1]
+    return {"out": ((*_tokens(arrays["q"].shape), columns), "float32")}
+
+
+def _functions(prefix: str, check: Any, leading: Any, arrays: Any) -> tuple[Function, Function]:
+    scores = Function(
+        name=f"{prefix}_scores",
+        operation=functools.partial(operations.scores, check),
+        results=_matrix,
+        numbers=("candidate_block_size", "fill"),
+        words=("format",),
+        **arrays,
+    )
+    return scores, selection(
+        leading,
+        "float32",
+        name=f"{prefix}_topk",
+        operation=functools.partial(operations.top, check),
+        numbers=("candidate_block_size", "workspace_bytes"),
+        words=("format",),
+        **arrays,
+    )
+
+
+_SCORES, _TOP = _functions("indexer", operands.contiguous, _queries, _CONTIGUOUS)
+_PAGED_SCORES, _PAGED_TOP = _functions("paged_indexer", operands.paged, _tokens, _PAGED)
 
 
 def indexer_scores(
@@ -59,7 +107,7 @@ def indexer_scores(
     arrays = {"q": q, "k": k, "weights": weights, "k_scale": k_scale, "begin": begin, "end": end}
     arrays |= {"q_scale": q_scale, "candidate_blocks": candidate_blocks, "out": out}
     scalars = {"format": format, "candidate_block_size": candidate_block_size, "fill": fill}
-    return eager(_SCORES, arrays, scalars, stream)
+    return run(_SCORES, arrays, scalars, stream)
 
 
 def indexer_topk(
@@ -92,7 +140,7 @@ def indexer_topk(
     more, scalars, stream = split(options, IndexerOptions)
     scalars |= {"topk": topk, "workspace_bytes": workspace_bytes, "format": format}
     scalars["candidate_block_size"] = candidate_block_size
-    result: TopK = eager(_TOP, arrays | more, scalars, stream)
+    result: TopK = run(_TOP, arrays | more, scalars, stream)
     return result
 
 
@@ -134,7 +182,7 @@ def paged_indexer_scores(
     arrays |= {"context_lens": context_lens, "sequences": sequences, "q_scale": q_scale}
     arrays |= {"candidate_blocks": candidate_blocks, "out": out}
     scalars = {"format": format, "candidate_block_size": candidate_block_size, "fill": fill}
-    return eager(_PAGED_SCORES, arrays, scalars, stream)
+    return run(_PAGED_SCORES, arrays, scalars, stream)
 
 
 def paged_indexer_topk(
@@ -170,5 +218,5 @@ def paged_indexer_topk(
     more, scalars, stream = split(options, IndexerOptions)
     scalars |= {"topk": topk, "workspace_bytes": workspace_bytes, "format": format}
     scalars["candidate_block_size"] = candidate_block_size
-    result: TopK = eager(_PAGED_TOP, arrays | more, scalars, stream)
+    result: TopK = run(_PAGED_TOP, arrays | more, scalars, stream)
     return result

@@ -5,18 +5,23 @@ import math
 from typing import Any, Literal, Unpack
 
 from .._core.checks import choice
-from .._runtime.call import eager
+from .._runtime.function import run
 from .._topk import TopK
+from .._topk.function import rows, selection
 from .._topk.options import KnnOptions, split
 from . import operands, operations
 from .plan import METRICS
 
-_SEARCHES = {
-    metric: functools.partial(
-        operations.top, functools.partial(operands.search, metric), k_name="k"
-    )
-    for metric in METRICS
-}
+_KNN = selection(
+    rows,
+    "float32",
+    name="knn",
+    operation=functools.partial(operations.top, operands.search, k_name="k"),
+    by_row=("queries",),
+    shared=("corpus",),
+    numbers=("workspace_bytes",),
+    words=("metric",),
+)
 
 
 def knn(
@@ -48,8 +53,9 @@ def knn(
     largest = choice("metric", metric, METRICS) != "l2"
     arrays, scalars, stream = split(options, KnnOptions)
     scalars |= {"topk": k, "sorted": sorted, "largest": largest, "workspace_bytes": workspace_bytes}
+    scalars["metric"] = metric
     if not largest and "value_oob_fill_value" not in options:
         scalars["value_oob_fill_value"] = math.inf
     arrays = {"queries": queries, "corpus": corpus} | arrays
-    result: TopK = eager(_SEARCHES[metric], arrays, scalars, stream)
+    result: TopK = run(_KNN, arrays, scalars, stream)
     return result

@@ -186,7 +186,7 @@ def paged(given: Given, format: Any, candidate_block_size: Any) -> Checked:
     return _completed(scoring, (batch * next_n,), given, "block_table", candidate_block_size)
 
 
-def search(metric: str, given: Given) -> Checked:
+def search(given: Given, metric: str) -> Checked:
     q = _shaped("queries", given["queries"], check.FLOATS, "queries", "dimension")
     queries, dimension = q.shape
     k = _shaped("corpus", given["corpus"], (q.dtype,), "vectors", dimension)

@@ -16,7 +16,6 @@ from .operands import Checked
 from .pipeline import Pipeline, score
 from .scoring import Scoring, Target
 
-WORKSPACE_BYTES = 480 << 20  # under 512 MB, even once an allocator has rounded it up
 Check = Callable[..., Checked]  # takes the arrays, and the scalars that describe them
 
 
@@ -33,7 +32,7 @@ def scores(check_operands: Check, call: Call, fill: Any, **described: Any) -> An
     layout = _matrix(call, scoring, rows)
     if given := call.arrays.get("out"):
         check.output("out", given.layout, ("float32",), layout.shape)
-        call.check_aliasing(("out",))
+        call.will_write(("out",))
     matrix = _by_sequence(call.output("out", layout), scoring, rows)
     if check.flag("fill", fill) and (scoring.begin or scoring.end or scoring.candidates):
         if call.gpu:
@@ -59,11 +58,11 @@ def top(
             "candidate_blocks was given with keep_first, keep_last or block_size; use those in the "
             "call that picks the blocks"
         )
-    room = WORKSPACE_BYTES if workspace_bytes is None else workspace_bytes
-    pipeline = Pipeline(call, check.integer("workspace_bytes", room, 0, 2**63))
+    if workspace_bytes is not None:
+        call.workspace.room = check.integer("workspace_bytes", workspace_bytes, 0, 2**63)
 
     def fill(_: Call, request: Request) -> None:
         operands = Operands._make(t and _by_sequence(t, scoring, rows) for t in request.operands)
-        pipeline.run(scoring, request._replace(operands=operands))
+        Pipeline(call).run(scoring, request._replace(operands=operands))
 
     return with_outputs(call, request, fill)

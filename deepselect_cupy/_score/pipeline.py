@@ -60,8 +60,8 @@ def _interim(wanted: Request, values: Tensor, indices: Tensor) -> Request:
 class Pipeline:
     """Its requests' inputs are placeholders, until the scores have their place."""
 
-    def __init__(self, call: Call, room: int) -> None:
-        self._call, self._memory, self._room = call, call.workspace, room
+    def __init__(self, call: Call) -> None:
+        self._call, self._memory, self._room = call, call.workspace, call.workspace.room
 
     def run(self, scoring: Scoring, wanted: Request) -> None:
         if self._room < (least := self._least(scoring, wanted)):

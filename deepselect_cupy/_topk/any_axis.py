@@ -1,11 +1,12 @@
 """Top-k along any axis of any real dtype, as NumPy, torch and JAX define theirs."""
 
+import functools
 from typing import Any
 
 from .._core import checks as check
 from .._core.layout import Layout, Tensor
 from .._runtime import copies
-from .._runtime.call import eager
+from .._runtime.function import Function, Results
 from .._runtime.trace import Call
 from . import TopK
 from .checks import Role, checked
@@ -20,7 +21,7 @@ def _flat(call: Call, source: Tensor) -> Tensor:
     return Tensor(source.address, source.layout.merged(axes) or source.layout)
 
 
-def _along_axis(call: Call, k: Any, axis: Any, axis_name: str, **options: Any) -> TopK:
+def _along_axis(axis_name: str, call: Call, k: Any, axis: Any, **options: Any) -> TopK:
     name, source = next(iter(call.arrays.items()))
     check.array(name, source.layout, check.REALS)
     if axis is None and axis_name == "axis":
@@ -43,14 +44,32 @@ def _along_axis(call: Call, k: Any, axis: Any, axis_name: str, **options: Any) -
     return TopK._make(map(call.result, names))
 
 
-def select(
-    arrays: dict[str, Any], k: Any, axis: Any, axis_name: str, largest: Any, sorted: Any,
-    nan_rank: str, stream: Any = None,
-) -> TopK:  # fmt: skip
-    """`arrays` has the input, under the caller's name for it, and then any outputs."""
-    scalars = {
-        "k": k, "axis": axis, "axis_name": axis_name,
-        "largest": largest, "sorted": sorted, "nan_rank": nan_rank,
-    }  # fmt: skip
-    result: TopK = eager(_along_axis, arrays, scalars, stream)
-    return result
+def _results(arrays: dict[str, Any], scalars: dict[str, Any]) -> Results:
+    (array,), axis = arrays.values(), scalars["axis"]
+    shape = [0] if axis is None else list(array.shape)
+    shape[axis or 0] = scalars["k"]
+    return {"output_val": (tuple(shape), None), "output_idx": (tuple(shape), "int64")}
+
+
+def _joins(arrays: dict[str, Any], scalars: dict[str, Any]) -> bool:
+    (array,), axis = arrays.values(), scalars["axis"]
+    return axis is not None and (axis == -1 or axis % len(array.shape) > 0)
+
+
+def _described(name: str, array: str, axis_name: str) -> Function:
+    """`array` and `axis_name` are what the function calls these arguments."""
+    return Function(
+        name=name,
+        operation=functools.partial(_along_axis, axis_name),
+        results=_results,
+        by_row=(array,),
+        outputs=("output_val", "output_idx"),
+        returns=TopK,
+        numbers=("k", "axis", "largest", "sorted"),
+        words=("nan_rank",),
+        joins=_joins,
+    )
+
+
+ARRAY_API = _described("top_k", "a", "axis")
+JAX, TORCH = _described("jax_top_k", "operand", "axis"), _described("torch_topk", "input", "dim")

@@ -4,10 +4,11 @@ import math
 from typing import Any, Literal
 
 from .._core.sizes import INT32_MAX
-from .._runtime.call import eager
+from .._runtime.function import run
 from .._runtime.trace import Call
 from . import TopK
 from .checks import Role, checked
+from .function import rows, selection
 from .select import select_given, with_outputs
 
 
@@ -109,9 +110,12 @@ def topk(
         "keep_last": keep_last,
         "block_size": block_size,
     }
-    result: TopK = eager(_topk, arrays, scalars, stream)
+    result: TopK = run(_TOPK, arrays, scalars, stream)
     return result
 
 
 def _topk(call: Call, topk: Any, **options: Any) -> TopK:
     return with_outputs(call, checked(call, Role(), call.arrays, topk, options), select_given)
+
+
+_TOPK = selection(rows, None, name="topk", operation=_topk, by_row=("input", "begin", "end"))

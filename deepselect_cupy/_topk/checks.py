@@ -97,5 +97,5 @@ def checked(call: Call, role: Role, arrays: dict[str, Tensor], topk: Any, option
         *_kept(k, options),
         check.block_size("block_size", options["block_size"]),
     )
-    call.check_aliasing(OUTPUTS)
+    call.will_write(OUTPUTS)
     return request

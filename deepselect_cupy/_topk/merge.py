@@ -4,10 +4,11 @@ from typing import Any, Unpack
 
 from .._core import checks as check
 from .._core.sizes import INT32_MAX
-from .._runtime.call import eager
+from .._runtime.function import run
 from .._runtime.trace import Call
 from . import TopK
 from .checks import Role, checked
+from .function import rows, selection
 from .options import MergeOptions, split
 from .select import select_given, with_outputs
 
@@ -34,7 +35,7 @@ def merge_topk(
     """
     arrays, scalars, stream = split(options, MergeOptions)
     scalars |= {"topk": topk, "largest": largest, "idx_oob_fill_value": idx_oob_fill_value}
-    result: TopK = eager(merge, {"values": values, "indices": indices} | arrays, scalars, stream)
+    result: TopK = run(_MERGE, {"values": values, "indices": indices} | arrays, scalars, stream)
     return result
 
 
@@ -46,3 +47,6 @@ def merge(call: Call, topk: Any, absent_id: int | None = None, **options: Any) -
         raise ValueError(f"indices has shape {ids.shape}; it must be that of values, {shape}")
     request = request._replace(absent_id=request.index_fill if absent_id is None else absent_id)
     return with_outputs(call, request.on(ids=ids), select_given)
+
+
+_MERGE = selection(rows, None, name="merge_topk", operation=merge, by_row=("values", "indices"))

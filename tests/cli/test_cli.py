@@ -162,9 +162,9 @@ def test_warmup_compiles_what_later_calls_launch(deepselect, monkeypatch, gpu):
     device.launch = lambda launch, *_: launched.add(launch.kernel)
     monkeypatch.setattr(cuda, "why_no_gpu", lambda: None)
     monkeypatch.setattr(driver, "current_gpu", lambda: device)
-    status, text, _ = deepselect("warmup", "--dtype", "bfloat16", "--nan-last")
+    status, text, _ = deepselect("warmup", "--dtype", "bfloat16")
     assert status == 0 and f"{len(compiled)} kernels are ready" in text
-    assert {kernel.constants().get("dtype") for kernel in compiled} == {"bfloat16", "float32"}
+    assert {kernel.constants().get("dtype") for kernel in compiled} == {"bfloat16", "float32", None}
 
     backend = backends.Emulator(device)
     for rows, n, k in itertools.product((1, 40, 300), (100, 20_000, 1 << 20), (8, 2048, 5000)):

@@ -103,9 +103,6 @@ class Device:
     def is_capturing(self, stream):
         return False
 
-    def hold(self, memory, stream):
-        """A launch is done when it returns, so there is nothing to wait for."""
-
     def launch(self, plan, params, stream):
         assert plan.shared_bytes <= self.limits.shared_bytes
         assert plan.cluster <= self.limits.max_cluster

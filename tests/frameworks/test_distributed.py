@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import warnings
 
 import inputs
 import numpy as np
@@ -17,7 +18,25 @@ import deepselect_cupy as ds
 CUTS = [(3000, 5000), (0, 70), (70, 70), (70, 3000)]  # by rank: unordered, short and empty
 
 
+def check_dtensor(whole):
+    import torch
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    from deepselect_cupy.torch import topk
+
+    mesh = init_device_mesh("cpu", (2, 2))
+    spread = distribute_tensor(whole, mesh, [Shard(0), Shard(1)]).requires_grad_()
+    values, indices = topk(spread, 7)
+    assert values.placements == torch.topk(spread, 7).values.placements
+    assert torch.equal(indices.full_tensor(), topk(whole, 7).indices)
+    values.sum().backward()
+    assert spread.grad.full_tensor().gather(1, indices.full_tensor()).sum() == 21
+    with pytest.raises(TypeError, match=r"input is a DTensor; pass its to_local"):
+        ds.topk(spread, 7)
+
+
 def rank_main(rank, store):
+    import torch
     import torch.distributed as dist
 
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=len(CUTS))
@@ -40,6 +59,12 @@ def rank_main(rank, store):
     with pytest.raises(ValueError, match="NaN in row 0"):  # on every rank, so that none hangs
         ds.distributed.topk(shard, 50, **where)
 
+    whole = to_torch(inputs.normal((3, 5000), "float32").round(), False)
+    compiled = torch.compile(ds.distributed.topk, fullgraph=True, backend="aot_eager")
+    got = compiled(whole[:, low:high], 99, first_column=low, sorted=True)
+    assert got.indices.tolist() == ds.topk(whole, 99, sorted=True).indices.tolist()
+    check_dtensor(whole)
+
     pair = dist.new_group([1, 3])
     if rank in (1, 3):
         got = ds.distributed.topk(shard, 50, first_column=low, group=pair)
@@ -59,7 +84,7 @@ def test_four_ranks_over_gloo(tmp_path):
         for rank in range(len(CUTS))
     ]
     try:
-        assert [rank.wait(120) for rank in ranks] == [0] * len(CUTS)
+        assert [rank.wait(300) for rank in ranks] == [0] * len(CUTS)
     finally:
         for rank in ranks:
             rank.kill()
@@ -118,4 +143,5 @@ def test_many_shards_merged_on_one_gpu():
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("error", ".*all_gather", FutureWarning)
     rank_main(int(sys.argv[1]), sys.argv[2])

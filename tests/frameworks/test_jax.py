@@ -41,6 +41,13 @@ def test_vmap_and_scan(devices):
     assert_alike(lambda select: lambda a: jax.lax.map(lambda b: select(b, 7), a.T), x)
 
 
+@pytest.mark.parametrize("axis", [0, 1, -2])
+def test_any_axis(devices, axis):
+    x = tied(3, 20, 30, 4)
+    assert_alike(lambda select: jax.vmap(lambda a: select(a, 3, axis=axis)), x)
+    assert_alike(lambda select: jax.grad(lambda a: select(a, 3, axis=axis)[0].sum()), x)
+
+
 def test_derivatives(devices):
     x = tied(4, 100)
 

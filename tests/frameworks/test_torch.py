@@ -40,6 +40,21 @@ def test_scalars_and_empty_results(device):
     assert topk(distinct(3, 4, device=device), 0, 0).indices.shape == (0, 4)
 
 
+def test_a_tensor_or_symbol_as_k_and_out(device):
+    x = distinct(4, 30, device=device)
+    out = x.new_empty(0), x.new_empty(0, dtype=torch.int64)
+    assert topk(x, torch.tensor(3), out=out).indices is out[1]
+    assert torch.equal(out[1], x.topk(3).indices)
+
+    class Tenth(torch.nn.Module):
+        def forward(self, x):
+            return topk(x, x.shape[1] // 10).indices
+
+    program = torch.export.export(Tenth(), (x,), dynamic_shapes=({1: torch.export.Dim.DYNAMIC},))
+    wider = distinct(4, 50, device=device)
+    assert torch.equal(program.module()(wider), wider.topk(5).indices)
+
+
 def test_bad_arguments(device):
     x = distinct(3, 4, device=device)
     for arguments, message in (((5,), "k is 5"), ((1, 2), "dim is 2"), ((1.0,), "k is a float")):

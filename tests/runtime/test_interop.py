@@ -128,8 +128,6 @@ def test_what_jax_cannot_do(on_gpu):
         ds.topk(x, 2, indices_type="int64")
     with jax.enable_x64():
         assert ds.topk(x, 2).indices.dtype == np.int64
-    with pytest.raises((ValueError, TypeError), match=r"input.*[tT]rac"):
-        jax.jit(lambda traced: ds.topk(traced, 2))(x)
 
 
 @pytest.mark.gpu

@@ -175,3 +175,93 @@ print("returned", ds.topk(x, 8).indices.tolist())
 """)
     assert run.returncode and "returned" not in run.stdout
     assert "NaN in row 3 of input. Pass abort_when_nan_found=False" in run.stdout
+
+
+def test_the_legacy_stream_by_either_number():
+    x = to_torch(np.float32([[1, 3, 2]]), True)
+    assert [ds.topk(x, 1, stream=handle).indices.item() for handle in (0, 1)] == [1, 1]
+
+
+def test_jax_donates_what_a_queued_kernel_still_reads():
+    x, delay = inputs.normal((64, 20_000), "float32"), zeros()
+    cache = to_jax(x, True) + 0
+    step = pytest.importorskip("jax").jit(lambda a: -a, donate_argnums=0)
+    ds.topk(cache, 8, sorted=True)
+    cache = step(step(cache))
+    with cupy.cuda.Stream(non_blocking=True):
+        write_late(delay, 1)
+        result = ds.topk(cache, 8, sorted=True)
+    step(cache).block_until_ready()
+    assert_right(result, x, 8)
+
+
+def test_a_thread_calls_after_the_main_one_returns():
+    run = run_python("""
+import threading, cupy, deepselect_cupy as ds
+x = cupy.arange(5000, dtype="float32")
+class Foreign:
+    __dlpack__, __dlpack_device__ = x.__dlpack__, x.__dlpack_device__
+def late():
+    threading.main_thread().join()
+    print(ds.topk(Foreign(), 1).indices.tolist())
+threading.Thread(target=late).start()
+""")
+    assert run.stdout.strip() == "[4999]", run.stderr
+
+
+@pytest.mark.parametrize("multiprocessors", [8, 64])
+def test_a_green_context_sets_the_limits_and_the_order(multiprocessors):
+    pytest.importorskip("torch.cuda.green_contexts")
+    run = run_python(f"""
+import torch, deepselect_cupy as ds
+from torch.cuda.green_contexts import GreenContext
+x, y = torch.randn(1, 1 << 20, device="cuda"), torch.zeros(200, 3000, device="cuda")
+wanted, part = x.topk(512).values, GreenContext.create(num_sms={multiprocessors}, device_id=0)
+end = torch.tensor([1 << 20], device="cuda")
+ds.topk(y, 1), torch.cuda._sleep(9), y[:, 7].fill_(0), torch.cuda.synchronize()
+with torch.cuda.stream(part.Stream()):
+    print(*(torch.equal(ds.topk(x, 512, sorted=True, end=e).values, wanted) for e in (None, end)))
+part.set_context()
+torch.cuda._sleep(200_000_000), y[:, 7].fill_(1)
+print(ds.topk(y, 1).indices[0].item())
+""")
+    assert run.stdout.split() == ["True", "True", "7"], run.stderr
+
+
+@pytest.mark.parametrize("capturing", ["cupy", "torch"])
+@pytest.mark.parametrize("main", ["cupy", "torch"])
+def test_either_librarys_graph_keeps_its_scratch_memory(capturing, main):
+    """The input is transposed, so it is copied, and `end` is of the other library."""
+    torch, stream = pytest.importorskip("torch"), cupy.cuda.Stream(non_blocking=True)
+    host = inputs.normal((9000, 6), "float32")
+    own, other = (lambda a: a), torch.from_dlpack
+    own, other = (own, other) if main == "cupy" else (other, own)
+    x, end = own(cupy.asarray(host)).T, other(cupy.full(6, 8000))
+    result = ds.topk(x, 5, sorted=True, end=end)
+    options = {"output_val": result.values, "output_idx": result.indices, "stream": stream}
+    theirs = torch.cuda.ExternalStream(stream.ptr)
+    torch.cuda.synchronize()
+    if capturing == "torch":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=theirs):
+            ds.topk(x, 5, sorted=True, end=end, **options)
+        replay = graph.replay
+    else:
+        stream.begin_capture()
+        ds.topk(x, 5, sorted=True, end=end, **options)
+        replay = stream.end_capture().launch
+    with stream, torch.cuda.stream(theirs):
+        bystanders = [cupy.ones(host.size, "float32"), torch.ones(host.size, device="cuda")]
+        result.indices[:] = 0
+        replay()
+        assert all((each == 1).all() for each in bystanders)
+        assert_right(result, host.T, 5, end=np.full(6, 8000))
+
+
+def test_growing_calls_reserve_twice_the_workspace_at_most():
+    torch = pytest.importorskip("torch")
+    queries, corpus = (torch.ones(rows, 8, device="cuda") for rows in (64, 100_000))
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    for count in range(40_000, 100_001, 2000):
+        ds.knn(queries, corpus[:count], 5000, workspace_bytes=40 << 20)
+    assert torch.cuda.memory_reserved() - before <= (2 * 40 + 24) << 20  # and a block for results

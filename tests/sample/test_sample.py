@@ -153,7 +153,7 @@ def test_other_libraries(convert, on_gpu):
         ({"top_p": [0.5, 0.5]}, TypeError, "top_p is a list"),
         ({"uniform": np.zeros(3)}, ValueError, "uniform has shape (3,)"),
         ({"uniform": 0.5, "seed": 1}, ValueError, "uniform and seed were both given"),
-        ({"seed": -1}, ValueError, "seed is -1"),
+        ({"seed": 2**64}, ValueError, "seed is 18446744073709551616"),
         ({"logits": np.zeros((2, 5))}, TypeError, "logits has dtype float64"),
     ],
 )

@@ -15,7 +15,7 @@ from .numpy import NumPy
 from .part import Part, Parts
 from .torch import Torch
 
-__all__ = ["Allocator", "Library", "Part", "library_of"]
+__all__ = ["Allocator", "Library", "Part", "TracedError", "library_of"]
 
 _LIBRARIES: dict[str, Callable[[], Library]] = {
     "numpy": functools.cache(NumPy),
@@ -24,6 +24,14 @@ _LIBRARIES: dict[str, Callable[[], Library]] = {
     "jax": (_jax := functools.cache(Jax)),
     "jaxlib": _jax,
 }
+
+
+class TracedError(TypeError):
+    """An array is a tracer, or a wrapper of others."""
+
+    def __init__(self, message: str, library: Library) -> None:
+        super().__init__(message)
+        self.by_jax = isinstance(library, Jax)
 
 
 _by_type: dict[type, Library] = {Part: Parts()}
@@ -39,4 +47,6 @@ def library_of(name: str, array: Any) -> Library:
         )
     packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
     library = next((_LIBRARIES[name]() for name in packages if name in _LIBRARIES), ANY)
+    if library.is_traced(kind):
+        raise TracedError(f"{name} is a {kind.__name__}; it must have memory of its own", library)
     return _by_type.setdefault(kind, library)

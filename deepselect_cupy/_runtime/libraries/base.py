@@ -28,8 +28,11 @@ class Library:
     # Whether it has a current stream, and reuses freed memory only in that stream's order.
     # Its `view` then ignores the stream.
     has_streams = False
-    knows_graphs = False  # whether its allocator keeps a captured graph's memory for that graph
     converts_results = False  # whether `result` does anything
+
+    def is_traced(self, kind: type) -> bool:
+        """Whether arrays of this type have no memory of their own, so that an operator must act."""
+        return False
 
     def device(self, array: Any) -> int:
         return dlpack.device_of(array)
@@ -40,9 +43,19 @@ class Library:
     def view(self, array: Any, stream: int | None) -> View:
         return dlpack.view(array, stream)
 
-    def export(self, array: Any, stream: int | None) -> View:
-        """A view for use on a stream other than the current one."""
+    def lend(self, array: Any, gpu: driver.Gpu, stream: int) -> View:
+        """A view that is ready on `stream`, and stays valid there until `give_back`."""
         return dlpack.view(array, stream)
+
+    def give_back(self, view: View, gpu: driver.Gpu, stream: Any) -> None:
+        gpu.hold(view, stream)
+
+    def note_write(self, array: Any) -> None:
+        """Tells the library that one of its arrays is overwritten."""
+
+    def keeps_memory_for(self, capture_id: int, device: int) -> bool:
+        """Whether what it allocates and frees now stays reserved for the graph being captured."""
+        return False
 
     def has_int64(self) -> bool:
         return True

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..._core import dlpack
 from ..._core.layout import View
+from .. import driver
 from .base import Library
 
 
@@ -18,16 +19,25 @@ class Jax(Library):
     def __init__(self) -> None:
         self._jax = sys.modules["jax"]
 
-    def device(self, array: Any) -> int:
-        if isinstance(array, self._jax.core.Tracer):
-            raise BufferError(
-                "JAX is tracing it; inside jit, vmap and grad, use deepselect_cupy.jax"
-            )
-        return super().device(array)
+    def is_traced(self, kind: type) -> bool:
+        return issubclass(kind, self._jax.core.Tracer)
 
     def view(self, array: Any, stream: int | None) -> View:
-        address, layout, owner = dlpack.view(array, stream)
+        # Without a stream, JAX waits on the host until the array is ready.
+        address, layout, owner = dlpack.view(array, None if stream == dlpack.UNORDERED else stream)
         return address, layout._replace(writable=False), owner
+
+    def lend(self, array: Any, gpu: driver.Gpu, stream: int) -> View:
+        """XLA may still be reading an earlier result, whose memory is back in CuPy's pool."""
+        from ..xla import compute_stream
+
+        address, layout, capsule = self.view(array, stream)
+        gpu.order(theirs := compute_stream(*array.devices()), stream)
+        return address, layout, (capsule, theirs)
+
+    def give_back(self, view: View, gpu: driver.Gpu, stream: Any) -> None:
+        """XLA reuses and donates memory in its stream's order, but not while a capsule is held."""
+        gpu.order(stream, view[2][1])
 
     def has_int64(self) -> bool:
         return bool(self._jax.config.jax_enable_x64)

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from ..._core.layout import Layout, View
+from .. import driver
 from .base import Library
 
 
@@ -20,3 +21,9 @@ class Parts(Library):
 
     def view(self, array: Part, stream: int | None) -> View:
         return array
+
+    def lend(self, array: Part, gpu: driver.Gpu, stream: int) -> View:
+        return array
+
+    def give_back(self, view: View, gpu: driver.Gpu, stream: Any) -> None:
+        """Whoever made the Part keeps its memory in the order of the call's stream."""

@@ -6,9 +6,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from ..._core import dlpack
 from ..._core.layout import HOST, Layout, Shape, View
+from .. import driver
 from .base import Allocator, Library
+
+_PER_THREAD_STREAM = 2
 
 
 @functools.lru_cache(maxsize=4096)
@@ -20,10 +22,14 @@ def _torch_layout(shape: Shape, strides: Shape, dtype: Any, device: int) -> Layo
 class Torch(Library):
     """Reads the fields that DLPack would export: that is faster, and allows `requires_grad`."""
 
-    has_streams = knows_graphs = True
+    has_streams = True
 
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
+        self._own_captures = functools.lru_cache(maxsize=16)(self._is_own_capture)
+
+    def is_traced(self, kind: Any) -> bool:
+        return kind.__torch_dispatch__ is not self._torch.Tensor.__torch_dispatch__
 
     def device(self, array: Any) -> int:
         if array.is_cuda or array.is_cpu:
@@ -39,10 +45,29 @@ class Torch(Library):
         if array.is_neg():
             raise BufferError("its negation is pending; pass its resolve_neg()")
         layout = _torch_layout(array.shape, array.stride(), array.dtype, device)
-        return array.data_ptr(), layout, array
+        if not (address := array.data_ptr()) and 0 not in layout.shape:
+            raise BufferError("it has no memory of its own, as under torch.func.functionalize")
+        return address, layout, array
 
-    def export(self, array: Any, stream: int | None) -> View:
-        return dlpack.view(array.detach(), stream)
+    def lend(self, array: Any, gpu: driver.Gpu, stream: int) -> View:
+        view = self.view(array, None)
+        gpu.order(self.current_stream(view[1].device), stream)
+        return view
+
+    def note_write(self, array: Any) -> None:
+        self._torch.autograd.graph.increment_version(array)
+
+    def _is_own_capture(self, capture_id: int, device: int) -> bool:
+        """torch has no query for it, but serves its own captures from pools of their own."""
+        cuda, probe = self._torch.cuda, self._torch.empty(1, device=f"cuda:{device}")
+        return cuda.get_allocator_backend() != "native" or any(
+            0 <= probe.data_ptr() - segment["address"] < segment["total_size"]
+            for segment in cuda.memory_snapshot()
+            if any(segment["segment_pool_id"])
+        )
+
+    def keeps_memory_for(self, capture_id: int, device: int) -> bool:
+        return self._own_captures(capture_id, device)
 
     def allocator(self, dtype_name: str, device: int) -> Allocator:
         empty, dtype = self._torch.empty_strided, getattr(self._torch, dtype_name)
@@ -57,6 +82,8 @@ class Torch(Library):
     @contextlib.contextmanager
     def on_stream(self, device: int, stream: int) -> Iterator[None]:
         cuda = self._torch.cuda
+        if stream == _PER_THREAD_STREAM:
+            raise ValueError("stream is 2, the per-thread default; torch cannot allocate on that")
         with cuda.stream(
             cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device)
         ):

@@ -1,0 +1,84 @@
+"""The one description of a public function, and the choice between running and tracing it."""
+
+import dataclasses
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from .._core.layout import Shape
+from .call import eager
+from .libraries import TracedError, library_of
+from .trace import Operation
+
+# By name, each result's shape and dtype. A dtype of None is that of the first array.
+Results = dict[str, tuple[Shape, str | None]]
+Question = Callable[[dict[str, Any], dict[str, Any]], bool]  # of a call's arrays and scalars
+FUNCTIONS: dict[str, "Function"] = {}
+_modules = sys.modules
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Function:
+    """What the operators for torch and JAX are derived from. Names are those of the arguments."""
+
+    name: str
+    operation: Operation
+    # From the arrays and scalars, whose sizes may be a tracer's symbols. It need check nothing.
+    results: Callable[[dict[str, Any], dict[str, Any]], Results]
+    by_row: tuple[str, ...]  # arrays whose leading axes number the rows. The first sets the device.
+    shared: tuple[str, ...] = ()  # arrays that all rows read alike
+    tables: tuple[str, ...] = ()  # arrays that make a row's result depend on its number
+    outputs: tuple[str, ...] = ("out",)
+    returns: Any = None  # a named tuple of the first outputs, or None for the first alone
+    numbers: tuple[str, ...] = ()  # the scalars, each of which may be None
+    words: tuple[str, ...] = ()
+    joins: Question = lambda *_: True  # whether its rows may join other calls', under `vmap`
+    draws_entropy: Question = lambda *_: False
+
+    def __post_init__(self) -> None:
+        FUNCTIONS[self.name] = self
+
+    @property
+    def arrays(self) -> tuple[str, ...]:
+        return self.by_row + self.shared + self.tables + self.outputs
+
+    def returned(self, arrays: dict[str, Any]) -> Any:
+        if self.returns is None:
+            return arrays[self.outputs[0]]
+        return self.returns(*[arrays.get(n) for n in self.outputs[: len(self.returns._fields)]])
+
+
+def torch_observes() -> bool:
+    """Whether torch would miss a call on plain tensors. Dynamo traces this."""
+    if (torch := _modules.get("torch")) is None:
+        return False
+    return bool(
+        torch.compiler.is_dynamo_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+    )
+
+
+def is_traced(name: str, array: Any) -> bool:
+    if torch_observes():
+        return isinstance(array, _modules["torch"].Tensor)
+    try:
+        library_of(name, array)
+    except TracedError:
+        return True
+    return False
+
+
+def run(function: Function, arrays: dict[str, Any], scalars: dict[str, Any], stream: Any) -> Any:
+    if not torch_observes():
+        try:
+            return eager(function.operation, arrays, scalars, stream)
+        except TracedError as error:
+            by_jax = error.by_jax
+        if by_jax:
+            from .operators import jax
+
+            return jax.run(function, arrays, scalars, stream)
+    from .operators import torch
+
+    return torch.run(function, arrays, scalars, stream)

@@ -1,0 +1,132 @@
+"""A `Function` inside a computation of JAX: one custom call, whose attribute describes the rest.
+
+The attribute is JSON, so that a computation means the same in any process that loads it.
+"""
+
+import functools
+import json
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._core.layout import HOST, Layout
+from .. import driver, xla
+from ..call import eager
+from ..function import FUNCTIONS, Function
+from ..libraries import Part
+from ..libraries.jax import Jax
+from ..trace import Call
+from . import traceable
+
+_TARGET = "deepselect_cupy"
+Arrays = dict[str, Any]
+
+
+@functools.lru_cache(maxsize=4096)
+def _parsed(text: bytes, stream: int | None) -> tuple[Function, dict[str, Layout], dict[str, Any]]:
+    name, arrays, scalars = json.loads(text)
+    device = HOST if stream is None else driver.device_of(stream)
+    layouts = {n: Layout.contiguous(tuple(shape), dtype, device) for n, shape, dtype in arrays}
+    return FUNCTIONS[name], layouts, scalars
+
+
+def _execute(text: bytes, addresses: list[int], stream: int | None) -> None:
+    function, layouts, scalars = _parsed(text, stream)
+    parts = zip(layouts.items(), addresses, strict=True)
+    arrays = {name: Part(address, layout, None) for (name, layout), address in parts}
+    eager(function.operation, arrays, scalars, stream)
+
+
+xla.register(_TARGET, _execute)
+
+
+def _check(function: Function, arrays: Arrays, scalars: dict[str, Any]) -> None:
+    """Raises what an eager call would. It takes none of the steps."""
+    layouts = (Layout.contiguous(a.shape, a.dtype.name, HOST) for a in arrays.values())
+    views = [(i << 48, own._replace(writable=False), None) for i, own in enumerate(layouts, 1)]
+    library = Jax()
+    call = Call(library, None, arrays, views, scalars, None)
+    function.operation(call, **call.scalars)
+
+
+def _custom_call(function: Function, scalars: dict[str, Any], arrays: Arrays) -> Arrays:
+    operands = {name: arrays[name] for name in function.arrays if name in arrays}
+    own = operands[function.arrays[0]].dtype
+    results = {
+        name: jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype or own))
+        for name, (shape, dtype) in function.results(operands, scalars).items()
+    }
+    described = [(name, a.shape, a.dtype.name) for name, a in (operands | results).items()]
+    text = json.dumps([function.name, described, scalars], default=lambda number: number.item())
+    made = jax.ffi.ffi_call(_TARGET, list(results.values()))(*operands.values(), call=text)
+    # In shard_map, this gives the results the operands' varying axes. XLA compiles it to nothing.
+    varying = jnp.stack([jnp.any(a.ravel()[:0].astype(bool)) for a in operands.values()]).any()
+    made = (jnp.where(True, a, varying.astype(a.dtype)) for a in made)
+    return dict(zip(results, made, strict=True))
+
+
+def _batched(
+    function: Function, scalars: dict[str, Any], size: int, mapped: list[Arrays], arrays: Arrays
+) -> tuple[Arrays, dict[str, bool]]:
+    """One call on all the rows if they are independent, and otherwise a loop."""
+    (has_axis,) = mapped
+    each = {
+        name: jax.ShapeDtypeStruct(a.shape[1:] if has_axis[name] else a.shape, a.dtype)
+        for name, a in arrays.items()
+    }
+    results = function.results(each, scalars)
+    joins = function.joins(each, scalars) and all(
+        name in function.by_row or (name in function.shared and not has_axis[name])
+        for name in arrays
+    )
+    if not joins:
+        moving = {name: a for name, a in arrays.items() if has_axis[name]}
+        made = jax.lax.map(lambda own: _mappable(function, scalars, arrays | own), moving)
+        return made, dict.fromkeys(made, True)
+
+    leading = each[function.arrays[0]].shape[:-1]
+
+    def joined(name: str, a: Any) -> Any:
+        a = a if has_axis[name] else jnp.broadcast_to(a, (size, *a.shape))
+        if a.ndim == 1:  # one setting for all of a call's rows
+            return jnp.repeat(a, math.prod(leading))
+        if not leading and name not in ("indices", function.arrays[0]):
+            return a.reshape(size)
+        return jax.lax.collapse(a, 0, 2) if leading else a
+
+    rows = {name: joined(name, a) if name in function.by_row else a for name, a in arrays.items()}
+    made = _mappable(function, scalars, rows)
+    made = {name: a.reshape(size, *results[name][0]) for name, a in made.items()}
+    return made, dict.fromkeys(made, True)
+
+
+def _mappable(function: Function, scalars: dict[str, Any], arrays: Arrays) -> Arrays:
+    call = jax.custom_batching.custom_vmap(lambda own: _custom_call(function, scalars, own))
+    call.def_vmap(functools.partial(_batched, function, scalars))
+    made: Arrays = call(arrays)
+    return made
+
+
+def run(function: Function, arrays: Arrays, scalars: dict[str, Any], stream: Any) -> Any:
+    scalars = traceable(scalars, stream)
+    given = {name: jnp.asarray(a) for name, a in arrays.items() if a is not None}
+    _check(function, given, scalars)
+    if function.draws_entropy(given, scalars):
+        raise ValueError("seed is None; a computation of JAX is pure, so it needs seed or uniform")
+    xla.finish_at_exit()
+    call = jax.custom_jvp(lambda own: _mappable(function, scalars, own))
+
+    def derivative(primals: tuple[Arrays], _: Any) -> tuple[Arrays, Arrays]:
+        made = call(*primals)
+        if any(jnp.issubdtype(a.dtype, jnp.floating) for a in made.values()):
+            raise TypeError(
+                f"{function.name} has no derivative; pass its operands through "
+                "jax.lax.stop_gradient, or use deepselect_cupy.jax.top_k"
+            )
+        return made, {name: np.zeros(a.shape, jax.dtypes.float0) for name, a in made.items()}
+
+    call.defjvp(derivative)
+    return function.returned(call(given))
