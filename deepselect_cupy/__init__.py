@@ -3,7 +3,7 @@
 from . import _catalog, array_api, distributed
 from ._runtime import compiler as _compiler
 from ._runtime.warmup import warmup
-from ._sample.api import sample
+from ._sample.api import Logprobs, filter_logits, logprobs, sample
 from ._score.indexer import indexer_scores, indexer_topk, paged_indexer_scores, paged_indexer_topk
 from ._score.knn import knn
 from ._topk import TopK
@@ -14,13 +14,16 @@ _compiler.load(_catalog.KERNELS)
 
 __version__ = "0.2.0"
 __all__ = [
+    "Logprobs",
     "TopK",
     "array_api",
     "distributed",
+    "filter_logits",
     "get_stride_requirement",
     "indexer_scores",
     "indexer_topk",
     "knn",
+    "logprobs",
     "merge_topk",
     "paged_indexer_scores",
     "paged_indexer_topk",

@@ -235,6 +235,8 @@ class Gpu(Host):
         )
         for memory, copy in copies:
             memory[:] = copy.get()
+        if isinstance(result, ds.Logprobs):
+            return ds.Logprobs(*(array.get() for array in result))
         if not isinstance(result, ds.TopK):
             return result.get()
         made = zip(result, ("output_val", "output_idx"), strict=True)

@@ -74,6 +74,8 @@ DEVICE u32 highest_bit(u32 x) {
 
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float x) { return __float_as_uint(x); }
+DEVICE double as_double(u64 bits) { return __longlong_as_double(bits); }
+DEVICE double logarithm(double x) { return log(x); }
 DEVICE float divide(float a, float b) { return __fdividef(a, b); }
 
 // The float in the low bits of a word.

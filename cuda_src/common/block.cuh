@@ -25,7 +25,6 @@ struct Header {
   alignas(16) u32 bins[kBins];  // all zero between uses
   Vec edges[2];                 // drafts of the window's first and last vector
   Cut cut;
-  Vec spare[3];         // for the epilogue
   u32 per_warp[2][32];  // used in turn, so that one barrier is enough for each use
   struct {
     u32 total, earlier, own;

@@ -1,85 +1,74 @@
-// `sample`: the epilogue draws a token from the winners.
+// `sample`, and the first launch of `filter_logits`: the epilogue draws a token from the winners.
 #include "sample/whole_row.cuh"
 #include "topk/methods.cuh"
 
-// The mass of a row's top k, and that of its tokens of at least some weight.
-struct Masses {
-  u64 top, likely;
-};
-
-DEVICE Masses masses_of(WholeRow& row, const DrawParams& p, u32 k, const Scale& scale, u64 least) {
-  Spot last = {kAbsent, k};  // the k-th key, and how many are better
-  if (k < p.columns) last = row.key_spanning(k - 1, Question::counts);
-  Masses masses;
-  row.masses(last.index, least, masses.top, masses.likely);
-  masses.top += (k - last.before) * scale(last.index);
-  return masses;
+// For the joint order. `best` is this thread's best key among the winners.
+COLD u64 mass_of_row(const DrawParams& p, u32 best) {
+  ptx::sync_block();  // it does not know its caller's turn
+  Passes passes(p);
+  Block block;
+  best = ptx::warp_min(passes.trade({{block.min_threads(best)}}, ~0u).word[0]);
+  const Scale scale(Codec::value(best), own_rule(p).temperature(), p.columns);
+  u64 mass = 0;
+  passes.each_token([&](u32 bits, u32) { mass += scale(logit_of(bits)); });
+  mass = passes.sum_blocks(block.sum_threads(mass).total).total;
+  ptx::sync_block();
+  return mass;
 }
 
-// Draws among the top k, of which `count` are sorted. kBeyond: those are not all of them. Even
-// then they hold most of the mass as a rule, so the row is searched only for a place behind them.
-template <bool kBeyond>
-DEVICE i32 draw_token(const DrawParams& p, u32 count, u32 k, WholeRow& row, Block& block) {
+// From the top k, which are sorted. top_p is a share of `base`, unless that is 0.
+DEVICE void draw_from_top(const DrawParams& p, u32 k, u64 base, Block& block) {
   const u64* items = sort_items(p);
-  const Rule rule(p, Team::whole_cluster(p).row);
-  const Scale scale(p, Team::whole_cluster(p).row, key_of(items[0]));
-  if (scale.is_empty()) return -1;
-  const auto weight = [&](u32 i) { return scale(key_of(items[i])); };
-  const auto sorted = running_sum(count, block, weight);
-
-  const u64 least = rule.least_weight(scale);
-  Masses masses = {sorted.total(), sorted.total()};
-  if constexpr (kBeyond) {
-    masses = masses_of(row, p, k, scale, least);
-  } else if (least) {
-    const auto if_likely = [&](u32 i) { return weight(i) >= least ? weight(i) : 0; };
-    masses.likely = running_sum(count, block, if_likely).total();
-  }
-  const u64 place = rule.place(masses.top, masses.likely, [&](u64 at) {
-    if (kBeyond && at >= sorted.total()) {
-      const Spot spot = row.key_spanning(at, Question::weights);
-      return at - (at - spot.before) % scale(spot.index) + scale(spot.index);
-    }
-    const Spot spot = sorted.find(at);
-    return spot.before + weight(spot.index);
-  });
-  if (kBeyond && place >= sorted.total()) return row.token_spanning(place, scale);
-  return column_of(items[sorted.find(place).index]);
-}
-
-DEVICE void put_token(const DrawParams& p, i32 token) {
-  if (Team::whole_cluster(p).rank == 0 && ptx::thread() == 0)
-    ptx::store(p.indices.at<i32>(Team::whole_cluster(p).row), token);
-}
-
-template <bool kBeyond>
-DEVICE void write_token(const DrawParams& p, u32 count, u32 k, Block& block) {
-  WholeRow row(p, key_of(sort_items(p)[0]), block);
-  const i32 token = draw_token<kBeyond>(p, count, k, row, block);
-  if (kBeyond) row.dismiss();
-  put_token(p, token);
-}
-
-COLD void draw_beyond(const DrawParams& p, u32 count, u32 k, Block block) {
-  if (Team::whole_cluster(p).rank == 0) {
-    write_token<true>(p, count, k, block);
-  } else if constexpr (kClustered) {
-    answer_questions(p);
-  }
+  const Rule rule = own_rule(p);
+  const Scale scale(Codec::value(key_of(items[0])), rule.temperature(), p.columns);
+  if (!is_possible(scale.best())) return put_nothing(p);
+  const auto weight = [&](u32 i) { return scale(Codec::value(key_of(items[i]))); };
+  const auto sums = running_sum(k, block, weight);
+  const u64 least = rule.least_weight(scale.of_best());
+  const auto if_likely = [&](u32 i) { return weight(i) >= least ? weight(i) : 0; };
+  const u64 mass = least ? running_sum(k, block, if_likely).total() : sums.total();
+  const auto find = [&](u64 place) {
+    const Spot spot = sums.find(place);
+    return Token{items[spot.index], spot.before + weight(spot.index)};
+  };
+  if (!base) base = p.order == FilterOrder::min_p_first ? mass : sums.total();
+  conclude(p, {items[k - 1], least, mass, scale.best(), rule.temperature()}, base, find,
+           [&](u64) { return mass; });
 }
 
 struct Draw {
-  static DEVICE u32 k(const DrawParams& p, u32 row) { return lesser(top_k_of(p, row), p.k); }
-  static DEVICE void all(const DrawParams& p, const Row&) { put_token(p, -1); }
-  static DEVICE void nan(const DrawParams& p, const Row&) { put_token(p, -1); }
+  static constexpr bool kDeclines = true;
+
+  static DEVICE u32 k(const DrawParams& p, u32 row) {
+    const u32 name = ptx::thread();
+    if (name < kSettings) sample_header().settings[name] = p.settings[name].of(row);
+    ptx::sync_block();
+    const u32 k = own_rule(p).k();
+    return k > 1 && k <= p.k ? k : 0;
+  }
+
+  static DEVICE void all(const DrawParams& p, const Row&) {
+    if (own_rule(p).k() <= 1) return draw_best(p);
+    draw_from_all(p);
+  }
+
+  static DEVICE void nan(const DrawParams& p, const Row&) { put_nothing(p); }
 
   template <class Held>
   static DEVICE void finish(const DrawParams& p, const Winners<Held>& winners, Block& block) {
+    u64 base = 0;
+    if (p.order == FilterOrder::joint && own_rule(p).has_top_p() && winners.total < p.columns) {
+      u32 best = kAbsent;
+      for (u32 i = ptx::thread(); i < winners.count; i += ptx::threads())
+        best = lesser(best, winners.key(i));
+      base = mass_of_row(p, best);
+    }
     winners.sort(block);
-    const u32 count = winners.total, k = top_k_of(p, Team::whole_cluster(p).row);
-    if (k > count) return draw_beyond(p, count, k, block);
-    if (Team::whole_cluster(p).rank == 0) write_token<false>(p, count, k, block);
+    if (winners.row.team.leads()) draw_from_top(p, winners.total, base, block);
   }
 };
 
-KERNEL(draw, DrawParams) { METHOD<Draw>(p); }
+KERNEL(draw, DrawParams) {
+  Passes::open();
+  METHOD<Draw>(p);
+}

@@ -3,6 +3,8 @@
 
 class WriteSlots {
  public:
+  static constexpr bool kDeclines = false;
+
   static DEVICE u32 k(const Params& p, u32) { return p.k; }
 
   static DEVICE void all(const Params& p, const Row& row) {

@@ -53,12 +53,16 @@ DEVICE void accumulate_counters(u16* counters, u32 warps) {
 class Sorter {
  public:
   DEVICE Sorter(const Params& p, u32 count)
-      : p_(p),
+      : Sorter(sort_items(p), shared_at<u32>(p.plan.counters_at), count) {}
+
+  DEVICE Sorter(u64* items, u32* counters, u32 count)
+      : items_(items),
+        counters_(counters),
         count_(count),
         each_(divide_up(count, ptx::threads())),
         first_(warp() * 32 * each_ + lane()) {}
 
-  // Leaves fetch(0) to fetch(count - 1), whose keys are at most `worst`, sorted in sort_items. All
+  // Leaves fetch(0) to fetch(count - 1), whose keys are at most `worst`, sorted in the items. All
   // are fetched before anything is written, so the sort may reuse the memory that they come from.
   template <bool kInOrder = true, class Fetch>
   DEVICE void sort(u32 worst, Block& block, Fetch fetch) {
@@ -71,7 +75,7 @@ class Sorter {
       if (!kInOrder) each_item([&](u32 i, u32) { mine_[i] = swap_halves(mine_[i]); });
       sort_by_digits(by_key ? best_ : 0, by_key ? worst - best_ : ~0u);
       if (by_key) return;
-      each_item([&](u32 i, u32 place) { mine_[i] = sort_items(p_)[place]; });
+      each_item([&](u32 i, u32 place) { mine_[i] = items_[place]; });
     }
   }
 
@@ -88,8 +92,8 @@ class Sorter {
   // Spreads the items over about as many buckets of equal width, then ranks each within its own.
   // Gives up, with the items still in hand, if ties or outliers crowd a bucket.
   DEVICE bool sort_by_buckets(u32 span, Block& block) const {
-    u64* items = sort_items(p_);
-    u32* starts = shared_at<u32>(p_.plan.counters_at);
+    u64* items = items_;
+    u32* starts = counters_;
     const u32 run = each_ | 1, buckets = run * ptx::threads();  // odd, to spread over the banks
     u32* own = starts + run * ptx::thread();
     // The span is scaled to 32 bits, so that the best key's bucket is 0 and the worst's under
@@ -143,8 +147,8 @@ class Sorter {
 
   // Least significant byte first, over just the bytes in which the keys can differ.
   DEVICE void sort_by_digits(u32 least, u32 span) {
-    u64* items = sort_items(p_);
-    u16* counters = shared_at<u16>(p_.plan.counters_at);  // a row for each warp, and one for all
+    u64* items = items_;
+    u16* counters = reinterpret_cast<u16*>(counters_);  // a row for each warp, and one for all
     u16* own = counters + warp() * kBins;
     const u32 warps = divide_up(count_, 32 * each_);
     for (u32 shift = 0;; shift += 8) {
@@ -178,7 +182,8 @@ class Sorter {
     }
   }
 
-  const Params& p_;
+  u64* const items_;
+  u32* const counters_;
   const u32 count_;
   const u32 each_;   // items to a thread; a warp's are consecutive
   const u32 first_;  // this thread's first

@@ -1,11 +1,12 @@
 // What a selection hands to its epilogue.
 //
 // An epilogue is a type that says what becomes of a row. Every block of the row calls:
-//   k(p, row)                   how many winners it wants, at most p.k
+//   k(p, row)                   how many winners it wants: at most p.k, and 0 only if kDeclines
 //   finish(p, winners, block)
 // or, in place of `finish`:
 //   nan(p, row)                 for a row with a NaN that is refused
-//   all(p, row)                 for a row of at most k elements in no order, which may be empty
+//   all(p, row)                 for a row of at most k elements in no order, which may be empty,
+//                               and for one of which it wants no winner
 #pragma once
 
 #include "topk/compact.cuh"
@@ -50,7 +51,7 @@ template <class Epilogue, class AllParams>
 DEVICE bool needs_selection(const AllParams& p, Row& row) {
   row.k = Epilogue::k(p, row.team.row);
   const bool unread = !kSorted && !kExtended && !finds_nan(p);
-  if (row.length > (unread ? row.k : 0)) return true;
+  if (row.length > (unread ? row.k : 0) && (!Epilogue::kDeclines || row.k)) return true;
   Epilogue::all(p, row);
   return false;
 }

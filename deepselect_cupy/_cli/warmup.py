@@ -8,6 +8,7 @@ from .._runtime import cuda, driver, sources
 from .._runtime.copies import CopyKernel
 from .._runtime.launch import Limits
 from .._runtime.warmup import compiled
+from .._sample.plan import RowKernel
 from .._topk.general import GeneralKernel
 from .._topk.plan import ITEM_SIZES, SelectKernel
 from .progress import progress
@@ -16,7 +17,7 @@ from .progress import progress
 def _is_wanted(kernel: sources.Kernel, arguments: argparse.Namespace, limits: Limits) -> bool:
     if isinstance(kernel, GeneralKernel):
         return kernel.element_bytes not in {2, 4} - {ITEM_SIZES[name] for name in arguments.dtype}
-    if isinstance(kernel, SelectKernel):
+    if isinstance(kernel, SelectKernel | RowKernel):
         return kernel.dtype in arguments.dtype and (limits.max_cluster > 1 or not kernel.clustered)
     if isinstance(kernel, CopyKernel):
         return True

@@ -20,6 +20,14 @@ def suspects(arrays: dict[str, Tensor], outputs: Collection[str]) -> Iterator[tu
                 yield (output, arrays[output]), (other, tensor)
 
 
+def coincide(a: Tensor, b: Tensor) -> bool:
+    """Whether two arrays of one shape are the same elements."""
+    axes = zip(a.shape, a.strides, b.strides, strict=True)
+    return (
+        a.dtype == b.dtype and a.address == b.address and all(n == 1 or s == t for n, s, t in axes)
+    )
+
+
 def check(output: Named, other: Named) -> None:
     if np.shares_memory(output[1].numpy(), other[1].numpy()):
         raise ValueError(f"{output[0]} overlaps {other[0]}; it must have memory of its own")

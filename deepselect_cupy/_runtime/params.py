@@ -1,7 +1,7 @@
 """Packs a kernel's one argument by the struct that its CUDA source declares.
 
-A struct may have one base, and fields that are numbers, pointers, `u32` enums, arrays of numbers,
-or such structs, with one integer template parameter. Its data must come before its functions.
+A struct may have one base, and fields that are numbers, pointers, `u32` enums, such structs, or
+arrays, with one integer template parameter. Its data must come before its functions.
 """
 
 import functools
@@ -25,7 +25,7 @@ class _Scalar(NamedTuple):
 
 
 class _Array(NamedTuple):
-    item: _Scalar
+    item: Any
     size: int
     alignment: int
 
@@ -73,7 +73,7 @@ def _leaves(kind: Any, value: Any, at: int) -> Iterator[tuple[int, _Scalar, Any]
         yield at, kind, kind.names.index(value) if kind.names else value
     elif isinstance(kind, _Array):
         for offset, item in zip(range(0, kind.size, kind.item.size), value, strict=False):
-            yield at + offset, kind.item, item
+            yield from _leaves(kind.item, item, at + offset)
     else:
         if not isinstance(value, dict):
             value = {name: getattr(value, name) for name in kind.fields}

@@ -98,10 +98,11 @@ class Call:
         """Adds any step. Its result may only be passed to later steps, or returned."""
         return self._trace.step(function, *arguments, stand_in=stand_in)
 
-    def will_write(self, outputs: tuple[str, ...]) -> None:
-        """For those of the caller's arrays that have these names."""
-        for pair in aliasing.suspects(self.arrays, outputs):
-            self.do(aliasing.check, *pair)
+    def will_write(self, outputs: tuple[str, ...], in_place: str | None = None) -> None:
+        """For those of the caller's arrays that have these names. They may be `in_place` itself."""
+        for output, other in aliasing.suspects(self.arrays, outputs):
+            if other[0] != in_place or not aliasing.coincide(output[1], other[1]):
+                self.do(aliasing.check, output, other)
         for name in filter(self.arrays.__contains__, outputs):
             self.do(_note_write, self.result(name))
 

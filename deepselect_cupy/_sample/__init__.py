@@ -1,1 +1,1 @@
-"""Drawing a token from each row of logits."""
+"""Drawing a token from each row of logits, filtering the rows, and their log-probabilities."""

@@ -1,25 +1,34 @@
-"""The public `sample`."""
+"""The public `sample`, `filter_logits` and `logprobs`."""
 
-import math
-import numbers
 import secrets
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from .._core import checks as check
-from .._core.layout import Layout
-from .._core.sizes import INT32_MAX
-from .._core.symbols import apply
-from .._runtime.function import Function, run
+from .._core.layout import Layout, Shape
+from .._runtime.function import Function, Results, run
 from .._runtime.trace import Call
 from . import gpu, host
+from .request import SETTINGS, checked, is_greedy, logits_of, setting
 
-# The most that each scalar may be, and its range in words.
-_RANGES = {
-    "top_p": (1, "from 0 to 1"),
-    "min_p": (1, "from 0 to 1"),
-    "temperature": (3.4e38, "finite, and 0 or more"),
-    "uniform": (math.nextafter(1, 0), "at least 0 and under 1"),
-}
+FilterOrder = Literal["top_k_first", "min_p_first", "joint"]
+
+
+class Logprobs(NamedTuple):
+    """Of each row's given token, `[...]`, and of its best ones, `[..., n]`."""
+
+    logprob: Any
+    rank: Any
+    top_logprobs: Any
+    top_tokens: Any
+
+
+def _split(logits: Any, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arrays, and the scalars. A setting that is an array is None among those."""
+    arrays = {"logits": logits}
+    for name, value in settings.items():
+        if not isinstance(value, (int, float)) and hasattr(value, "__dlpack__"):
+            arrays[name], settings[name] = value, None
+    return arrays, settings
 
 
 def sample(
@@ -30,109 +39,201 @@ def sample(
     min_p: Any = 0.0,
     temperature: Any = 1.0,
     uniform: Any = None,
-    seed: int | None = None,
+    seed: Any = None,
+    position: Any = None,
+    filter_order: FilterOrder = "top_k_first",
     stream: Any = None,
 ) -> Any:
-    """Draws a token from each row of `logits`. The steps run in the order of the arguments below.
+    """Draws a token from each row of `logits`, among those that pass all three filters.
 
-    Each of them up to `uniform` is a number, or an array with one for each row.
+    Each argument from `top_k` to `position` is a number, or an array with one for each row.
 
     Args:
         logits: `[..., n]` float32, bfloat16 or float16.
-        temperature: Divides the logits. 0 takes the best token.
         top_k: Keeps exactly so many tokens, equal ones by lowest index. None or <= 0 keeps all.
         top_p: Keeps the fewest best tokens whose probability reaches this.
         min_p: Drops tokens less than this times as likely as the best.
+        temperature: Divides the logits, before the filters. 0 takes the best token.
         uniform: In [0, 1). The token is the first, best first, whose cumulative probability
-            exceeds it. A CUDA graph needs it as an array, to refill between replays.
-        seed: Makes the uniform numbers. With neither, they come from fresh entropy.
+            exceeds it.
+        seed, position: With a seed for each row, or with a position, a token depends on its own
+            row's arguments alone. A lone seed gives each row other numbers. With neither `seed`
+            nor `uniform`, they come from fresh entropy.
+        filter_order: Whose mass `top_p` is a share of: what `top_k` keeps (transformers), what
+            `top_k` and `min_p` keep ("min_p_first", vLLM), or the whole row ("joint", SGLang).
         stream: As for `topk`.
 
     Returns:
         int32 `[...]`: each row's token, or -1 if it has a NaN or nothing above -inf.
     """
-    arrays = {"logits": logits}
-    scalars = {
+    settings = {
         "top_k": top_k,
         "top_p": top_p,
         "min_p": min_p,
         "temperature": temperature,
         "uniform": uniform,
+        "seed": seed - 2**64 if type(seed) is int and 2**63 <= seed < 2**64 else seed,
+        "position": position,
     }
-    for name, value in scalars.items():
-        if not isinstance(value, (int, float)) and hasattr(value, "__dlpack__"):
-            arrays[name], scalars[name] = value, None
-    scalars["seed"] = seed - 2**64 if type(seed) is int and 2**63 <= seed < 2**64 else seed
+    arrays, scalars = _split(logits, settings)
+    scalars["filter_order"] = filter_order
     return run(_SAMPLE, arrays, scalars, stream)
 
 
-def _sample(call: Call, seed: Any, **given: Any) -> Any:
-    settings = {
-        name: None if name in call.arrays else _scalar(name, x) for name, x in given.items()
-    }
-    has_uniform = "uniform" in call.arrays or given["uniform"] is not None
-    if seed is not None and has_uniform:
+def _source(arrays: dict[str, Any], scalars: dict[str, Any]) -> str:
+    """Where the random numbers come from."""
+    uniform, seed, position = (
+        name in arrays or scalars[name] is not None for name in ("uniform", "seed", "position")
+    )
+    if seed and uniform:
         raise ValueError("uniform and seed were both given; choose one source of randomness")
-    logits = call.arrays["logits"]
-    check.rows("logits", logits.layout, check.FLOATS)
-    leading, arrays = logits.shape[:-1], {n: call.arrays[n] for n in given if n in call.arrays}
-    for name, tensor in arrays.items():
-        dtypes = check.INTEGERS if name == "top_k" else ("float32", "float64")
-        if check.array(name, tensor.layout, dtypes).shape:
-            check.per_row(name, tensor, leading, dtypes)
-    if seed is not None:
-        seed = check.integer("seed", seed, -(2**63), 2**64 - 1) % 2**64
-    elif not has_uniform:
-        greedy = settings["top_k"] == 1 or settings["temperature"] == 0
-        seed = 0 if greedy else call.do(_fresh_seed, call.gpu, call.stream, stand_in=0)
+    if position and not seed:
+        raise ValueError("position was given, but seed is None; it needs a seed")
+    if not seed:
+        return "uniform" if uniform else "entropy"
+    each = "seed" in arrays and (len(arrays["seed"].shape) or len(arrays["logits"].shape) == 1)
+    return "position" if position or each else "lone_seed"
 
-    tokens = call.output("out", Layout.contiguous(leading, "int32", call.device))
+
+def _sample(call: Call, filter_order: Any, **scalars: Any) -> Any:
+    draw = checked(call, _source(call.arrays, scalars), filter_order, scalars)
+    if draw.source == "entropy" and not is_greedy(draw):
+        draw = draw._replace(seed=call.do(_fresh_seed, call.gpu, call.stream, stand_in=0))
+    tokens = call.output("out", Layout.contiguous(draw.logits.shape[:-1], "int32", call.device))
     if call.gpu:
-        gpu.draw(call, tokens, seed, settings)
+        gpu.sample(call, draw, tokens)
     else:
-        call.do(host.draw, tokens, logits, seed, tuple((settings | arrays).items()))
+        call.do(host.sample, draw, tokens)
     return call.result("out")
 
 
 def _fresh_seed(device: Any, stream: int | None) -> int:
     if device and device.is_capturing(stream):
         raise ValueError(
-            "uniform is None, so every replay of this CUDA graph would draw the same numbers; "
-            "pass an array, and refill it between replays"
+            "seed and uniform are None, so every replay of this CUDA graph would draw the same "
+            "numbers; pass a seed and an array of positions, and advance those between replays"
         )
     return secrets.randbits(64)
 
 
-def _scalar(name: str, value: Any) -> float:
-    if value is None and name in ("top_k", "uniform"):
-        return 0
-    if name == "top_k":
-        return min(max(check.integer(name, value, -(2**63), 2**63), 0), INT32_MAX)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} is a {value.__class__.__name__}; it must be a number or an array")
-    most, text = _RANGES[name]
-    number = apply(float, value)
-    if not 0 <= number <= most:
-        raise ValueError(f"{name} is {value}; it must be {text}")
-    return number
-
-
-def _joins(arrays: dict[str, Any], scalars: dict[str, Any]) -> bool:
-    return scalars["seed"] is None  # a seed's numbers depend on the row's own
-
-
 def _draws_entropy(arrays: dict[str, Any], scalars: dict[str, Any]) -> bool:
-    given = "uniform" in arrays or any(scalars[name] is not None for name in ("uniform", "seed"))
-    return not (given or scalars["top_k"] == 1 or scalars["temperature"] == 0)
+    greedy = scalars["top_k"] == 1 or scalars["temperature"] == 0
+    return _source(arrays, scalars) == "entropy" and not greedy
 
 
-_SETTINGS = ("top_k", "top_p", "min_p", "temperature", "uniform")
+def filter_logits(
+    logits: Any,
+    *,
+    top_k: Any = None,
+    top_p: Any = 1.0,
+    min_p: Any = 0.0,
+    temperature: Any = 1.0,
+    filter_order: FilterOrder = "top_k_first",
+    probs: bool = False,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """Applies the temperature and the filters of `sample`, which documents them, and draws nothing.
+
+    Args:
+        probs: Return the distribution that `sample` draws from, in place of logits.
+        out: A float32 buffer to write and return. It may be `logits` itself.
+
+    Returns:
+        float32 `[..., n]`: `logits / temperature`, or the logits at 0, with -inf for the tokens
+        that the filters drop. A row that `sample` answers with -1 is all NaN.
+    """
+    settings = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "temperature": temperature}
+    arrays, scalars = _split(logits, settings)
+    arrays["out"], scalars["filter_order"], scalars["probs"] = out, filter_order, probs
+    return run(_FILTER_LOGITS, arrays, scalars, stream)
+
+
+def _filter_logits(call: Call, filter_order: Any, probs: Any, **scalars: Any) -> Any:
+    draw, probs = checked(call, "none", filter_order, scalars), check.flag("probs", probs)
+    if given := call.arrays.get("out"):
+        check.output("out", given.layout, ("float32",), draw.logits.shape)
+    call.will_write(("out",), in_place="logits")
+    out = call.output("out", Layout.contiguous(draw.logits.shape, "float32", call.device))
+    if call.gpu:
+        gpu.filter_logits(call, draw, probs, out)
+    else:
+        call.do(host.filter_logits, draw, probs, out)
+    return call.result("out")
+
+
+def logprobs(
+    logits: Any, tokens: Any, n: int = 0, *, temperature: Any = 1.0, stream: Any = None
+) -> Logprobs:
+    """Reads the log-softmax of each whole row of `logits`, without storing it.
+
+    Args:
+        logits: `[..., vocabulary]` float32, bfloat16 or float16.
+        tokens: One int32 or int64 for each row.
+        n: How many of each row's best tokens to return, best first.
+        temperature: Divides the logits: a number, or an array with one for each row. 0 counts as 1.
+        stream: As for `topk`.
+
+    Returns:
+        Log-probabilities in float32, and ranks and tokens in int32. The best token has rank 1, and
+        one outside the row NaN and rank 0. A row with a NaN, or with nothing above -inf, has NaN,
+        rank 0 and the tokens -1.
+    """
+    arrays, scalars = _split(logits, {"temperature": temperature})
+    arrays["tokens"], scalars["n"] = tokens, n
+    result: Logprobs = run(_LOGPROBS, arrays, scalars, stream)
+    return result
+
+
+def _logprob_results(leading: Shape, n: int) -> Results:
+    return {
+        "logprob": (leading, "float32"),
+        "rank": (leading, "int32"),
+        "top_logprobs": ((*leading, n), "float32"),
+        "top_tokens": ((*leading, n), "int32"),
+    }
+
+
+def _logprobs(call: Call, n: Any, temperature: Any) -> Logprobs:
+    logits = logits_of(call)
+    leading, n = logits.shape[:-1], check.integer("n", n, 0, logits.shape[-1])
+    tokens = check.per_row("tokens", call.arrays["tokens"], leading)
+    temperature = setting(call, "temperature", temperature)
+    results = [
+        call.output(name, Layout.contiguous(shape, str(dtype), call.device))
+        for name, (shape, dtype) in _logprob_results(leading, n).items()
+    ]
+    if call.gpu:
+        gpu.logprobs(call, logits, tokens, temperature, *results)
+    else:
+        call.do(host.logprobs, logits, tokens, temperature, *results)
+    return Logprobs(*map(call.result, Logprobs._fields))
+
+
 _SAMPLE = Function(
     name="sample",
     operation=_sample,
     results=lambda arrays, _: {"out": (tuple(arrays["logits"].shape[:-1]), "int32")},
-    by_row=("logits", *_SETTINGS),
-    numbers=(*_SETTINGS, "seed"),
-    joins=_joins,
+    by_row=("logits", *SETTINGS),
+    numbers=SETTINGS,
+    words=("filter_order",),
+    joins=lambda *call: _source(*call) != "lone_seed",  # its numbers depend on the row's own
     draws_entropy=_draws_entropy,
+)
+_FILTER_LOGITS = Function(
+    name="filter_logits",
+    operation=_filter_logits,
+    results=lambda arrays, _: {"out": (tuple(arrays["logits"].shape), "float32")},
+    by_row=("logits", *SETTINGS[:4]),
+    numbers=(*SETTINGS[:4], "probs"),
+    words=("filter_order",),
+)
+_LOGPROBS = Function(
+    name="logprobs",
+    operation=_logprobs,
+    results=lambda arrays, own: _logprob_results(tuple(arrays["logits"].shape[:-1]), own["n"]),
+    by_row=("logits", "tokens", "temperature"),
+    outputs=Logprobs._fields,
+    returns=Logprobs,
+    numbers=("n", "temperature"),
 )

@@ -1,19 +1,23 @@
-"""`sample` on a GPU: a sorted selection whose epilogue draws."""
+"""The sampler's functions on a GPU."""
 
+import math
 from typing import Any
 
-from .._core.layout import Tensor
-from .._runtime import copies
+from .._core import checks as check
+from .._core.layout import Layout, Tensor
+from .._core.sizes import divide_up
+from .._core.symbols import apply
+from .._runtime import copies, params
 from .._runtime.trace import Call
 from .._topk import gpu
-from .._topk.plan import MAX_K
 from .._topk.request import Operands, Request, batches
-from .plan import DRAW, DRAW_BEYOND
+from .._topk.select import select
+from . import plan
+from .request import REALS, SETTINGS, Draw, is_greedy
 
 
-def _flat(call: Call, name: str, kept_axes: int) -> Tensor:
+def _flat(call: Call, tensor: Tensor, kept_axes: int = 0) -> Tensor:
     """With one leading axis, and `kept_axes` contiguous ones behind it. It may be a copy."""
-    tensor = call.arrays[name]
     axes = len(tensor.shape) - kept_axes
     layout = tensor.layout.merged(axes)
     if not layout or (kept_axes and not layout.has_contiguous_rows()):
@@ -23,23 +27,68 @@ def _flat(call: Call, name: str, kept_axes: int) -> Tensor:
     return Tensor(tensor.address, layout)
 
 
-def draw(call: Call, tokens: Tensor, seed: int | None, settings: dict[str, Any]) -> None:
-    """A setting is a number, or None if there is an array of its name."""
-    logits = _flat(call, "logits", 1)
-    rows, columns = logits.shape
-    arrays = {name: _flat(call, name, 0) for name in settings if name in call.arrays}
+def _setting(call: Call, name: str, given: Any, first_row: int = 0) -> dict[str, Any]:
+    """A `Setting` of cuda_src/sample/settings.cuh."""
+    if isinstance(given, Tensor):
+        return {"array": _flat(call, given).rows(first_row, 1, 0)}
+    return {"real" if name in REALS else "integer": given}
 
-    # The selection is planned for the largest k that a row may have, if it can sort so many.
-    most = min(settings["top_k"] or columns, columns)
-    if settings["temperature"] == 0:
-        most = 1
-    k = max(1, min(most, MAX_K))
-    request = Request(Operands(logits, tokens.viewed((rows, 1), (4, 4))), k, True, True, "mark")
-    for batch in batches(request):
-        own = {
-            name: a.rows(batch.first_row, batch.operands.input.shape[0], 0)
-            for name, a in arrays.items()
-        }
-        fields = {name: {"array": own.get(name), "scalar": x} for name, x in settings.items()}
-        epilogue = DRAW_BEYOND if most > MAX_K else DRAW
-        gpu.launch(call, batch, epilogue, seeded=seed is not None, seed=seed, **fields)
+
+def _draw(call: Call, draw: Draw, logits: Tensor, results: Tensor) -> None:
+    """Both arrays have one leading axis."""
+    top_k = 1 if is_greedy(draw) else None if isinstance(draw.top_k, Tensor) else draw.top_k
+    k, epilogue = plan.selection(top_k, logits.shape[1])
+    for batch in batches(Request(Operands(logits, results), k, True, True, "mark")):
+        settings = [_setting(call, n, getattr(draw, n), batch.first_row) for n in SETTINGS]
+        gpu.launch(call, batch, epilogue, settings=settings, order=draw.order, source=draw.source)
+
+
+def sample(call: Call, draw: Draw, tokens: Tensor) -> None:
+    logits = _flat(call, draw.logits, 1)
+    _draw(call, draw, logits, tokens.viewed((logits.shape[0], 1), (4, 4)))
+
+
+def filter_logits(call: Call, draw: Draw, probs: bool, out: Tensor) -> None:
+    if 0 in out.shape:
+        return
+    logits = _flat(call, draw.logits, 1)
+    rows, columns = logits.shape
+    kept = copies.scratch(call, Layout.contiguous((rows, plan.KEPT_WORDS), "int32", call.device))
+    _draw(call, draw, logits, kept)
+    merges = out.layout.merged(len(out.shape) - 1) is not None
+    target = out if merges else copies.scratch(call, out.layout)
+    launch = apply(plan.filtering, logits.dtype, rows, columns)
+    fields = {
+        "logits": logits, "out": _flat(call, target, 1), "kept": kept, "columns": columns,
+        "splits": launch.blocks // rows, "probs": probs,
+    }  # fmt: skip
+    call.launch(launch, params.of("sample/filter.cu").pack(fields))
+    if not merges:
+        copies.copy(call, target, out)
+
+
+def logprobs(
+    call: Call, logits: Tensor, tokens: Tensor, temperature: Any, logprob: Tensor, rank: Tensor,
+    top_logprobs: Tensor, top_tokens: Tensor,
+) -> None:  # fmt: skip
+    """The results are contiguous."""
+    if 0 in rank.shape:
+        return
+    logits, n = _flat(call, logits, 1), top_tokens.shape[-1]
+    (rows, columns), k = logits.shape, max(n, 1)
+    values = copies.scratch(call, Layout.contiguous((rows, k), logits.dtype, call.device))
+    best = Layout.contiguous((rows, 1), "int32", call.device)
+    indices = _flat(call, top_tokens, 1) if n else copies.scratch(call, best)
+    none = check.float_bits("", -math.inf, logits.dtype)
+    select(call, Request(Operands(logits, indices, values), k, True, True, "first", -1, none))
+    launch = apply(plan.reduction, call.gpu.limits, logits.dtype, rows, columns)
+    inverse = divide_up(2**32, launch.cluster) % 2**32
+    fields = {
+        "input": logits, "columns": columns, "k": n, "indices": indices, "values": values,
+        "plan": {"cluster": launch.cluster, "cluster_inverse": inverse},
+        "temperature": _setting(call, "temperature", temperature),
+        "token": _setting(call, "tokens", tokens),
+        "logprob": _flat(call, logprob), "rank": _flat(call, rank),
+        "top_logprobs": _flat(call, top_logprobs, 1),
+    }  # fmt: skip
+    call.launch(launch, params.of("sample/logprobs.cu").pack(fields))

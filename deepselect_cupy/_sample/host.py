@@ -1,76 +1,160 @@
-"""`sample` in NumPy, a row at a time, in the integer steps of cuda_src/sample/mass.cuh."""
+"""The sampler's functions in NumPy, in the steps of cuda_src/sample, some rows at a time."""
 
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._core.layout import Tensor
+from .._topk.host import ranked
+from .._topk.plan import MAX_K
+from .request import REALS, SETTINGS, Draw
+from .weights import Scale, tempered
 
-_FRACTION_BITS = 26
-_COEFFICIENTS = (235067, 2740586, 20574879, 119167556, 515878398, 1488522025, 1 << 31)
+_AT_ONCE = 1 << 17  # logits
 _LEAST_NORMAL = 2.0**-126
 
 
-def draw(
-    tokens: Tensor, source: Tensor, seed: int | None, given: Iterable[tuple[str, Any]]
-) -> None:
-    """Each of the named settings is a scalar, or has one entry a row."""
-    out, logits = tokens.numpy(), source.numpy()
-    reals = {name: x.numpy() if isinstance(x, Tensor) else x for name, x in given}
-    top_k = reals.pop("top_k")
-    with np.errstate(all="ignore"):
-        settings = {name: np.asarray(value).astype(np.float32) for name, value in reals.items()}
-        settings["top_k"] = np.asarray(top_k)
-        flat = {name: np.broadcast_to(a.ravel(), out.size) for name, a in settings.items()}
-        for number, at in enumerate(np.ndindex(out.shape)):
-            own = {name: values[number].item() for name, values in flat.items()}
-            if seed is not None:
-                own["uniform"] = _seeded_uniform(seed, number)
-            out[at] = _token(logits[at].astype(np.float32), **own)
+class _Rows(NamedTuple):
+    at: tuple[np.ndarray, ...]  # indexes an array with an axis before the logits' leading ones
+    numbers: np.ndarray  # this and the following are `[rows, 1]`, but for the logits
+    logits: np.ndarray  # zeros in a row without a token
+    best: np.ndarray
+    valid: np.ndarray
+
+    def setting(self, name: str, given: Any) -> np.ndarray:
+        own = given.numpy() if isinstance(given, Tensor) else np.asarray(given)
+        own = (own[None][self.at] if own.ndim else own.repeat(len(self.numbers)))[:, None]
+        if name not in REALS:
+            return own.astype(np.int64)
+        own = own.astype(np.float32)
+        return np.where(abs(own) < _LEAST_NORMAL, 0, own)  # as the kernels flush them
+
+    def put(self, out: Tensor, values: np.ndarray, invalid: float) -> None:
+        own, values = out.numpy()[None], np.where(self.valid, values, invalid)
+        own[self.at] = values if own.ndim > len(self.at) else values[:, 0]
 
 
-def _seeded_uniform(seed: int, row: int) -> float:
-    x = (seed + (row + 1) * 0x9E3779B97F4A7C15) % 2**64
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
-    return (x >> 40) / 2**24
+def _parts(source: Tensor) -> Iterator[_Rows]:
+    every = source.numpy()[None]
+    count, step = math.prod(every.shape[:-1]), 1 + _AT_ONCE // (1 + every.shape[-1])
+    for first in range(0, count, step):
+        numbers = np.arange(first, min(first + step, count))
+        at = np.unravel_index(numbers, every.shape[:-1])
+        logits = every[at].astype(np.float32, copy=False)
+        logits = logits if logits.size else np.full((len(numbers), 1), np.nan, np.float32)
+        best = logits.max(1, keepdims=True)
+        valid = best > -np.inf
+        logits[~valid[:, 0]] = best[~valid] = 0
+        yield _Rows(at, numbers[:, None], logits, best, valid)
 
 
-def _weights(ranked: np.ndarray, temperature: float, columns: int) -> np.ndarray:
-    factor = np.float32(math.log2(math.e) * 2**_FRACTION_BITS / max(2.0**-60, temperature))
-    exponents = np.where(ranked == ranked[0], 0, (ranked[0] - ranked) * factor)
-    fixed = exponents[exponents < 2.0**32].astype(np.uint64)
-    fraction, power = fixed % 2**_FRACTION_BITS << 32 - _FRACTION_BITS, np.zeros_like(fixed)
-    for coefficient in _COEFFICIENTS:
-        power = coefficient - (power * fraction >> 32)
-    return power << min(8, 32 - columns.bit_length()) >> (fixed >> _FRACTION_BITS)
+def _splitmix(seed: np.ndarray, n: Any) -> np.ndarray:
+    x = seed.astype(np.uint64) + (np.asarray(n).astype(np.uint64) + 1) * 0x9E3779B97F4A7C15
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9
+    x = (x ^ x >> 27) * 0x94D049BB133111EB
+    return np.asarray(x ^ x >> 31)
 
 
-def _share(value: float) -> float:
+def _share(value: np.ndarray) -> np.ndarray:
     """Clamped to [0, 1], with NaN as 0."""
-    return min(value, 1) if value > 0 else 0
+    return np.asarray(np.fmax(value, 0).clip(0, 1), np.float64)
 
 
-def _token(
-    row: np.ndarray, top_k: int, top_p: float, min_p: float, temperature: float, uniform: float
-) -> int:
-    if not row.max(initial=-np.inf) > -np.inf:
-        return -1
-    if not temperature >= _LEAST_NORMAL:
-        return int(row.argmax())
-    k = top_k if 0 < top_k < len(row) else len(row)
-    reaching = np.flatnonzero(row >= np.partition(row, -k)[-k])
-    order = reaching[np.argsort(-row[reaching], kind="stable")[:k]]
-    weights = _weights(row[order], temperature, len(row))
-    through = weights.cumsum()
+def _spanning(through: np.ndarray, place: np.ndarray) -> np.ndarray:
+    return np.count_nonzero(through <= place, axis=1, keepdims=True).clip(0, through.shape[1] - 1)
 
-    def spanning(place: int) -> int:
-        return int(through.searchsorted(np.uint64(place), side="right"))
 
-    mass = int(through[-1])
-    if top_p < 1:
-        mass = int(through[spanning(max(math.ceil(_share(top_p) * mass), 1) - 1)])
-    mass = min(mass, int(weights[weights >= math.ceil(_share(min_p) * int(weights[0]))].sum()))
-    return int(order[spanning(min(int(_share(uniform) * mass), mass - 1))])
+class _Filtered:
+    """Some rows' best tokens in rank order, and where the filters cut them."""
+
+    def __init__(self, draw: Draw, rows: _Rows) -> None:
+        own = {name: rows.setting(name, getattr(draw, name)) for name in SETTINGS}
+        self._draw, self._rows, self._own = draw, rows, own
+        self.temperature, top_k, columns = own["temperature"], own["top_k"], rows.logits.shape[1]
+        k = np.where((top_k > 0) & (top_k < columns), top_k, columns)
+        k, has_top_p = np.where(self.temperature > 0, k, 1), own["top_p"] < 1
+        self.is_keyed = draw.source in ("position", "entropy")
+        self.by_column = (k == columns) & ~has_top_p & (self.is_keyed and columns > MAX_K)
+        self.order = ranked(rows.logits, np.where(self.by_column, 1, k).max())
+        self.scale = Scale(rows.best, self.temperature, columns)
+        self.least = np.ceil(_share(own["min_p"]) * self.scale.of_best).astype(np.int64)
+
+        places = np.arange(self.order.shape[1])
+        self.weights = self.scale(np.take_along_axis(rows.logits, self.order, 1)) * (places < k)
+        self.through = self.weights.cumsum(1)
+        likely = self.weights >= self.least
+        self.mass = (self.weights * likely).sum(1, keepdims=True)  # what top_k and min_p keep
+        base = self.mass if draw.order == "min_p_first" else self.through[:, -1:]
+        if draw.order == "joint" and has_top_p.any():
+            base = self.scale(rows.logits).sum(1, keepdims=True)
+        target = np.ceil(_share(own["top_p"]) * (1 - 2.0**-22) * base).astype(np.int64).clip(1)
+        cuts = has_top_p & (target < self.mass)
+        self.target = np.where(cuts, target, self.mass)
+        last = np.where(cuts, _spanning(self.through, target - 1), k - 1)
+        self.kept = likely & (places <= last)
+        self.mass = (self.weights * self.kept).sum(1, keepdims=True)
+
+    def place(self, mass: np.ndarray, which: int = 0) -> np.ndarray:
+        source, seed, numbers = self._draw.source, self._own["seed"], self._rows.numbers
+        if source == "uniform":
+            uniform = _share(self._own["uniform"])
+        elif source == "lone_seed":
+            uniform = (_splitmix(seed, numbers) >> 40) * 2.0**-24
+        else:
+            position = numbers if source == "entropy" else self._own["position"]
+            uniform = (_splitmix(_splitmix(_splitmix(seed, 0), position), which) >> 11) * 2.0**-53
+        return np.asarray(np.minimum((uniform * mass).astype(np.int64), mass - 1))
+
+    def tokens(self) -> np.ndarray:
+        place = self.place(self.target if self.is_keyed else self.mass)
+        if self.is_keyed:  # see `conclude` in cuda_src/sample/outcome.cuh
+            place = np.where(self.place(self.mass, 1) < self.target, place, self.target - 1)
+        tokens = np.take_along_axis(self.order, _spanning(self.through, place), 1)
+        if not self.by_column.any():
+            return tokens
+        weights = self.scale(self._rows.logits)
+        through = (weights * (weights >= self.least)).cumsum(1)
+        return np.where(self.by_column, _spanning(through, self.place(through[:, -1:])), tokens)
+
+
+@np.errstate(all="ignore")
+def sample(draw: Draw, tokens: Tensor) -> None:
+    for rows in _parts(draw.logits):
+        rows.put(tokens, _Filtered(draw, rows).tokens(), -1)
+
+
+@np.errstate(all="ignore")
+def filter_logits(draw: Draw, probs: bool, out: Tensor) -> None:
+    for rows in _parts(draw.logits):
+        own, dropped = _Filtered(draw, rows), np.float32(0 if probs else -np.inf)
+        if probs:
+            values = own.weights.astype(np.float32) / own.mass.astype(np.float32)
+        else:
+            values = np.take_along_axis(rows.logits, own.order, 1)
+            values = tempered(values, np.where(own.temperature > 0, own.temperature, 1))
+        result = np.full_like(rows.logits, dropped)
+        np.put_along_axis(result, own.order, np.where(own.kept, values, dropped), 1)
+        rows.put(out, result, np.nan)
+
+
+@np.errstate(all="ignore")
+def logprobs(
+    logits: Tensor, tokens: Tensor, temperature: Any, logprob: Tensor, rank: Tensor,
+    top_logprobs: Tensor, top_tokens: Tensor,
+) -> None:  # fmt: skip
+    for rows in _parts(logits):
+        given, token = rows.setting("temperature", temperature), rows.setting("tokens", tokens)
+        given, columns = np.where(given > 0, given, 1), rows.logits.shape[1]
+        scale, exists = Scale(rows.best, given, columns), (token >= 0) & (token < columns)
+        log_sum = np.log(scale(rows.logits).sum(1, keepdims=True) / scale.of_best)
+        top = ranked(rows.logits, top_tokens.shape[-1])
+        wanted = np.take_along_axis(rows.logits, np.hstack([token * exists, top]), 1)
+        below = np.where(wanted == rows.best, 0, wanted.astype(np.float64) - rows.best)
+        found, own = tempered(below, given) - log_sum, wanted[:, :1]
+        ahead = (rows.logits > own) | ((rows.logits == own) & (np.arange(columns) < token))
+        rows.put(logprob, np.where(exists, found[:, :1], np.nan), np.nan)
+        rows.put(rank, exists * (1 + np.count_nonzero(ahead, axis=1, keepdims=True)), 0)
+        rows.put(top_logprobs, found[:, 1:], np.nan)
+        rows.put(top_tokens, top, -1)

@@ -1,13 +1,58 @@
-"""The draw, as an epilogue of the selection."""
+"""The sampler's launches. The draw is an epilogue of the selection."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from .._core.sizes import divide_up, round_up
+from .._runtime.launch import Launch, Limits
+from .._runtime.sources import Kernel
 from .._topk import plan
 
-DRAW = plan.Epilogue("sample/draw.cu")
-# For rows that may draw from more than is sorted: MassMemory in sample/whole_row.cuh.
-DRAW_BEYOND = DRAW._replace(shared_bytes=2 * 256 * 16 * 4, peer_bytes=256 * 8)
+DRAW = plan.Epilogue("sample/draw.cu", header_bytes=768)  # SampleHeader in sample/passes.cuh
+# For rows that may have to be searched whole: SearchMemory in sample/search.cuh.
+DRAW_OR_SEARCH = DRAW._replace(shared_bytes=49792)
+KEPT_WORDS = 8  # Kept in sample/settings.cuh
+_SELECTED_K = 2048  # room for more would slow the rows with the usual k
+_FILTER_COLUMNS = 8  # kColumnsEach in sample/filter.cu
 
 
-def kernels() -> Iterator[plan.SelectKernel]:
-    return plan.specialisations(DRAW.source, by_rank=(True,), nan_last=(False,))
+class RowKernel(NamedTuple):
+    source: str
+    dtype: str
+    clustered: bool = False
+
+    def constants(self) -> dict[str, int | str]:
+        """It shares the selection's headers, and so their constants."""
+        modes = self.dtype, 1, self.clustered, True, False
+        return plan.SelectKernel(self.source, "short_rows", *modes).constants()
+
+
+def kernels() -> Iterator[Kernel]:
+    yield from plan.specialisations(DRAW.source, by_rank=(True,), nan_last=(False,))
+    for dtype in plan.ITEM_SIZES:
+        yield RowKernel("sample/filter.cu", dtype)
+        yield from (RowKernel("sample/logprobs.cu", dtype, each) for each in (False, True))
+
+
+def selection(top_k: int | None, columns: int) -> tuple[int, plan.Epilogue]:
+    """The largest k that is selected, and the epilogue. `top_k` is None if each row has its own."""
+    most = min(top_k or columns, columns)
+    if most <= plan.MAX_K:
+        return max(most, 1), DRAW
+    return _SELECTED_K if top_k is None else 1, DRAW_OR_SEARCH
+
+
+def filtering(dtype: str, rows: int, columns: int) -> Launch:
+    threads = min(256, round_up(divide_up(columns, _FILTER_COLUMNS), 32))
+    splits = divide_up(columns, threads * _FILTER_COLUMNS)
+    return Launch(RowKernel("sample/filter.cu", dtype), rows * splits, threads, 0)
+
+
+def reduction(limits: Limits, dtype: str, rows: int, columns: int) -> Launch:
+    """The launch of `logprobs`: as many blocks as the GPU holds, if each has a few loads to do."""
+    threads, cluster = min(512, round_up(divide_up(columns + 1, 16), 32)), 1
+    room = 2 * limits.multiprocessors // rows
+    while 2 * cluster <= min(limits.max_cluster, room, columns // 4096):
+        cluster *= 2
+    kernel = RowKernel("sample/logprobs.cu", dtype, cluster > 1)
+    return Launch(kernel, rows * cluster, threads, plan.HEADER_BYTES + DRAW.header_bytes, cluster)

@@ -182,3 +182,12 @@ def _paged(
     frames = np.zeros_like(indices)
     frames[valid] = table[np.broadcast_to(tables, valid.shape)[valid], pages[valid]]
     return frames * request.page_size + within, valid
+
+
+def ranked(x: np.ndarray, k: int) -> np.ndarray:
+    """The columns of each float32 row's k largest, in rank order. It has no NaN."""
+    keys = _keys(x.view(np.uint32), Ranking(0x7F800000, 0xFFFFFFFF, 0))
+    items = keys.astype(np.uint64) << 32 | np.arange(x.shape[1], dtype=np.uint64)
+    if 0 < k < x.shape[1]:
+        items.partition(k - 1)
+    return (np.sort(items[:, :k]) & 0xFFFFFFFF).astype(np.int64)

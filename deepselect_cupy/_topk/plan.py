@@ -23,11 +23,11 @@ _VECTORS = {"short_rows": (1, 2, 4, 8), "long_rows": (1, 2)}  # to a thread, for
 
 
 class Epilogue(NamedTuple):
-    """What becomes of the winners: a kernel's source, and the memory that it needs behind them."""
+    """What becomes of the winners: a kernel's source, and the shared memory that it needs."""
 
     source: str
-    shared_bytes: int = 0
-    peer_bytes: int = 0  # more, for each block of a cluster
+    header_bytes: int = 0  # its own throughout, behind the selection's header
+    shared_bytes: int = 0  # behind that, for rows that it declines to have selected
 
 
 SLOTS = Epilogue("topk/select_rows.cu")
@@ -191,7 +191,7 @@ def build(problem: Problem, tuning: Tuning) -> Plan:
     ):
         raise AssertionError(f"{tuning} cannot serve {problem}")
 
-    histograms_at = HEADER_BYTES
+    histograms_at = HEADER_BYTES + epilogue.header_bytes
     finalists_at = histograms_at + 2 * cluster * _HISTOGRAM_BYTES * clustered
     lists = 2 * (clustered and problem.dtype == "float32")
     winners_at = finalists_at + lists * _FINALISTS_BYTES
@@ -200,8 +200,7 @@ def build(problem: Problem, tuning: Tuning) -> Plan:
     # The sort reuses the candidates' memory, unless other blocks send items while it is in use.
     items_at = end if clustered else candidates_at
     counters_at, sort_end = sort_layout(items_at, need, threads)
-    extra = epilogue.shared_bytes + cluster * epilogue.peer_bytes
-    end = max(end, sort_end * problem.sorts, extra and counters_at + extra)
+    end = max(end, sort_end * problem.sorts, histograms_at + epilogue.shared_bytes)
 
     geometry = Geometry(
         cluster=cluster,

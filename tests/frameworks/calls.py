@@ -49,6 +49,18 @@ CALLS = {
         lambda x: ds.sample(x, seed=2**63 + 5),
         lambda rows, n: (_normal(rows, n),),
     ),
+    "sample-requests": (
+        lambda x, seed, position: ds.sample(x, seed=seed, position=position, filter_order="joint"),
+        lambda rows, n: (_normal(rows, n), _integers(0, 999, rows), _integers(0, 9, rows)),
+    ),
+    "filter_logits": (
+        lambda x, k: ds.filter_logits(x, top_k=k, top_p=0.9, probs=True),
+        lambda rows, n: (_normal(rows, n), _integers(1, 50, rows)),
+    ),
+    "logprobs": (
+        lambda x, tokens: ds.logprobs(x, tokens, 3, temperature=0.7),
+        lambda rows, n: (_normal(rows, n), _integers(0, n, rows)),
+    ),
     "knn": (
         lambda queries, corpus: ds.knn(queries, corpus, 4, metric="l2"),
         lambda rows, n: (_normal(rows, 24), _normal(n, 24)),

@@ -8,6 +8,7 @@ import reference
 from backends import PATH_COLUMNS, PATHS
 from indexers import Case, within
 from reference import assert_same
+from sampling import mixed_batch
 from scoring import assert_exact, integers
 
 import deepselect_cupy as ds
@@ -91,7 +92,12 @@ def test_every_general_stage(kernels, share):
 
 @pytest.mark.parametrize("how", ["registers-cluster-3", "streamed"])
 def test_every_draw(kernels, how):
-    logits = inputs.placed(inputs.normal((3, 9001), "float16"), 1, 0)
-    rule = {"top_k": np.array([20, 0, 8000]), "top_p": 0.99, "min_p": 1e-4, "uniform": 0.97}
+    logits, rule = mixed_batch(9001, "float16")
+    rule["filter_order"], seeds = "joint", np.arange(len(logits))
     with kernels.planned(how):
-        assert (kernels.call(ds.sample, logits, **rule) == ds.sample(logits, **rule)).all()
+        tokens = kernels.call(ds.sample, logits, seed=seeds, **rule)
+        probs = kernels.call(ds.filter_logits, logits, probs=True, **rule)
+        ranks = kernels.call(ds.logprobs, logits[:2], tokens[:2], 3).rank
+    assert (tokens == ds.sample(logits, seed=seeds, **rule)).all()
+    assert (probs == ds.filter_logits(logits, probs=True, **rule)).all()
+    assert (ranks == ds.logprobs(logits[:2], tokens[:2]).rank).all()

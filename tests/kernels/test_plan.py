@@ -12,7 +12,7 @@ from inputs import DTYPES
 from deepselect_cupy._catalog import KERNELS
 from deepselect_cupy._runtime import compiler, driver, sources
 from deepselect_cupy._runtime.launch import H100, Launch
-from deepselect_cupy._sample.plan import DRAW, DRAW_BEYOND
+from deepselect_cupy._sample.plan import selection
 from deepselect_cupy._score import fusion as _fusion
 from deepselect_cupy._score import plan as _score_plan
 from deepselect_cupy._score.tensor_plan import MAX_HEADS, GatherKernel
@@ -42,8 +42,9 @@ def test_every_plan_fits_its_gpu(gpu):
 def test_every_draw_and_list_fits_its_gpu(gpu):
     limits, compiled = GPUS[gpu], set(KERNELS)
     problems = [
-        Problem(*shape, k, True, epilogue=DRAW_BEYOND if k == 4096 else DRAW)
-        for *shape, k in itertools.product(DTYPES, ROWS, COLUMNS, (1, 50, 4096))
+        Problem(*shape, k, True, epilogue=epilogue)
+        for *shape, top_k in itertools.product(DTYPES, ROWS, COLUMNS, (None, 0, 1, 50, 4096))
+        for k, epilogue in [selection(top_k, shape[-1])]
     ]
     for rows, keys, k in itertools.product((64, 5000), COLUMNS, KS):
         if fusion := _fusion.choose(rows, keys, k, 256, search=True):

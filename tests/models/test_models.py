@@ -45,18 +45,23 @@ def embeddings(sentences):
 
 @pytest.mark.parametrize(
     ("top_k", "top_p", "min_p", "temperature"),
-    [(50, 0.95, 0, 0.8), (None, 0.6, 0, 1.0), (1000, 1, 0.05, 1.3), (5, 1, 0, 0.5)],
+    [(50, 0.95, 0, 0.8), (None, 0.6, 0, 1.0), (1000, 0.9, 0.05, 1.3), (5, 1, 0, 0.5)],
 )
-def test_the_same_tokens_survive(native, logits, top_k, top_p, min_p, temperature):
+@pytest.mark.parametrize("filter_order", ["top_k_first", "min_p_first"])
+def test_the_same_tokens_survive(native, logits, top_k, top_p, min_p, temperature, filter_order):
     transformers = importlib.import_module("transformers")
+    last = [transformers.TopPLogitsWarper(top_p), transformers.MinPLogitsWarper(min_p)]
     processors = [
         transformers.TemperatureLogitsWarper(temperature),
         transformers.TopKLogitsWarper(top_k or logits.shape[1]),
-        transformers.TopPLogitsWarper(top_p),
-        transformers.MinPLogitsWarper(min_p),
+        *(last if filter_order == "top_k_first" else reversed(last)),
     ]
     theirs = transformers.LogitsProcessorList(processors)(None, logits.double()).softmax(1).numpy()
     rule = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "temperature": temperature}
+    rule["filter_order"] = filter_order
+    assert ((native.call(ds.filter_logits, logits.numpy(), **rule) > -np.inf) == (theirs > 0)).all()
+    probs = native.call(ds.filter_logits, logits.numpy(), probs=True, **rule)
+    np.testing.assert_allclose(probs, theirs, rtol=1e-5)
     for row, p in zip(logits.numpy(), theirs, strict=True):
         order = np.argsort(-p, kind="stable")[: np.count_nonzero(p)]
         # The middle of each survivor's share draws it, and the largest number draws the last.

@@ -5,20 +5,10 @@ import re
 import inputs
 import numpy as np
 import pytest
-import reference
 from producers import on_both, to_jax, to_torch
+from sampling import survivors
 
 import deepselect_cupy as ds
-
-
-def survivors(row, top_k=None, top_p=1.0, min_p=0.0, temperature=1.0):
-    """The tokens that can be drawn, best first, and their probabilities."""
-    order = reference.ranked(row, top_k if top_k and top_k > 0 else len(row))
-    p = np.exp((row[order].astype(np.float64) - float(row[order[0]])) / temperature)
-    p = p[: np.searchsorted(np.cumsum(p) / p.sum(), top_p) + 1] if top_p < 1 else p
-    p = p[(p >= min_p) & (p > 0)]
-    return order[: len(p)], p / p.sum()
-
 
 RULES = [
     {"top_k": 50, "top_p": 0.95},
@@ -79,6 +69,13 @@ def test_a_tie_at_the_kth_token_keeps_exactly_k(backend):
     logits = np.log(np.float32([[0.3, 0.4, 0.3]])).repeat(70, 0)
     uniform = (np.arange(70) + 0.5) / 70
     assert backend.call(ds.sample, logits, top_k=2, uniform=uniform).tolist() == [1] * 40 + [0] * 30
+
+
+@pytest.mark.parametrize("n", [5, 10, 10_000])
+@pytest.mark.parametrize("top_p", [0.2, 0.6, 0.8])
+def test_a_prefix_that_reaches_top_p_exactly_is_enough(backend, n, top_p):
+    last = backend.call(ds.sample, np.zeros(n, np.float32), top_p=top_p, uniform=1 - 2**-24)
+    assert last == round(n * top_p) - 1
 
 
 def test_flat_rows_are_drawn_by_column(backend):
@@ -153,6 +150,11 @@ def test_other_libraries(convert, on_gpu):
         ({"top_p": [0.5, 0.5]}, TypeError, "top_p is a list"),
         ({"uniform": np.zeros(3)}, ValueError, "uniform has shape (3,)"),
         ({"uniform": 0.5, "seed": 1}, ValueError, "uniform and seed were both given"),
+        ({"position": 3}, ValueError, "position was given, but seed is None"),
+        ({"seed": np.zeros(2, np.float32)}, TypeError, "seed has dtype float32"),
+        ({"seed": 1, "position": np.arange(3)}, ValueError, "position has shape (3,)"),
+        ({"seed": 1, "position": 0.5}, TypeError, "position is a float"),
+        ({"filter_order": "vllm"}, ValueError, "filter_order is 'vllm'; it must be"),
         ({"seed": 2**64}, ValueError, "seed is 18446744073709551616"),
         ({"logits": np.zeros((2, 5))}, TypeError, "logits has dtype float64"),
     ],
@@ -166,7 +168,7 @@ def test_bad_argument(arguments, error, message):
 def test_a_graph_replays_with_new_settings():
     cupy = pytest.importorskip("cupy")
     logits = inputs.normal((4, 129_280), "float32")
-    settings = {"top_k": np.array([50, 0, 1, 9000]), "uniform": np.float32([0.1, 0.4, 0.6, 0.9])}
+    settings = {"top_k": np.array([50, 0, 1, 9000]), "seed": np.arange(4), "position": np.arange(4)}
     with cupy.cuda.Stream(non_blocking=True) as stream:
         arrays = {name: cupy.zeros(4, a.dtype) for name, a in settings.items()}
         on_gpu = cupy.asarray(logits)

@@ -66,6 +66,8 @@ inline u32 highest_bit(u32 x) { return 31 - __builtin_clz(x); }
 inline u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
 inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 as_bits(float x) { return __builtin_bit_cast(u32, x); }
+inline double as_double(u64 bits) { return __builtin_bit_cast(double, bits); }
+inline double logarithm(double x) { return __builtin_log(x); }
 inline float relu(float x) { return x <= 0 ? 0 : x; }
 inline bool not_below(float x, float y) { return !(x < y); }
 inline float across_lanes(float x, u32 mask) {
