@@ -52,15 +52,6 @@ def _scores(cell: Cell) -> Any:
     return rows[torch.arange(cell.batch, device="cuda") % len(rows)]
 
 
-def _lengths(cell: Cell) -> Any:
-    """Evenly spread from half the mean to one and a half times it, in no order."""
-    shares = 0.5 + (torch.randperm(cell.batch, device="cuda") + 0.5) / cell.batch
-    end = (shares * cell.live).int()
-    if cell.kind == "one full":
-        end[cell.batch // 2] = cell.length
-    return end
-
-
 def _is_right(x: Any, indices: Any, end: Any, option: str) -> bool:
     """Some 16 rows, against a stable sort."""
     for row in range(0, len(x), max(1, len(x) // 16)):
@@ -98,7 +89,7 @@ def _options(cell: Cell) -> dict[str, Any]:
 
 
 def _measure(cell: Cell, with_peers: bool) -> dict[str, Any]:
-    whole, end = _scores(cell), _lengths(cell) if cell.live else None
+    whole, end = _scores(cell), operations.ragged_lengths(cell) if cell.live else None
     x, raw = whole[:, : cell.length], cupy.from_dlpack(whole.view(torch.uint8))
     live = None if end is None else cupy.from_dlpack(end) * x.element_size()
     write = timing.writer(raw, live)

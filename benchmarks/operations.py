@@ -55,12 +55,14 @@ def _ranked(scores: Any, k: int) -> Any:
     return scores.sort(descending=True, stable=True).indices[:, :k]
 
 
-def _then_select(label: str, scorers: Calls, k: int, by_rank: bool) -> Iterator[tuple[str, Calls]]:
+def _then_select(
+    label: str, scorers: Calls, k: int, by_rank: bool, end: Any = None
+) -> Iterator[tuple[str, Calls]]:
     """The scorer, followed by each of the fast top-k kernels."""
     example = _tensor(scorers[0]())
     wanted = ("deepselect", "flashinfer.det") if by_rank else ("deepselect", "sglang_v2.")
     for name, make in _peer("benchmarks.peers").SELECTORS.items():
-        if name.startswith(wanted) and (select := make(example, k, by_rank, by_rank, None)):
+        if name.startswith(wanted) and (select := make(example, k, by_rank, by_rank, end)):
 
             def both(scorer: Callable[[], Any], select: Any = select) -> Any:
                 return select(_tensor(scorer()))
@@ -68,20 +70,26 @@ def _then_select(label: str, scorers: Calls, k: int, by_rank: bool) -> Iterator[
             yield label, [functools.partial(both, scorer) for scorer in scorers]
 
 
+def _selects(indices: Any, scores: Any) -> Any:
+    return torch.equal(
+        indices.sort().values.long(), _ranked(scores, indices.shape[1]).sort().values
+    )
+
+
 def _prefill(cell: Cell) -> _Contest:
+    """With `live`, requests of so many keys are packed end to end, and share the queries evenly."""
     q, k = (
         _random(cell.batch, cell.width, 128, dtype=cell.dtype),
         _random(cell.length, 128, dtype=cell.dtype),
     )
     weights, scale = _random(cell.batch, cell.width), 0.5 + torch.rand(cell.length, device="cuda")
-    begin, end = (
-        torch.full((cell.batch,), n, dtype=torch.int32, device="cuda") for n in (0, cell.length)
-    )
-    ours = functools.partial(
-        ds.indexer_topk, q, k, weights, cell.k, k_scale=scale, end=end, **_ONLY_INDICES
-    )
-    wanted = _ranked(ds.indexer_scores(q[::256], k, weights[::256], k_scale=scale), cell.k)
-    right = torch.equal(ours().indices[::256].sort().values.long(), wanted.sort().values)
+    each, rows = cell.live or cell.length, torch.arange(cell.batch, device="cuda")
+    begin = (rows * (cell.length // each) // cell.batch * each).int()
+    end = begin + each
+    window = {"k_scale": scale, "begin": begin if cell.live else None, "end": end}
+    ours = functools.partial(ds.indexer_topk, q, k, weights, cell.k, **window, **_ONLY_INDICES)
+    some = {"k_scale": scale, "begin": begin[::256], "end": end[::256]}
+    right = _selects(ours().indices[::256], ds.indexer_scores(q[::256], k, weights[::256], **some))
     theirs = functools.partial(
         _peer("deep_gemm").fp8_fp4_mqa_logits,
         (q, None),
@@ -89,6 +97,7 @@ def _prefill(cell: Cell) -> _Contest:
         weights,
         begin,
         end,
+        max_seqlen_k=cell.live,
         logits_dtype=torch.float32,
     )
     return _Contest(
@@ -96,31 +105,39 @@ def _prefill(cell: Cell) -> _Contest:
     )
 
 
+def ragged_lengths(cell: Cell) -> Any:
+    """Evenly spread from half the mean to one and a half times it, in no order."""
+    shares = 0.5 + (torch.randperm(cell.batch, device="cuda") + 0.5) / cell.batch
+    end = (shares * cell.live).int()
+    if cell.kind == "one full":
+        end[cell.batch // 2] = cell.length
+    return end
+
+
 def _decode(cell: Cell) -> _Contest:
-    pages, deep_gemm = cell.batch * cell.length // 64, _peer("deep_gemm")
+    deep_gemm = _peer("deep_gemm")
+    full = torch.full((cell.batch,), cell.length, dtype=torch.int32, device="cuda")
+    lengths = (ragged_lengths(cell) if cell.live else full)[:, None]
+    used = torch.arange(0, cell.length, 64, device="cuda") < lengths
+    pages, table = int(used.sum()), torch.zeros_like(used, dtype=torch.int32)
+    table[used] = torch.randperm(pages, device="cuda").int()
     k, scale = (
         _random(pages, 64 * 128, dtype=cell.dtype).view(torch.uint8),
         0.5 + torch.rand(pages, 64, device="cuda"),
     )
     caches = _rotation(torch.hstack([k, scale.view(torch.uint8)]).view(pages, 64, 1, -1))[:8]
-    table = torch.randperm(pages, device="cuda").int().view(cell.batch, -1)
     q, weights = (
         _random(cell.batch, 1, cell.width, 128, dtype=cell.dtype),
         _random(cell.batch, cell.width),
     )
-    lengths = torch.full((cell.batch, 1), cell.length, dtype=torch.int32, device="cuda")
     ours: Calls = [
         functools.partial(
             ds.paged_indexer_topk, q, cache, weights, table, lengths, cell.k, **_ONLY_INDICES
         )
         for cache in caches
     ]
-    own = ds.indexer_scores(
-        q[0], k[table[0]].view(-1, 128), weights[:1], k_scale=scale[table[0]].ravel()
-    )
-    right = torch.equal(
-        ours[0]().indices[:1].sort().values.long(), _ranked(own, cell.k).sort().values
-    )
+    own = ds.paged_indexer_scores(q[:1], caches[0], weights[:1], table[:1], lengths[:1])
+    right = _selects(ours[0]().indices[:1], own)
     schedule = _tensor(
         deep_gemm.get_paged_mqa_logits_metadata(lengths, 64, deep_gemm.get_num_sms())
     )
@@ -131,7 +148,8 @@ def _decode(cell: Cell) -> _Contest:
         )
         for cache in caches
     ]
-    return _Contest(ours, caches, right, _then_select("DeepGEMM + top-k", theirs, cell.k, False))
+    peers = _then_select("DeepGEMM + top-k", theirs, cell.k, False, lengths[:, 0])
+    return _Contest(ours, caches, right, peers)
 
 
 def _knn(cell: Cell) -> _Contest:
@@ -159,33 +177,63 @@ def _knn(cell: Cell) -> _Contest:
     return _Contest([ours] * 2, [corpus] * 2, right, peers())
 
 
-def _sampler(cell: Cell) -> _Contest:
-    """With no k, top-p alone. `peaked` logits have a deviation of 5."""
+def _on_logits(cell: Cell, ours: Any, label: str, *theirs: Any) -> _Contest:
+    """Each function takes the logits, and ours also the rows' numbers. It is held to the host."""
     logits = _random(cell.batch, cell.length) * (5 if cell.kind == "peaked" else 1)
-    inputs = [logits] * (timing.steps_for(logits.nbytes) if cell.k else 4)
-    uniform = torch.rand(cell.batch, device="cuda")
-    draw = functools.partial(ds.sample, top_k=cell.k, top_p=_TOP_P)
-    on_host = draw(inputs[0][:4].cpu(), uniform=uniform[:4].cpu())
-    right = torch.equal(draw(inputs[0], uniform=uniform)[:4].cpu(), on_host)
-    flashinfer = _peer("flashinfer.sampling")
+    rows, steps = torch.arange(cell.batch, device="cuda"), timing.steps_for(logits.nbytes)
+    got, wanted = ours(logits, rows)(), ours(logits[:4].cpu(), rows[:4].cpu())()
+    pairs = zip(got, wanted, strict=True) if isinstance(got, tuple) else [(got, wanted)]
+    right = all(torch.allclose(a[:4].cpu(), b, rtol=2e-7, atol=0) for a, b in pairs)
+    peers: Iterator[tuple[str, Calls]] = (
+        (label, [functools.partial(each, logits)] * steps) for each in theirs
+    )
+    return _Contest([ours(logits, rows)] * steps, [logits] * steps, right, peers, _writer(logits))
+
+
+def _sampler(cell: Cell) -> _Contest:
+    """Settings, seeds and positions are arrays, as in an engine. Without a k, top-p alone."""
+    flashinfer, top_p = _peer("flashinfer.sampling"), 1.0 if cell.option else _TOP_P
+
+    def ours(x: Any, rows: Any) -> Any:
+        own = {"top_k": cell.k, "top_p": top_p, "temperature": 1.0, "position": 7}
+        arrays = {name: torch.full(rows.shape, v, device=x.device) for name, v in own.items()}
+        return functools.partial(ds.sample, x, seed=rows, **arrays)
 
     def theirs(x: Any, deterministic: bool) -> Any:
         options = {"deterministic": deterministic, "seed": 1, "offset": 0}
         if cell.k:
-            return flashinfer.top_k_top_p_sampling_from_logits(x, cell.k, _TOP_P, **options)
-        return flashinfer.top_p_sampling_from_probs(x.softmax(-1), _TOP_P, **options)
+            return flashinfer.top_k_top_p_sampling_from_logits(x, cell.k, top_p, **options)
+        if top_p == 1:
+            return flashinfer.sampling_from_logits(x, **options)
+        return flashinfer.top_p_sampling_from_probs(x.softmax(-1), top_p, **options)
 
-    peers: Iterator[tuple[str, Calls]] = (
-        ("FlashInfer", [functools.partial(theirs, x, fixed) for x in inputs])
-        for fixed in (True, False)
-    )
-    return _Contest(
-        [functools.partial(draw, x, uniform=uniform) for x in inputs],
-        inputs,
-        right,
-        peers,
-        _writer(inputs[0]),
-    )
+    both = (functools.partial(theirs, deterministic=fixed) for fixed in (True, False))
+    return _on_logits(cell, ours, "FlashInfer", *both)
+
+
+def _filter(cell: Cell) -> _Contest:
+    flashinfer = _peer("flashinfer.sampling")
+
+    def ours(x: Any, _: Any) -> Any:
+        return functools.partial(ds.filter_logits, x, top_k=cell.k, top_p=_TOP_P, probs=True)
+
+    def theirs(x: Any) -> Any:
+        probs = flashinfer.softmax(x)
+        top = flashinfer.top_k_renorm_probs(probs, cell.k) if cell.k else probs
+        return flashinfer.top_p_renorm_probs(top, _TOP_P)
+
+    return _on_logits(cell, ours, "FlashInfer", theirs)
+
+
+def _logprobs(cell: Cell) -> _Contest:
+    def ours(x: Any, rows: Any) -> Any:
+        return functools.partial(ds.logprobs, x, rows, cell.k)
+
+    def theirs(x: Any) -> Any:
+        every = x.log_softmax(1)
+        return (every > every[:, :1]).sum(1), every.topk(cell.k)
+
+    return _on_logits(cell, ours, "torch", theirs)
 
 
 def _general(cell: Cell) -> _Contest:
@@ -210,6 +258,8 @@ _CONTESTS = {
     "knn": _knn,
     "sampler": _sampler,
     "nucleus": _sampler,
+    "filter": _filter,
+    "logprobs": _logprobs,
     "general": _general,
 }
 

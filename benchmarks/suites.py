@@ -72,6 +72,7 @@ SUITES = {
 }
 
 F8 = "float8_e4m3fn"
+_REQUESTS = (1, 64, 256)
 _GENERAL = [
     (F32, 64, K128, 8192),
     (F32, 4, M1, 100_000),
@@ -86,15 +87,28 @@ _GENERAL = [
 
 # The functions other than topk, timed beside their own peers.
 OPERATION_SUITES = {
-    "prefill": [Cell(F8, 4096, n, 2048, width=h) for n, h in product((32768, K128), (32, 64))],
-    "decode": [Cell(F8, batch, K128, 2048, width=64) for batch in (1, 16, 64)],
+    "prefill": [
+        *(Cell(F8, 4096, n, 2048, width=h) for n, h in product((32768, K128), (32, 64))),
+        *(Cell(F8, 8192, 2 * K128, 2048, live=live, width=64) for live in (4096, 32768)),
+    ],
+    "decode": [
+        *(Cell(F8, batch, K128, 2048, width=64) for batch in (1, 16, 64)),
+        *(
+            Cell(F8, batch, M1, 2048, live=live, width=64)
+            for batch, live in product((4, 32, 256), (8000, 40_000))
+        ),
+    ],
     "knn": [
         Cell(F16, b, M1, k, width=d) for d, b, k in product((128, 768), (1, 64, 1024), (10, 2048))
     ],
-    "sampler": [Cell(F32, batch, 129280, 50) for batch in (1, 64, 256)],
+    "sampler": [Cell(F32, b, 129280, k) for b, k in product(_REQUESTS, (50, 1000))],
     "nucleus": [
-        Cell(F32, b, 129280, 0, kind) for kind, b in product(("peaked", "normal"), (1, 64, 256))
+        Cell(F32, b, 129280, 0, kind, option)
+        for b in _REQUESTS
+        for kind, option in (("peaked", ""), ("normal", ""), ("normal", "unfiltered"))
     ],
+    "filter": [Cell(F32, b, 129280, k, "peaked") for b, k in product(_REQUESTS, (50, 0))],
+    "logprobs": [Cell(F32, b, 129280, 20, "peaked") for b in _REQUESTS],
     "general": [Cell(*shape, option=order) for shape, order in product(_GENERAL, ("sorted", ""))],
 }
 
