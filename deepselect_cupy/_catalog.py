@@ -4,11 +4,12 @@ from ._runtime import copies
 from ._runtime.sources import Kernel
 from ._sample import plan as sample
 from ._score import plan as score
-from ._topk import general, plan
+from ._topk import general, plan, tiny
 
 KERNELS: tuple[Kernel, ...] = (
     *copies.KERNELS,
     *plan.kernels(),
+    *tiny.kernels(),
     *general.kernels(),
     *sample.kernels(),
     *score.kernels(),

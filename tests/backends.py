@@ -13,6 +13,7 @@ from deepselect_cupy._runtime.launch import H100, Limits
 from deepselect_cupy._score import fusion as _fusion
 from deepselect_cupy._score import tensor_plan as _tensor_plan
 from deepselect_cupy._topk import plan as _plan
+from deepselect_cupy._topk import tiny as _tiny
 from deepselect_cupy._topk import tuning as _planner
 from deepselect_cupy._topk.plan import Tuning
 
@@ -149,7 +150,8 @@ class Host:
                 _tuning(how, problem) if how in PATHS else _planner.tune(problem, GPUS[how]),
             )
 
-        with replaced(_planner, plan=plan):
+        tiny_k = 0 if how in PATHS else _tiny.MAX_K
+        with replaced(_planner, plan=plan), replaced(_tiny, MAX_K=tiny_k):
             yield self
 
     def check(self, x, k, **options):

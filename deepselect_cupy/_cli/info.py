@@ -9,7 +9,7 @@ from .. import __version__
 from .._core.sizes import size_class
 from .._runtime import cuda, driver
 from .._runtime.launch import H100, Limits
-from .._topk import tuning
+from .._topk import tiny, tuning
 from .._topk.plan import MAX_K, Problem
 
 _PACKAGES = ("numpy", "ml_dtypes", "cupy-cuda12x", "cupy-cuda13x", "cuda-bindings", "torch", "jax")
@@ -26,6 +26,11 @@ def versions() -> dict[str, str]:
 def _describe(problem: Problem, limits: Limits) -> str:
     if problem.need > MAX_K:
         return f"general_rows: the general path, since k is above {MAX_K}"
+    if tiny.serves(problem.dtype, problem.columns, problem.k):
+        launch, shift = tiny.plan(limits, *problem[:4], problem.nan_last)
+        return (
+            f"tiny_rows: {launch.blocks} blocks of {launch.threads} threads, {1 << shift} to a row"
+        )
     plan = tuning.plan(limits, *problem._replace(columns=size_class(problem.columns)))
     cluster = plan.geometry.cluster
     return (

@@ -11,6 +11,7 @@ from .._runtime.warmup import compiled
 from .._sample.plan import RowKernel
 from .._topk.general import GeneralKernel
 from .._topk.plan import ITEM_SIZES, SelectKernel
+from .._topk.tiny import TinyKernel
 from .progress import progress
 
 
@@ -19,6 +20,8 @@ def _is_wanted(kernel: sources.Kernel, arguments: argparse.Namespace, limits: Li
         return kernel.element_bytes not in {2, 4} - {ITEM_SIZES[name] for name in arguments.dtype}
     if isinstance(kernel, SelectKernel | RowKernel):
         return kernel.dtype in arguments.dtype and (limits.max_cluster > 1 or not kernel.clustered)
+    if isinstance(kernel, TinyKernel):
+        return kernel.dtype in arguments.dtype
     if isinstance(kernel, CopyKernel):
         return True
     runs = limits.capability == 90 or not sources.needs_hopper(kernel)

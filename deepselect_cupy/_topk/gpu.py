@@ -7,7 +7,7 @@ from .._core.symbols import apply
 from .._runtime import params
 from .._runtime.launch import VECTOR_BYTES, Launch, Limits
 from .._runtime.trace import Call
-from . import tuning
+from . import tiny, tuning
 from .plan import LISTS, SLOTS, Epilogue, Plan, Problem
 from .request import Request, batches
 
@@ -27,7 +27,7 @@ def fields(batch: Request) -> dict[str, Any]:
         "rebase_mask": batch.rebase_mask,
         "k": batch.k,
         "largest": batch.largest,
-        "windowed": bool(operands.begin or operands.end),
+        "windowed": batch.is_windowed,
         "on_nan": "rank" if batch.on_nan in ("first", "last") else batch.on_nan,
         "first_row": batch.first_row,
         "row_step": batch.row_step,
@@ -36,7 +36,7 @@ def fields(batch: Request) -> dict[str, Any]:
         "index_fill": batch.index_fill,
         "value_fill": batch.value_fill,
         "skips_empty": batch.skips_empty,
-        "translated": bool(batch.base is not None or operands.output_idx_offset or table or raw),
+        "translated": batch.is_translated,
         "raw_indices": raw,
         "offset": operands.output_idx_offset,
         "base": batch.base,
@@ -56,13 +56,18 @@ def _class_plan(limits: Limits, dtype: str, rows: int, columns: int, *rest: Any)
     return tuning.plan(limits, dtype, rows, size_class(columns), *rest)
 
 
+def _is_aligned(batch: Request) -> bool:
+    source = batch.operands.input
+    return not (source.address | source.strides[0]) % VECTOR_BYTES
+
+
 def launch(call: Call, batch: Request, epilogue: Epilogue, **more: Any) -> None:
     """`more` are the fields that the epilogue's kernel adds to `Params`."""
     source = batch.operands.input
     rows, columns = source.shape
-    aligned = not (source.address | source.strides[0]) % VECTOR_BYTES
+    aligned = _is_aligned(batch)
     order = batch.by_rank, batch.nan_last
-    windowed = bool(batch.operands.begin or batch.operands.end)
+    windowed = batch.is_windowed
     extended = batch.is_extended and epilogue != LISTS  # a list leaves NaN to the dense pass
     options = windowed, extended, batch.block_size > 1
     problem = Problem(source.dtype, rows, columns, batch.k, *order, aligned, epilogue, *options)
@@ -81,10 +86,27 @@ def launch(call: Call, batch: Request, epilogue: Epilogue, **more: Any) -> None:
         enqueue(plan.helper, plan.geometry.ragged.most_outliers)
 
 
+def _is_tiny(batch: Request) -> bool:
+    source = batch.operands.input
+    if batch.is_windowed or batch.is_translated or batch.is_extended:
+        return False
+    return tiny.serves(source.dtype, source.shape[1], batch.k)
+
+
+def _launch_tiny(call: Call, batch: Request) -> None:
+    source = batch.operands.input
+    rows, columns = source.shape
+    made = apply(tiny.plan, call.gpu.limits, source.dtype, rows, columns, batch.k, batch.nan_last)
+    own = {"lane_shift": made.lane_shift, "aligned": _is_aligned(batch), "by_rank": batch.by_rank}
+    call.launch(made.launch, params.of(tiny.SOURCE).pack(fields(batch) | own))
+
+
 def select(call: Call, request: Request) -> None:
     for batch in batches(request):
         if counters := batch.operands.counters:
             ids, complete = batch.operands.ids, batch.complete_lists
             launch(call, batch, LISTS, ids=ids, counters=counters, complete=complete)
+        elif _is_tiny(batch):
+            _launch_tiny(call, batch)
         else:
             launch(call, batch, SLOTS)

@@ -69,6 +69,16 @@ class Request(NamedTuple):
         return self.on_nan in ("last", "skip")
 
     @property
+    def is_windowed(self) -> bool:
+        return bool(self.operands.begin or self.operands.end)
+
+    @property
+    def is_translated(self) -> bool:
+        """Whether its indices are more than one array of columns."""
+        arrays = self.operands.output_idx_offset, self.operands.output_raw_idx, self.page_table
+        return self.base is not None or any(arrays)
+
+    @property
     def ranks_by_place(self) -> bool:
         """Whether an element's rank depends on more than one score."""
         return bool(self.keep_first + self.keep_last or self.block_size > 1)

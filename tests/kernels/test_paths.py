@@ -81,6 +81,11 @@ def test_every_search(kernels, how, dtype, queries):
         assert_exact(kernels, integers(queries, 72, dtype, 2), corpus, 200, "l2")
 
 
+@pytest.mark.parametrize(("dtype", "n"), [("float32", 256), ("float32", 23), ("bfloat16", 8)])
+def test_tiny_rows(kernels, dtype, n):
+    kernels.check(inputs.every_kind(n, dtype), 6, abort_when_nan_found=False)
+
+
 @pytest.mark.parametrize("share", [1000, 1 << 30])
 def test_every_general_stage(kernels, share):
     x = inputs.row("few values", 9001, "float32")[None]
