@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core.layout import Tensor
-from .._topk.host import ranked
+from .._topk.host_keys import ranked
 from .._topk.plan import MAX_K
 from .request import REALS, SETTINGS, Draw
 from .weights import Scale, tempered

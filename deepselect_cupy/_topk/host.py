@@ -1,15 +1,12 @@
-"""`topk` in NumPy, a bounded part of the input at a time.
-
-As in the kernels, an element becomes an integer key, lowest for the best. It ranks by that, then by
-its index.
-"""
+"""`topk` in NumPy, a bounded part of the input at a time."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from .request import Operands, Ranking, Request, batches
+from .host_keys import Mask, keys_of, lowest, sign_of, stable_order, take
+from .request import Operands, Request, batches
 
 _AT_ONCE = 1 << 18  # elements
 _KEPT_KEY = 1  # no float's: it is ahead of both infinities
@@ -25,21 +22,7 @@ def select(request: Request) -> None:
                     "such rows, or nan_rank to rank NaN."
                 )
     for rows in _parts(request):
-        _write(rows, _best(rows, request.k), request)
-
-
-def _sign(bits: np.ndarray) -> Any:
-    return bits.dtype.type(1 << 8 * bits.itemsize - 1)
-
-
-def _keys(bits: np.ndarray, ranking: Ranking) -> np.ndarray:
-    infinity, flip, nan_key = map(bits.dtype.type, ranking)
-    if not infinity:
-        return np.asarray(bits ^ flip)
-    sign = _sign(bits)
-    keys = np.where(bits < sign, bits | sign, -bits) ^ flip
-    keys[bits & ~sign > infinity] = nan_key
-    return np.asarray(keys)
+        _write(rows, _ordered(rows, *_best(rows, request.k), request.by_rank), request)
 
 
 class _Rows:
@@ -65,56 +48,56 @@ class _Rows:
             self._end = -((self._begin - self._end) // request.block_size)
             self._begin = np.zeros_like(self._begin)
 
-    def spans(self, width: int) -> Iterator[np.ndarray]:
+    def spans(self, width: int) -> Iterator[slice]:
         """The positions that any window touches, in pieces."""
         stop = int(self._end.max())
         for at in range(int(self._begin.min()), stop, width):
-            yield np.arange(at, min(at + width, stop))
+            yield slice(at, min(at + width, stop))
 
     def bits_at(self, positions: np.ndarray) -> np.ndarray:
         """A block's are those of its first best column. `positions` has a row for each, or one."""
         size, (begin, end) = self._request.block_size, self._columns
         if size == 1:
-            return np.take_along_axis(self._bits, positions, 1)
+            return take(self._bits, positions)
         columns = ((begin + positions * size + i).clip(None, end - 1) for i in range(size))
         best = np.take_along_axis(self._bits, next(columns).clip(0), 1)
         for each in columns:
             bits = np.take_along_axis(self._bits, each.clip(0), 1)
-            best = np.where(_keys(bits, self._ranking) < _keys(best, self._ranking), bits, best)
+            best = np.where(keys_of(bits, self._ranking) < keys_of(best, self._ranking), bits, best)
         return best
 
-    def read(self, span: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, span: slice) -> tuple[np.ndarray, Mask]:
         """The bits in a span, and which of them are elements."""
-        part = slice(span[0], span[-1] + 1)
-        bits = self._bits[:, part] if self._request.block_size == 1 else self.bits_at(span[None])
-        if self.ids is None:
-            present = (span >= self._begin) & (span < self._end)
-        else:
-            present = self.ids[:, part] != self._request.absent_id
-        return bits, present & ~self._is_nan(bits) if self._request.on_nan == "skip" else present
+        whole = self._request.block_size == 1
+        bits, present = self._bits[:, span] if whole else self.bits_at(np.r_[span][None]), None
+        if self.ids is not None:
+            present = self.ids[:, span] != self._request.absent_id
+        elif self._begin.max() > span.start or self._end.min() < span.stop:
+            present = (np.r_[span] >= self._begin) & (np.r_[span] < self._end)
+        if self._request.on_nan == "skip":
+            present = ~self._is_nan(bits) if present is None else present & ~self._is_nan(bits)
+        return bits, present
 
-    def keys(self, span: np.ndarray, bits: np.ndarray) -> np.ndarray:
-        keys, first, last = (
-            _keys(bits, self._ranking),
-            self._request.keep_first,
-            self._request.keep_last,
-        )
+    def keys(self, span: slice) -> tuple[np.ndarray, Mask]:
+        """What is no element has the highest."""
+        (bits, present), request = self.read(span), self._request
+        keys, first, last = keys_of(bits, self._ranking), request.keep_first, request.keep_last
         if first or last:
-            kept = (span < self._begin + first) | (span >= self._end - last)
+            kept = (np.r_[span] < self._begin + first) | (np.r_[span] >= self._end - last)
             keys[kept & ~self._is_nan(bits)] = _KEPT_KEY
-        return keys
+        if present is not None:
+            keys |= present.astype(keys.dtype) - 1
+        return keys, present
 
     def _is_nan(self, bits: np.ndarray) -> np.ndarray:
-        return np.asarray(bits & ~_sign(bits) > self._ranking.infinity)
+        return np.asarray(bits & ~sign_of(bits) > self._ranking.infinity)
 
     def has_nan(self) -> np.ndarray:
         found = np.zeros(len(self._bits), bool)
         for bits, present in map(self.read, self.spans(_AT_ONCE)):
-            found |= (self._is_nan(bits) & present).any(1)
+            if (nan := self._is_nan(bits)).any():
+                found |= (nan if present is None else nan & present).any(1)
         return found
-
-    def ids_at(self, positions: np.ndarray) -> np.ndarray:
-        return positions if self.ids is None else np.take_along_axis(self.ids, positions, 1)
 
 
 def _parts(request: Request) -> Iterator[_Rows]:
@@ -125,49 +108,69 @@ def _parts(request: Request) -> Iterator[_Rows]:
             yield _Rows(batch, slice(first, first + step))
 
 
-def _best(rows: _Rows, k: int) -> np.ndarray:
-    """Each row's best columns in rank order: at most k, and -1 where a row has fewer."""
-    keys, columns = (np.empty((len(rows.numbers), 0), kind) for kind in (rows.unsigned, int))
+def _best(rows: _Rows, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's best keys, and their positions: at most k, ascending, and then -1."""
+    keys, positions = (np.empty((len(rows.numbers), 0), kind) for kind in (rows.unsigned, int))
     for span in rows.spans(max(_AT_ONCE, k)):
-        bits, present = rows.read(span)
-        new = np.where(present, rows.keys(span, bits), ~keys.dtype.type(0))
-        keys = np.hstack([keys, new])
-        columns = np.hstack([columns, np.where(present, span, -1)])
-        if keys.shape[1] > k:  # only those that reach the k-th key are worth sorting
-            lost = (keys > np.partition(keys, k - 1)[:, k - 1 : k]) | (columns < 0)
-            kept = np.argsort(lost, kind="stable")[:, : keys.shape[1] - lost.sum(1).min()]
-            keys, columns = (np.take_along_axis(a, kept, 1) for a in (keys, columns))
-        order = np.lexsort((rows.ids_at(columns), keys, columns < 0))[:, :k]
-        keys, columns = (np.take_along_axis(a, order, 1) for a in (keys, columns))
-    return columns
+        own, present = rows.keys(span)
+        places = lowest(own, k, present, None if rows.ids is None else rows.ids[:, span])
+        new = _chosen(own, places, places + span.start)
+        if not keys.size:
+            keys, positions = new
+            continue
+        keys, positions = (np.hstack(pair) for pair in zip((keys, positions), new, strict=True))
+        ids = None if rows.ids is None else take(rows.ids, positions)
+        places = lowest(keys, k, positions >= 0, ids)
+        keys, positions = _chosen(keys, places, take(positions, places))
+    return keys, positions
 
 
-def _write(rows: _Rows, columns: np.ndarray, request: Request) -> None:
-    marked = rows.has_nan() if request.on_nan == "mark" else np.zeros(len(columns), bool)
-    columns[marked] = -1
-    if not request.by_rank:
-        order = np.lexsort((columns, rows.ids_at(columns), columns < 0))
-        columns = np.take_along_axis(columns, order, 1)
-    real, width = columns >= 0, columns.shape[1]
+def _chosen(
+    keys: np.ndarray, places: np.ndarray, positions: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The keys at some places, and their positions, with the marks of no element at -1."""
+    keys = take(keys, places)
+    if places[:, -1].min() < 0:
+        keys[places < 0], positions[places < 0] = ~keys.dtype.type(0), -1
+    return keys, positions
 
-    indices = rows.ids_at(columns).astype(np.int64)
-    offset = (request.base or 0) if rows.offset is None else rows.offset[:, None]
-    valid = real & ((indices + offset < offset) == (indices < 0))  # otherwise the sum overflows
-    raw = indices + offset, valid
+
+def _ordered(rows: _Rows, keys: np.ndarray, positions: np.ndarray, by_rank: bool) -> np.ndarray:
+    if rows.ids is None:
+        return take(positions, stable_order(keys)) if by_rank else positions
+    by = take(rows.ids, positions), *[keys] * by_rank, positions < 0
+    return take(positions, np.lexsort(by))
+
+
+def _write(rows: _Rows, positions: np.ndarray, request: Request) -> None:
+    marked = rows.has_nan() if request.on_nan == "mark" else np.zeros(len(positions), bool)
+    positions[marked] = -1
+    valid = positions >= 0
+    if rows.values is not None:
+        values = rows.values.view(rows.unsigned)
+        _put(values, rows.bits_at(positions), valid, request.value_fill)
+        values[marked, 0] = ~sign_of(values)
+
+    indices = positions if rows.ids is None else take(rows.ids, positions).astype(np.int64)
+    if request.base or rows.offset is not None:
+        offset = (request.base or 0) if rows.offset is None else rows.offset[:, None]
+        valid &= (indices + offset < offset) == (indices < 0)  # otherwise the sum overflows
+        indices = indices + offset
+    raw = indices, valid
     for out, (indices, valid) in (
         (rows.raw_indices, raw),
         (rows.indices, _paged(rows, *raw, request)),
     ):
         if out is not None:
-            fits = valid & (indices.astype(out.dtype) == indices)
-            out[:, :width] = np.where(fits, indices, request.index_fill)
-            out[:, width:] = request.index_fill
+            narrowed = indices.astype(out.dtype, copy=False)
+            _put(out, narrowed, valid & (narrowed == indices), request.index_fill)
             out[marked, 0] = _NAN_MARK
-    if rows.values is not None:
-        values = rows.values.view(rows.unsigned)
-        values[:] = request.value_fill
-        values[:, :width][real] = rows.bits_at(columns)[real]
-        values[marked, 0] = ~_sign(values)
+
+
+def _put(out: np.ndarray, found: np.ndarray, valid: np.ndarray, fill: int) -> None:
+    width = found.shape[1]
+    out[:, :width] = found if valid.all() else np.where(valid, found, out.dtype.type(fill))
+    out[:, width:] = fill
 
 
 def _paged(
@@ -182,12 +185,3 @@ def _paged(
     frames = np.zeros_like(indices)
     frames[valid] = table[np.broadcast_to(tables, valid.shape)[valid], pages[valid]]
     return frames * request.page_size + within, valid
-
-
-def ranked(x: np.ndarray, k: int) -> np.ndarray:
-    """The columns of each float32 row's k largest, in rank order. It has no NaN."""
-    keys = _keys(x.view(np.uint32), Ranking(0x7F800000, 0xFFFFFFFF, 0))
-    items = keys.astype(np.uint64) << 32 | np.arange(x.shape[1], dtype=np.uint64)
-    if 0 < k < x.shape[1]:
-        items.partition(k - 1)
-    return (np.sort(items[:, :k]) & 0xFFFFFFFF).astype(np.int64)
