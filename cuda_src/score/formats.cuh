@@ -26,9 +26,10 @@ DEVICE float operand_at(const u8* address, u32 part = 0) {
   } else if constexpr (kOperandBits == 16) {
     return ptx::widen<kOperand>(ptx::load(reinterpret_cast<const u16*>(address)));
   } else {
-    constexpr u32 kSign = 1 << (kOperandBits - 1), kMantissaBits = kOperandBits - 1 - kExponentBits;
+    constexpr u32 kBits = lesser(kOperandBits, 8u);  // NVRTC checks the shifts for the others too
+    constexpr u32 kSign = 1 << (kBits - 1), kMantissaBits = kBits - 1 - kExponentBits;
     constexpr u32 kBias = (1 << (kExponentBits - 1)) - 1;
-    const u32 bits = ptx::load(address) >> part * kOperandBits, magnitude = bits & (kSign - 1);
+    const u32 bits = ptx::load(address) >> part * kBits, magnitude = bits & (kSign - 1);
     const u32 normal = (magnitude << (23 - kMantissaBits)) + ((127 - kBias) << 23);
     const float value = magnitude == 0x7f ? ptx::as_float(0x7fffffff)
                         : magnitude >> kMantissaBits
