@@ -53,6 +53,7 @@ def _tiles(width: int, height: int, shift: int) -> int:
 
 
 def copy(call: Call, source: Tensor, target: Tensor) -> None:
+    assert source.dtype == target.dtype, "a copy converts nothing"
     if 0 in source.shape:
         return
     if not call.gpu:

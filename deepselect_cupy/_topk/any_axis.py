@@ -30,6 +30,8 @@ def _along_axis(axis_name: str, call: Call, k: Any, axis: Any, **options: Any) -
     is_last = axis == len(source.shape) - 1
     arrays = (call.arrays if is_last else {}) | {name: source.swapped(axis)}
     options = SCALARS | options | {"value_oob_fill_value": 0}
+    if given := call.arrays.get("output_idx"):  # by an operator
+        options["indices_type"] = given.dtype
     request = checked(call, Role(name, "k", check.REALS), arrays, k, options)
     if is_last:
         return with_outputs(call, request, select_given)
