@@ -50,7 +50,9 @@ class Call:
         """`gpu` is None on the host."""
         trace = self._trace = Trace()
         self.library, self.gpu, self.device = library, gpu, views[0][1].device
-        self._given = trace.parameter("arrays", arrays)
+        # A trace lasts until the collector runs, so it must keep none of the caller's memory.
+        self._given = trace.parameter("arrays", dict.fromkeys(arrays))
+        views = [(address, layout, None) for address, layout, _ in views]
         all_views, all_scalars = (
             trace.parameter("views", views),
             trace.parameter("scalars", scalars),

@@ -1,8 +1,10 @@
 """The call path: programs serve new sizes and scalars, and never a call that differs otherwise."""
 
+import gc
 import itertools
 import subprocess
 import sys
+import weakref
 from unittest import mock
 
 import backends
@@ -123,3 +125,16 @@ def test_a_misspelt_option_fails_mypy(tmp_path):
     done = subprocess.run(command, cwd=emulator.HERE.parents[1], capture_output=True, text=True)
     errors = [line for line in done.stdout.splitlines() if ": error:" in line]
     assert len(errors) == len(calls) and all('"return_values"' in line for line in errors)
+
+
+def test_a_first_call_keeps_no_array_alive():
+    x = np.zeros((2, 50), np.float32)
+    alive = weakref.ref(x)
+    gc.disable()
+    try:
+        with mock.patch.dict(call.programs, clear=True):
+            ds.topk(x, 3)
+        del x
+        assert alive() is None
+    finally:
+        gc.enable()

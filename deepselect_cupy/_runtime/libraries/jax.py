@@ -31,13 +31,13 @@ class Jax(Library):
         """XLA may still be reading an earlier result, whose memory is back in CuPy's pool."""
         from ..xla import compute_stream
 
-        address, layout, capsule = self.view(array, stream)
+        address, layout, _ = self.view(array, stream)  # a capsule that is held forbids donation
         gpu.order(theirs := compute_stream(*array.devices()), stream)
-        return address, layout, (capsule, theirs)
+        return address, layout, theirs
 
     def give_back(self, view: View, gpu: driver.Gpu, stream: Any) -> None:
-        """XLA reuses and donates memory in its stream's order, but not while a capsule is held."""
-        gpu.order(stream, view[2][1])
+        """XLA reuses and donates memory in its stream's order."""
+        gpu.order(stream, view[2])
 
     def has_int64(self) -> bool:
         return bool(self._jax.config.jax_enable_x64)
