@@ -35,19 +35,20 @@ def eager(
             key.append(name)
             views.append(_other(name, array, library, view[1].device, gpu, handle, loans))
     if scope is None:
-        result = _dispatch(tuple(key), arrays, views, scalars, handle)
+        result = dispatch(tuple(key), arrays, views, scalars, handle)
     else:
         with scope:
-            result = _dispatch(tuple(key), arrays, views, scalars, handle)
+            result = dispatch(tuple(key), arrays, views, scalars, handle)
     for lender, view in loans:
         lender.give_back(view, gpu, handle)
     return result
 
 
-def _dispatch(
+def dispatch(
     key: tuple[Any, ...], arrays: dict[str, Any], views: list[View], scalars: dict[str, Any],
     stream: int | None,
 ) -> Any:  # fmt: skip
+    """For arrays that are ready on the stream, in its context. The key is one of `programs`."""
     known = programs.get(key, ())
     for program in known:
         if (result := program(arrays, views, scalars, stream)) is not None:

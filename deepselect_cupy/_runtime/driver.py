@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from . import compiler
-from .cuda import checked, driver, require_cupy
+from .cuda import checked, cupy, driver, require_cupy
 from .holder import Holder
 from .launch import Launch, Limits
 from .sources import Kernel
@@ -215,7 +215,7 @@ def device_of(stream: int) -> int:
 
 def place(ordinal: int, stream: int) -> tuple[Gpu, Any]:
     """What runs a stream's work, and a scope to launch in unless the current context will do."""
-    whole, current = gpu(ordinal), int(driver.cuCtxGetCurrent()[1])
+    whole, current = gpu(ordinal), cupy.cuda.driver.ctxGetCurrent()  # quicker than the bindings'
     is_default = stream <= _LAST_DEFAULT_STREAM
     context = current if is_default else int(checked(driver.cuStreamGetCtx(stream)))
     if context == whole.primary:

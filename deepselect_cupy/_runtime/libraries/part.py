@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from ..._core.layout import Layout, View
+from ..._core.layout import Layout, Shape, View
 from .. import driver
-from .base import Library
+from .base import Allocator, Library
 
 
 class Part(NamedTuple):
@@ -27,3 +27,19 @@ class Parts(Library):
 
     def give_back(self, view: View, gpu: driver.Gpu, stream: Any) -> None:
         """Whoever made the Part keeps its memory in the order of the call's stream."""
+
+
+class PartsOnStream(Parts):
+    """For calls on one stream, which is made CuPy's current one only to allocate: that is slow."""
+
+    def __init__(self, stream: int) -> None:
+        self._stream = stream
+
+    def allocator(self, dtype_name: str, device: int) -> Allocator:
+        on_current = super().allocator(dtype_name, device)
+
+        def allocate(shape: Shape, strides: Shape) -> tuple[int, Any]:
+            with self.on_stream(device, self._stream):
+                return on_current(shape, strides)
+
+        return allocate

@@ -3,6 +3,7 @@
 The attribute is JSON, so that a computation means the same in any process that loads it.
 """
 
+import contextlib
 import functools
 import json
 import math
@@ -14,30 +15,39 @@ import numpy as np
 
 from ..._core.layout import HOST, Layout
 from .. import driver, xla
-from ..call import eager
+from ..call import dispatch
 from ..function import FUNCTIONS, Function
-from ..libraries import Part
 from ..libraries.jax import Jax
+from ..libraries.part import Part, Parts, PartsOnStream
 from ..trace import Call
 from . import traceable
 
 _TARGET = "deepselect_cupy"
+_NO_SCOPE = contextlib.nullcontext()
 Arrays = dict[str, Any]
 
 
+@functools.cache
+def _library(stream: int | None) -> Parts:
+    return Parts() if stream is None else PartsOnStream(stream)
+
+
 @functools.lru_cache(maxsize=4096)
-def _parsed(text: bytes, stream: int | None) -> tuple[Function, dict[str, Layout], dict[str, Any]]:
+def _parsed(text: bytes, stream: int | None) -> tuple[Any, Arrays, list[Layout], dict[str, Any]]:
     name, arrays, scalars = json.loads(text)
     device = HOST if stream is None else driver.device_of(stream)
-    layouts = {n: Layout.contiguous(tuple(shape), dtype, device) for n, shape, dtype in arrays}
-    return FUNCTIONS[name], layouts, scalars
+    layouts = [Layout.contiguous(tuple(shape), dtype, device) for _, shape, dtype in arrays]
+    # XLA's buffers have no objects, so any Part stands for each.
+    named = {each[0]: Part(0, layout, None) for each, layout in zip(arrays, layouts, strict=True)}
+    return FUNCTIONS[name].operation, named, layouts, scalars
 
 
 def _execute(text: bytes, addresses: list[int], stream: int | None) -> None:
-    function, layouts, scalars = _parsed(text, stream)
-    parts = zip(layouts.items(), addresses, strict=True)
-    arrays = {name: Part(address, layout, None) for (name, layout), address in parts}
-    eager(function.operation, arrays, scalars, stream)
+    operation, arrays, layouts, scalars = _parsed(text, stream)
+    views = [(address, layout, None) for address, layout in zip(addresses, layouts, strict=True)]
+    gpu, context = (None, None) if stream is None else driver.place(layouts[0].device, stream)
+    with context or _NO_SCOPE:
+        dispatch((operation, _library(stream), gpu, *arrays), arrays, views, scalars, stream)
 
 
 xla.register(_TARGET, _execute)
