@@ -76,6 +76,11 @@ DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float x) { return __float_as_uint(x); }
 DEVICE double as_double(u64 bits) { return __longlong_as_double(bits); }
 DEVICE double logarithm(double x) { return log(x); }
+DEVICE float rough_log2(float x) { return __log2f(x); }
+DEVICE float magnitude(float x) { return fabsf(x); }
+DEVICE float product(float a, float b) { return __fmul_rn(a, b); }  // never fused into a sum
+DEVICE float positive_part(float x) { return fmaxf(x, 0); }         // 0 for NaN
+DEVICE u32 saturated(float x) { return __float2uint_rz(x); }        // x is not negative
 DEVICE float divide(float a, float b) { return __fdividef(a, b); }
 
 // The float in the low bits of a word.

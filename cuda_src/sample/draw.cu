@@ -1,4 +1,5 @@
 // `sample`, and the first launch of `filter_logits`: the epilogue draws a token from the winners.
+#include "sample/one_pass.cuh"
 #include "sample/whole_row.cuh"
 #include "topk/methods.cuh"
 
@@ -11,7 +12,7 @@ COLD u64 mass_of_row(const DrawParams& p, u32 best) {
   const Scale scale(Codec::value(best), own_rule(p).temperature(), p.columns);
   u64 mass = 0;
   passes.each_token([&](u32 bits, u32) { mass += scale(logit_of(bits)); });
-  mass = passes.sum_blocks(block.sum_threads(mass).total).total;
+  mass = passes.sum_blocks(block.sum_threads(mass).total);
   ptx::sync_block();
   return mass;
 }
@@ -49,6 +50,7 @@ struct Draw {
 
   static DEVICE void all(const DrawParams& p, const Row&) {
     if (own_rule(p).k() <= 1) return draw_best(p);
+    if (own_rule(p).races()) return draw_by_race(p);
     draw_from_all(p);
   }
 

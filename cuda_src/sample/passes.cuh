@@ -47,21 +47,12 @@ class Passes {
     run_ = divide_up(lines, team.blocks * (ptx::threads() / 32)) * kPerLine;
   }
 
-  DEVICE float logit(u32 column) const { return logit_of(ptx::load(data_ + column)); }
-
-  // Each warp reads one run of columns, which follows that of the warp before.
-  DEVICE Window columns_of(u32 warp) const {
-    const i64 lead = reinterpret_cast<u64>(data_) % sizeof(Vec) / sizeof(Bits);
-    const i64 from = i64(team.rank * (ptx::threads() / 32) + warp) * run_ - lead;
-    return Window::clamped(from, from + run_, columns);
-  }
-
   // Calls f(bits, column) for this thread's tokens. A pass starts where the one before has ended,
   // which is the part that L2 still holds.
   template <u32 kAtOnce = 4, class F>  // vectors in flight
   DEVICE void each_token(F f) {
     constexpr u32 kTile = 32 * kAtOnce;
-    const Window own = columns_of(warp());
+    const Window own = own_columns();
     const u32 unaligned = -reinterpret_cast<u64>(data_ + own.from) % sizeof(Vec) / sizeof(Bits);
     const u32 lead = lesser(unaligned, own.length()), start = own.from + lead;
     const u32 vectors = (own.to - start) / kPerVector, tiles = divide_up(vectors, kTile);
@@ -115,12 +106,10 @@ class Passes {
     return trade(note, {{absent, absent, absent, absent}}, 0, [](u64*) {});
   }
 
-  // Sums a number of each block, over the earlier ones and over all.
-  DEVICE SumsOf<u64> sum_blocks(u64 x) {
-    if (!kClustered) return {0, x};
+  // Of a number from each block.
+  DEVICE u64 sum_blocks(u64 x) {
     const Vec note = trade({{u32(x), u32(x >> 32)}}, 0);
-    const u64 theirs = u64(note.word[1]) << 32 | note.word[0];
-    return {wide_warp_sum(lane() < team.rank ? theirs : 0), wide_warp_sum(theirs)};
+    return wide_warp_sum(u64(note.word[1]) << 32 | note.word[0]);
   }
 
   const Team team;
@@ -129,6 +118,13 @@ class Passes {
 
  private:
   static constexpr u32 kPerLine = 8 * kPerVector;
+
+  // Each warp reads one run of columns, which follows that of the warp before.
+  DEVICE Window own_columns() const {
+    const i64 lead = reinterpret_cast<u64>(data_) % sizeof(Vec) / sizeof(Bits);
+    const i64 from = i64(team.rank * (ptx::threads() / 32) + warp()) * run_ - lead;
+    return Window::clamped(from, from + run_, columns);
+  }
 
   const Bits* const data_;
   u32 run_;

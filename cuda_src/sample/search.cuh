@@ -137,6 +137,14 @@ struct LogitBins {
   }
 
   DEVICE u32 operator()(float logit) const { return lesser(gap(best, logit) * per_logit, kLast); }
+
+  // A quicker test, which is true at least for the logits of a bin.
+  DEVICE auto near(u32 bin) const {
+    const float middle = bin + 0.5f, radius = bin < kLast ? 0.501f : ptx::as_float(0x7f800000);
+    return [=, *this](float logit) {
+      return !(ptx::magnitude((best - logit) * per_logit - middle) > radius);
+    };
+  }
 };
 
 // What a token counts for: its weight, or else 1 if it is possible.
@@ -157,8 +165,9 @@ DEVICE u32 list_tokens(Passes& passes, Block& block, LogitBins bins, u32 bin, Br
   if (ptx::thread() == 0) listed = 0;
   ptx::sync_block();
   u32 best = kAbsent, worst = 0;
+  const auto is_near = bins.near(bin);
   passes.each_token([&](u32 bits, u32 column) {
-    if (bins(logit_of(bits)) != bin) return;
+    if (!is_near(logit_of(bits)) || bins(logit_of(bits)) != bin) return;
     const u64 item = make_item(key_for(bits), column);
     if (!bracket.holds(item) || !is_possible(logit_of(bits))) return;
     best = lesser(best, key_of(item)), worst = greater(worst, key_of(item));

@@ -70,6 +70,8 @@ DEVICE u64 rounded_up(double x) { return u64(x) + (double(u64(x)) < x); }
 
 DEVICE u64 place_in(u64 mass, double uniform) { return lesser(u64(uniform * mass), mass - 1); }
 
+constexpr u32 kMostSorted = 4096;  // MAX_K in deepselect_cupy/_topk/plan.py
+
 // What the settings mean. Values out of range count as the nearest.
 class Rule {
  public:
@@ -91,6 +93,12 @@ class Rule {
     return is_greedy() ? 1 : k > 0 && k < p_.columns ? k : p_.columns;
   }
 
+  // Whether it draws by one_pass.cuh's race.
+  DEVICE bool races() const {
+    const bool filters = k() < p_.columns || has_top_p() || numbers_[kMinP].real > 0;
+    return is_keyed() && !filters && p_.columns > kMostSorted;
+  }
+
   DEVICE u64 least_weight(u64 of_best) const {
     const float min_p = numbers_[kMinP].real;
     return min_p > 0 ? rounded_up(double(lesser(min_p, 1.f)) * of_best) : 0;
@@ -102,16 +110,22 @@ class Rule {
     return has_top_p() ? greater(rounded_up(share * base), 1ull) : ~0ull;
   }
 
+  // A keyed draw's random numbers all follow from this.
+  DEVICE u64 stream() const {
+    const u64 position = p_.source == Source::entropy ? number() : numbers_[kPosition].integer;
+    return splitmix(splitmix(numbers_[kSeed].integer, 0), position);
+  }
+
   // From 0 to 1. Only a keyed draw has a second.
   DEVICE double uniform(u32 which) const {
-    const u64 seed = numbers_[kSeed].integer, number = p_.first_row + row_ * p_.row_step;
+    if (is_keyed()) return (splitmix(stream(), which) >> 11) * 0x1p-53;
     if (p_.source == Source::uniform) return lesser(greater(0.f, numbers_[kUniform].real), 1.f);
-    if (p_.source == Source::lone_seed) return (splitmix(seed, number) >> 40) * 0x1p-24;
-    const u64 position = p_.source == Source::entropy ? number : numbers_[kPosition].integer;
-    return (splitmix(splitmix(splitmix(seed, 0), position), which) >> 11) * 0x1p-53;
+    return (splitmix(numbers_[kSeed].integer, number()) >> 40) * 0x1p-24;
   }
 
  private:
+  DEVICE u64 number() const { return p_.first_row + row_ * p_.row_step; }
+
   const DrawParams& p_;
   const Number* const numbers_;
   const u32 row_;

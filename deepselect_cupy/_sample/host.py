@@ -10,7 +10,7 @@ from .._core.layout import Tensor
 from .._topk.host_keys import ranked
 from .._topk.plan import MAX_K
 from .request import REALS, SETTINGS, Draw
-from .weights import Scale, tempered
+from .weights import Scale, bounded, tempered
 
 _AT_ONCE = 1 << 17  # logits
 _LEAST_NORMAL = 2.0**-126
@@ -66,6 +66,17 @@ def _spanning(through: np.ndarray, place: np.ndarray) -> np.ndarray:
     return np.count_nonzero(through <= place, axis=1, keepdims=True).clip(0, through.shape[1] - 1)
 
 
+def _race(logits: np.ndarray, temperature: np.ndarray, stream: np.ndarray) -> np.ndarray:
+    """See `Race` in cuda_src/sample/one_pass.cuh."""
+    x = np.arange(logits.shape[1], dtype=np.uint32) * 0x9E3779B1 + stream.astype(np.uint32)
+    x = (x ^ x >> 17 ^ (stream >> 32).astype(np.uint32)) * 0xED5AD4BB
+    x = (x ^ x >> 11) * 0xAC4C1B51
+    hashes = (x ^ x >> 15) * 0x31848BAB
+    noise = -np.log(-np.log(1 - (hashes | 1) * 2.0**-32))
+    scores = logits + bounded(temperature) * noise.astype(np.float32)
+    return np.asarray(np.where(scores == scores.max(1, keepdims=True), hashes, np.inf).argmin(1))
+
+
 class _Filtered:
     """Some rows' best tokens in rank order, and where the filters cut them."""
 
@@ -75,48 +86,50 @@ class _Filtered:
         self.temperature, top_k, columns = own["temperature"], own["top_k"], rows.logits.shape[1]
         k = np.where((top_k > 0) & (top_k < columns), top_k, columns)
         k, has_top_p = np.where(self.temperature > 0, k, 1), own["top_p"] < 1
-        self.is_keyed = draw.source in ("position", "entropy")
-        self.by_column = (k == columns) & ~has_top_p & (self.is_keyed and columns > MAX_K)
-        self.order = ranked(rows.logits, np.where(self.by_column, 1, k).max())
-        self.scale = Scale(rows.best, self.temperature, columns)
-        self.least = np.ceil(_share(own["min_p"]) * self.scale.of_best).astype(np.int64)
+        self._is_keyed = draw.source in ("position", "entropy")
+        filters = (k < columns) | has_top_p | (own["min_p"] > 0)
+        self._races = ~filters & (self._is_keyed and columns > MAX_K)
+        self.order = ranked(rows.logits, np.where(self._races, 1, k).max())
+        scale = Scale(rows.best, self.temperature, columns)
+        least = np.ceil(_share(own["min_p"]) * scale.of_best).astype(np.int64)
 
         places = np.arange(self.order.shape[1])
-        self.weights = self.scale(np.take_along_axis(rows.logits, self.order, 1)) * (places < k)
-        self.through = self.weights.cumsum(1)
-        likely = self.weights >= self.least
+        self.weights = scale(np.take_along_axis(rows.logits, self.order, 1)) * (places < k)
+        self._through = self.weights.cumsum(1)
+        likely = self.weights >= least
         self.mass = (self.weights * likely).sum(1, keepdims=True)  # what top_k and min_p keep
-        base = self.mass if draw.order == "min_p_first" else self.through[:, -1:]
+        base = self.mass if draw.order == "min_p_first" else self._through[:, -1:]
         if draw.order == "joint" and has_top_p.any():
-            base = self.scale(rows.logits).sum(1, keepdims=True)
+            base = scale(rows.logits).sum(1, keepdims=True)
         target = np.ceil(_share(own["top_p"]) * (1 - 2.0**-22) * base).astype(np.int64).clip(1)
         cuts = has_top_p & (target < self.mass)
-        self.target = np.where(cuts, target, self.mass)
-        last = np.where(cuts, _spanning(self.through, target - 1), k - 1)
+        self._target = np.where(cuts, target, self.mass)
+        last = np.where(cuts, _spanning(self._through, target - 1), k - 1)
         self.kept = likely & (places <= last)
         self.mass = (self.weights * self.kept).sum(1, keepdims=True)
 
-    def place(self, mass: np.ndarray, which: int = 0) -> np.ndarray:
-        source, seed, numbers = self._draw.source, self._own["seed"], self._rows.numbers
-        if source == "uniform":
+    def _stream(self) -> np.ndarray:
+        position = self._rows.numbers if self._draw.source == "entropy" else self._own["position"]
+        return _splitmix(_splitmix(self._own["seed"], 0), position)
+
+    def _place(self, mass: np.ndarray, which: int = 0) -> np.ndarray:
+        if self._is_keyed:
+            uniform = (_splitmix(self._stream(), which) >> 11) * 2.0**-53
+        elif self._draw.source == "uniform":
             uniform = _share(self._own["uniform"])
-        elif source == "lone_seed":
-            uniform = (_splitmix(seed, numbers) >> 40) * 2.0**-24
         else:
-            position = numbers if source == "entropy" else self._own["position"]
-            uniform = (_splitmix(_splitmix(_splitmix(seed, 0), position), which) >> 11) * 2.0**-53
+            uniform = (_splitmix(self._own["seed"], self._rows.numbers) >> 40) * 2.0**-24
         return np.asarray(np.minimum((uniform * mass).astype(np.int64), mass - 1))
 
     def tokens(self) -> np.ndarray:
-        place = self.place(self.target if self.is_keyed else self.mass)
-        if self.is_keyed:  # see `conclude` in cuda_src/sample/outcome.cuh
-            place = np.where(self.place(self.mass, 1) < self.target, place, self.target - 1)
-        tokens = np.take_along_axis(self.order, _spanning(self.through, place), 1)
-        if not self.by_column.any():
-            return tokens
-        weights = self.scale(self._rows.logits)
-        through = (weights * (weights >= self.least)).cumsum(1)
-        return np.where(self.by_column, _spanning(through, self.place(through[:, -1:])), tokens)
+        place = self._place(self._target if self._is_keyed else self.mass)
+        if self._is_keyed:  # see `conclude` in cuda_src/sample/outcome.cuh
+            place = np.where(self._place(self.mass, 1) < self._target, place, self._target - 1)
+        tokens = np.take_along_axis(self.order, _spanning(self._through, place), 1)
+        if (races := self._races[:, 0]).any():
+            operands = self._rows.logits, self.temperature, self._stream()
+            tokens[races, 0] = _race(*(each[races] for each in operands))
+        return tokens
 
 
 @np.errstate(all="ignore")

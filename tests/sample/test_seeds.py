@@ -72,6 +72,7 @@ def chi_squared_fits(counts, expected):
 @pytest.mark.parametrize(
     "rule",
     [
+        {"temperature": 1.5},
         {"min_p": 0.01},
         {"top_p": 0.8},
         {"top_k": 4099, "top_p": 0.9, "temperature": 2.0},
@@ -80,7 +81,7 @@ def chi_squared_fits(counts, expected):
     ids=str,
 )
 def test_distribution(native, rule, varied):
-    row, draws = np.full(4100, -60, np.float32), 3000
+    row, draws = np.full(4100, -np.inf, np.float32), 3000
     row[::205] = inputs.normal(20, "float32")
     order, p = survivors(row, **rule)
     options = {"seed": 5, "position": 9, varied: np.arange(draws)}
@@ -105,3 +106,24 @@ def test_extreme_settings_take_the_best(backend, rule):
     logits = inputs.normal((2, 5000), "float32")
     tokens = backend.call(ds.sample, logits, seed=np.arange(2), **rule)
     assert tokens.tolist() == logits.argmax(1).tolist()
+
+
+@pytest.mark.parametrize("how", ["streamed", "registers-cluster-3"])
+def test_unfiltered_rows_of_every_kind(kernels, how):
+    """Where few tokens compete, or they tie, a thread's runner-up is often the winner."""
+    logits = np.full((40, 4200), -np.inf, np.float32)
+    logits[:, 8:12], logits[30:, 3000] = 0, 0
+    logits[0], logits[1, -1], logits[2, [5, 6, 4000]], logits[3] = -np.inf, np.nan, np.inf, 7
+    options = {"seed": np.arange(40), "temperature": np.resize([1, 1, 1, 1e-20, 3, np.inf], 40)}
+    with kernels.planned(how):
+        tokens = kernels.call(ds.sample, logits, **options)
+    assert tokens.tolist() == ds.sample(logits, **options).tolist()
+    assert tokens[0] == tokens[1] == -1 and tokens[2] in (5, 6, 4000)
+    assert set(tokens[4:30]) == {8, 9, 10, 11}
+
+
+def test_unfiltered_draws_favour_no_column(native):
+    logits, draws = np.zeros(4352, np.float32), 6400
+    tokens = native.call(ds.sample, np.broadcast_to(logits, (draws, 4352)), seed=np.arange(draws))
+    for bins in (tokens % 64, tokens // 68, tokens[1:] % 8 * 8 + tokens[:-1] % 8):
+        assert chi_squared_fits(np.bincount(bins, minlength=64), draws / 64)

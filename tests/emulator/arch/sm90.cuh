@@ -68,6 +68,12 @@ inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 as_bits(float x) { return __builtin_bit_cast(u32, x); }
 inline double as_double(u64 bits) { return __builtin_bit_cast(double, bits); }
 inline double logarithm(double x) { return __builtin_log(x); }
+inline float rough_log2(float x) { return __builtin_log2f(x); }
+inline float magnitude(float x) { return __builtin_fabsf(x); }
+inline float product(float a, float b) { return a * b; }
+inline float positive_part(float x) { return x > 0 ? x : 0; }
+inline u32 saturated(float x) { return x < 0x1p32f ? u32(x) : ~0u; }
+inline float maximum(float x, float y) { return x != x || x > y ? x : y; }
 inline float relu(float x) { return x <= 0 ? 0 : x; }
 inline bool not_below(float x, float y) { return !(x < y); }
 inline float across_lanes(float x, u32 mask) {
