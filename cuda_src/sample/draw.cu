@@ -1,5 +1,5 @@
 // `sample`, and the first launch of `filter_logits`: the epilogue draws a token from the winners.
-#include "sample/one_pass.cuh"
+#include "sample/race.cuh"
 #include "sample/whole_row.cuh"
 #include "topk/methods.cuh"
 

@@ -93,7 +93,7 @@ class Rule {
     return is_greedy() ? 1 : k > 0 && k < p_.columns ? k : p_.columns;
   }
 
-  // Whether it draws by one_pass.cuh's race.
+  // Whether it draws by race.cuh's race.
   DEVICE bool races() const {
     const bool filters = k() < p_.columns || has_top_p() || numbers_[kMinP].real > 0;
     return is_keyed() && !filters && p_.columns > kMostSorted;

@@ -67,7 +67,7 @@ def _spanning(through: np.ndarray, place: np.ndarray) -> np.ndarray:
 
 
 def _race(logits: np.ndarray, temperature: np.ndarray, stream: np.ndarray) -> np.ndarray:
-    """See `Race` in cuda_src/sample/one_pass.cuh."""
+    """See `Race` in cuda_src/sample/race.cuh."""
     x = np.arange(logits.shape[1], dtype=np.uint32) * 0x9E3779B1 + stream.astype(np.uint32)
     x = (x ^ x >> 17 ^ (stream >> 32).astype(np.uint32)) * 0xED5AD4BB
     x = (x ^ x >> 11) * 0xAC4C1B51
