@@ -1,5 +1,4 @@
 // `sample`, and the first launch of `filter_logits`: the epilogue draws a token from the winners.
-#include "sample/race.cuh"
 #include "sample/whole_row.cuh"
 #include "topk/methods.cuh"
 
@@ -33,8 +32,7 @@ DEVICE void draw_from_top(const DrawParams& p, u32 k, u64 base, Block& block) {
     return Token{items[spot.index], spot.before + weight(spot.index)};
   };
   if (!base) base = p.order == FilterOrder::min_p_first ? mass : sums.total();
-  conclude(p, {items[k - 1], least, mass, scale.best(), rule.temperature()}, base, find,
-           [&](u64) { return mass; });
+  conclude(p, {items[k - 1], least, mass, scale.best(), rule.temperature()}, base, find);
 }
 
 struct Draw {
@@ -50,7 +48,8 @@ struct Draw {
 
   static DEVICE void all(const DrawParams& p, const Row&) {
     if (own_rule(p).k() <= 1) return draw_best(p);
-    if (own_rule(p).races()) return draw_by_race(p);
+    if (own_rule(p).races() && !own_rule(p).has_top_p() && !own_rule(p).has_min_p())
+      return draw_unfiltered(p);
     draw_from_all(p);
   }
 

@@ -34,7 +34,7 @@ KERNEL(logprobs, LogprobParams) {
     ahead += make_item(key_for(bits), column) < own;
   });
   mass = block.sum_threads(mass).total, ahead = block.total(ahead);
-  if constexpr (kClustered) ptx::cluster_wait();
+  Passes::await_open();
   const Vec notes = passes.trade({{u32(mass), u32(mass >> 32), ahead}}, 0);
   if (!passes.team.leads() || 32 * warp() > p.k) return;
   mass = wide_warp_sum(u64(notes.word[1]) << 32 | notes.word[0]);

@@ -23,13 +23,13 @@ DEVICE void put_nothing(const DrawParams& p) {
 }
 
 // `kept` is what passes top_k and min_p, and top_p is a share of `base`. find(place) gives the
-// Token at a place in the mass, and bound(place) no less than its `through`.
+// Token at a place in the mass.
 //
 // The last token of a nucleus takes its mass beyond the target, so a draw has to find that token
-// first. A keyed draw asks a second random number whether it falls into that excess. As a rule a
-// bound tells that it does not, and then it draws within the target.
-template <class Find, class Bound>
-DEVICE void conclude(const DrawParams& p, Kept kept, u64 base, Find find, Bound bound) {
+// first. A keyed draw asks a second random number whether it falls into that excess. As a rule the
+// kept mass tells that it does not, and then it draws within the target.
+template <class Find>
+DEVICE void conclude(const DrawParams& p, Kept kept, u64 base, Find find) {
   const Rule rule = own_rule(p);
   const u64 target = rule.target(base);
   const double first = rule.uniform(0), second = rule.uniform(1);
@@ -37,8 +37,7 @@ DEVICE void conclude(const DrawParams& p, Kept kept, u64 base, Find find, Bound 
     return rule.is_keyed() && place_in(mass, second) < target;
   };
   bool cuts = target < kept.mass;
-  if (cuts && (is_within(kept.mass) || (rule.is_keyed() && is_within(bound(target - 1)))))
-    cuts = false, kept.mass = target;
+  if (cuts && is_within(kept.mass)) cuts = false, kept.mass = target;
 #pragma unroll 1
   for (; cuts || p.source != Source::none; cuts = false) {  // so that `find` is compiled once
     const Token token = find(cuts ? target - 1 : place_in(kept.mass, first));

@@ -8,13 +8,14 @@
 // Behind the selection's header. deepselect_cupy/_sample/plan.py knows its size.
 struct SampleHeader {
   Vec notes[2][16];  // one from each block. The two sets and mbarriers are used in turn.
+  Vec warps[32];
   u64 mbarriers[2];
   u64 spot[2];  // see RunningSum
   Number settings[kSettings];
   u32 listed;  // see Search
 };
 
-constexpr u32 kSampleHeaderBytes = 768;
+constexpr u32 kSampleHeaderBytes = 1280;
 static_assert(sizeof(SampleHeader) <= kSampleHeaderBytes);
 
 DEVICE SampleHeader& sample_header() { return *shared_at<SampleHeader>(HEADER_BYTES); }
@@ -35,10 +36,15 @@ class Passes {
     u32 trades, backwards;
   };
 
-  // Before Cluster::open. The cluster's barrier must be passed before the first `trade`.
+  // Before Cluster::open.
   static DEVICE void open() {
     if (kClustered && ptx::thread() == 0)
       for_each(sample_header().mbarriers, [](u64& each) { ptx::mbarrier_init(&each); });
+  }
+
+  // Once, before the first `trade`, unless a selection has done it.
+  static DEVICE void await_open() {
+    if constexpr (kClustered) ptx::cluster_wait();
   }
 
   DEVICE explicit Passes(const Params& p)

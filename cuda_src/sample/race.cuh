@@ -1,4 +1,4 @@
-// Rows whose token is the best by some score: greedy ones, and those without any filter.
+// Draws whose token is the best by some score: the logit alone, or with noise.
 #pragma once
 
 #include "sample/outcome.cuh"
@@ -6,33 +6,39 @@
 // The lowest key wins, then the lowest tie.
 struct Entry {
   u32 key, tie, column;
+  u32 rival;  // no token that was passed over has a lower key
 
   // `least` reduces a word over some threads.
   template <class Least>
   DEVICE Entry winner(Least least) const {
     const u32 best = least(key), first = least(key == best ? tie : ~0u);
-    return {best, first, least(key == best && tie == first ? column : ~0u)};
+    return {best, first, least(key == best && tie == first ? column : ~0u), least(rival)};
   }
 };
 
-DEVICE Entry winner_of_row(const Entry& own, Passes& passes, Block& block) {
-  const Entry best = own.winner([&](u32 x) { return block.min_threads(x); });
-  if constexpr (kClustered) {
-    ptx::cluster_wait();
-    const Vec note = passes.trade({{best.key, best.tie, best.column}}, ~0u);
-    return Entry{note.word[0], note.word[1], note.word[2]}.winner(
-        [](u32 x) { return ptx::warp_min(x); });
-  }
-  return best;
+DEVICE Entry winner_of_row(const Entry& own, Passes& passes) {
+  const auto over_lanes = [](const Vec& v) {
+    const Entry each = {v.word[0], v.word[1], v.word[2], v.word[3]};
+    const Entry best = each.winner([](u32 x) { return ptx::warp_min(x); });
+    return Vec{{best.key, best.tie, best.column, best.rival}};
+  };
+  Vec best = over_lanes({{own.key, own.tie, own.column, own.rival}});
+  Vec* warps = sample_header().warps;
+  if (lane() == 0) warps[warp()] = best;
+  ptx::sync_block();
+  best = over_lanes(lane() < ptx::threads() / 32 ? warps[lane()] : best);
+  const Vec theirs = passes.trade(best, ~0u);
+  if (kClustered) best = over_lanes(theirs);
+  return {best.word[0], best.word[1], best.word[2], best.word[3]};
 }
 
 DEVICE void draw_best(const DrawParams& p) {
   Passes passes(p);
-  Block block;
   u64 own = ~0ull;
   passes.each_token(
       [&](u32 bits, u32 column) { own = lesser(own, make_item(key_for(bits), column)); });
-  const Entry best = winner_of_row({key_of(own), 0, column_of(own)}, passes, block);
+  Passes::await_open();
+  const Entry best = winner_of_row({key_of(own), 0, column_of(own), 0}, passes);
   if (!passes.team.leads() || warp() > 0) return;
   if (p.columns == 0 || !is_possible(Codec::value(best.key))) return put_nothing(p);
   if (p.source != Source::none) return put_token(p, best.column);
@@ -41,8 +47,9 @@ DEVICE void draw_best(const DrawParams& p) {
                own_rule(p).temperature()});
 }
 
-// The Gumbel-max trick: the best of logit + temperature * noise is a draw from the softmax. A
-// token's noise is -log(-log(1 - v)), and v is a hash of its column, in (0, 1).
+// The Gumbel-max trick: the best of logit + temperature * noise is a draw from the softmax, among
+// any set of tokens. A token's noise is -log(-log(1 - v)), and v is a hash of its column, in (0,
+// 1).
 class Race {
  public:
   DEVICE explicit Race(const Rule& rule)
@@ -66,10 +73,6 @@ class Race {
     return logit + ptx::product(temperature_, kLn2 * 32 + kSlack - kLn2 * ptx::rough_log2(less));
   }
 
-  DEVICE Entry entry(float logit, u32 column) const {
-    return {key_of_score(score(logit, column)), hash(column), column};
-  }
-
   // 0 for NaN.
   static DEVICE u32 key_of_score(float score) {
     const u32 bits = ptx::as_bits(score + 0.f);
@@ -89,30 +92,66 @@ class Race {
   const u64 stream_;
 };
 
-// Each thread scores only its token with the highest bound, unless its next could still win.
-DEVICE void draw_by_race(const DrawParams& p) {
-  Passes passes(p);
-  Block block;
-  const Race race(own_rule(p));
-  const float nothing = ptx::as_float(Race::kImpossible);
-  float highest = nothing, next = nothing, logit = nothing;
-  u32 leader = 0;
-  passes.each_token([&](u32 bits, u32 column) {
-    const float bound = race.bound(logit_of(bits), column);
-    if (bound > highest) logit = logit_of(bits), leader = column;
-    next = ptx::maximum(next, lesser(bound, highest));
-    highest = ptx::maximum(highest, bound);
-  });
-  Entry own = race.entry(highest != highest ? highest : logit, leader);
-  const u32 to_beat = block.min_threads(own.key);
-  if (to_beat && is_possible(next) && Race::key_of_score(next) <= to_beat) {
-    passes.each_token<2>([&](u32 bits, u32 column) {
-      if (Race::key_of_score(race.bound(logit_of(bits), column)) > to_beat) return;
-      const Entry other = race.entry(logit_of(bits), column);
-      if (make_item(other.key, other.tie) < make_item(own.key, own.tie)) own = other;
-    });
+// Whether a token passes the filters.
+enum class Verdict : u32 { kept, unsure, dropped };
+
+// One thread's tokens. It scores only that with the highest bound, unless its next could still win.
+class Heat {
+ public:
+  DEVICE explicit Heat(const Rule& rule) : race_(rule) {}
+
+  DEVICE void enter(u32 bits, u32 column) {
+    const float bound = race_.bound(logit_of(bits), column);
+    if (bound > highest_) bits_ = bits, leader_ = column;
+    next_ = ptx::maximum(next_, lesser(bound, highest_));
+    highest_ = ptx::maximum(highest_, bound);
   }
-  const Entry best = winner_of_row(own, passes, block);
-  if (passes.team.leads())
-    put_token(p, best.key && best.key < Race::kImpossible ? i32(best.column) : -1);
+
+  struct Result {
+    i32 token;  // -1 for a NaN, or if none is possible
+    bool unsure;
+  };
+
+  // The row's winner, among the tokens that judge(bits, column) does not drop.
+  template <class Judge>
+  DEVICE Result result(Passes& passes, Judge judge) const {
+    Entry own = {highest_ != highest_ ? 0 : Race::kImpossible, 0, 0, Race::key_of_score(next_)};
+    const auto consider = [&](u32 bits, u32 column) {
+      const Verdict verdict = judge(bits, column);
+      if (verdict == Verdict::dropped) return;
+      const u32 key = Race::key_of_score(race_.score(logit_of(bits), column));
+      if (make_item(key, race_.hash(column)) < make_item(own.key, own.tie))
+        own = {key, race_.hash(column), column | u32(verdict) << 31, own.rival};
+    };
+    if (is_possible(highest_)) consider(bits_, leader_);
+#pragma unroll 1
+    while (true) {
+      const Entry best = winner_of_row(own, passes);
+      const u32 to_beat = lesser(best.key, Race::kImpossible - 1);
+      if (best.key == 0 || best.rival > to_beat)
+        return {best.key == 0 || best.key > to_beat ? -1 : i32(best.column << 1 >> 1),
+                i32(best.column) < 0};
+      if (own.rival <= to_beat) {
+        passes.each_token<2>([&](u32 bits, u32 column) {
+          const u32 bound = Race::key_of_score(race_.bound(logit_of(bits), column));
+          if (bound <= lesser(to_beat, own.key)) consider(bits, column);
+        });
+      }
+      own.rival = ~0u;
+    }
+  }
+
+ private:
+  const Race race_;
+  float highest_ = ptx::as_float(Race::kImpossible), next_ = highest_;
+  u32 bits_ = 0, leader_ = 0;
+};
+
+DEVICE void draw_unfiltered(const DrawParams& p) {
+  Passes passes(p);
+  Heat heat(own_rule(p));
+  passes.each_token([&](u32 bits, u32 column) { heat.enter(bits, column); });
+  Passes::await_open();
+  const i32 token = heat.result(passes, [](u32, u32) { return Verdict::kept; }).token;
+  if (passes.team.leads()) put_token(p, token);
 }

@@ -226,27 +226,23 @@ COLD Found find_in_bin(Passes passes, Measure measure, float per_logit, u32 bin,
   return {{item(spot.index), before + spot.before + mass(spot.index)}, passes.state};
 }
 
+// A bin of SearchMemory::masses, and a place within it.
+struct BinPlace {
+  u32 bin;
+  u64 before, place;
+};
+
 // Follows a `histogram` of the measure over the LogitBins, into SearchMemory::masses. That may
 // have left out any tokens at the end of the rank order. Every block finds the same.
 class Search {
  public:
-  DEVICE Search(Passes& passes, Block& block, LogitBins bins, Measure measure)
-      : passes_(passes), bins_(bins), measure_(measure), sums_(kDroppedBin, {}, block) {}
+  DEVICE explicit Search(Block& block) : sums_(kDroppedBin, {}, block) {}
 
   DEVICE u64 total() const { return sums_.total(); }
 
-  // At least find(place).through, without a pass.
-  DEVICE u64 bound(u64 place) const {
+  DEVICE BinPlace locate(u64 place) const {
     const Spot spot = sums_.find(place);
-    return spot.before + search_memory().masses[spot.index];
-  }
-
-  DEVICE Token find(u64 place) {
-    const Spot spot = sums_.find(place);
-    const Found found =
-        find_in_bin(passes_, measure_, bins_.per_logit, spot.index, place - spot.before);
-    passes_.state = found.state;
-    return {found.token.item, spot.before + found.token.through};
+    return {spot.index, spot.before, place - spot.before};
   }
 
  private:
@@ -254,8 +250,11 @@ class Search {
     DEVICE u64 operator()(u32 bin) const { return search_memory().masses[bin]; }
   };
 
-  Passes& passes_;
-  const LogitBins bins_;
-  const Measure measure_;
   const RunningSum<MassOfBin> sums_;
 };
+
+DEVICE Token token_at(BinPlace at, Passes& passes, LogitBins bins, Measure measure) {
+  const Found found = find_in_bin(passes, measure, bins.per_logit, at.bin, at.place);
+  passes.state = found.state;
+  return {found.token.item, at.before + found.token.through};
+}

@@ -81,6 +81,7 @@ class Rule {
   DEVICE float temperature() const { return numbers_[kTemperature].real; }
   DEVICE bool is_greedy() const { return !(temperature() > 0); }
   DEVICE bool has_top_p() const { return numbers_[kTopP].real < 1; }
+  DEVICE bool has_min_p() const { return numbers_[kMinP].real > 0; }
 
   // Whether the way of drawing is free to choose, and so may save work.
   DEVICE bool is_keyed() const {
@@ -94,14 +95,10 @@ class Rule {
   }
 
   // Whether it draws by race.cuh's race.
-  DEVICE bool races() const {
-    const bool filters = k() < p_.columns || has_top_p() || numbers_[kMinP].real > 0;
-    return is_keyed() && !filters && p_.columns > kMostSorted;
-  }
+  DEVICE bool races() const { return is_keyed() && k() == p_.columns && p_.columns > kMostSorted; }
 
   DEVICE u64 least_weight(u64 of_best) const {
-    const float min_p = numbers_[kMinP].real;
-    return min_p > 0 ? rounded_up(double(lesser(min_p, 1.f)) * of_best) : 0;
+    return has_min_p() ? rounded_up(double(lesser(numbers_[kMinP].real, 1.f)) * of_best) : 0;
   }
 
   // The mass that reaches top_p of `base`, within float32's rounding.

@@ -87,9 +87,9 @@ class _Filtered:
         k = np.where((top_k > 0) & (top_k < columns), top_k, columns)
         k, has_top_p = np.where(self.temperature > 0, k, 1), own["top_p"] < 1
         self._is_keyed = draw.source in ("position", "entropy")
-        filters = (k < columns) | has_top_p | (own["min_p"] > 0)
-        self._races = ~filters & (self._is_keyed and columns > MAX_K)
-        self.order = ranked(rows.logits, np.where(self._races, 1, k).max())
+        self._races = (k == columns) & (self._is_keyed and columns > MAX_K)
+        self._unranked = self._races & ~has_top_p & ~(own["min_p"] > 0)
+        self.order = ranked(rows.logits, np.where(self._unranked, 1, k).max())
         scale = Scale(rows.best, self.temperature, columns)
         least = np.ceil(_share(own["min_p"]) * scale.of_best).astype(np.int64)
 
@@ -107,6 +107,12 @@ class _Filtered:
         last = np.where(cuts, _spanning(self._through, target - 1), k - 1)
         self.kept = likely & (places <= last)
         self.mass = (self.weights * self.kept).sum(1, keepdims=True)
+
+    def placed(self, values: np.ndarray, rest: Any) -> np.ndarray:
+        """Moves the kept tokens' values from rank order to their columns."""
+        result = np.full(self._rows.logits.shape, rest, values.dtype)
+        np.put_along_axis(result, self.order, np.where(self.kept, values, rest), 1)
+        return result
 
     def _stream(self) -> np.ndarray:
         position = self._rows.numbers if self._draw.source == "entropy" else self._own["position"]
@@ -127,7 +133,8 @@ class _Filtered:
             place = np.where(self._place(self.mass, 1) < self._target, place, self._target - 1)
         tokens = np.take_along_axis(self.order, _spanning(self._through, place), 1)
         if (races := self._races[:, 0]).any():
-            operands = self._rows.logits, self.temperature, self._stream()
+            kept = self.placed(self.kept, False) | self._unranked
+            operands = np.where(kept, self._rows.logits, -np.inf), self.temperature, self._stream()
             tokens[races, 0] = _race(*(each[races] for each in operands))
         return tokens
 
@@ -141,15 +148,13 @@ def sample(draw: Draw, tokens: Tensor) -> None:
 @np.errstate(all="ignore")
 def filter_logits(draw: Draw, probs: bool, out: Tensor) -> None:
     for rows in _parts(draw.logits):
-        own, dropped = _Filtered(draw, rows), np.float32(0 if probs else -np.inf)
+        own = _Filtered(draw, rows)
         if probs:
             values = own.weights.astype(np.float32) / own.mass.astype(np.float32)
         else:
             values = np.take_along_axis(rows.logits, own.order, 1)
             values = tempered(values, np.where(own.temperature > 0, own.temperature, 1))
-        result = np.full_like(rows.logits, dropped)
-        np.put_along_axis(result, own.order, np.where(own.kept, values, dropped), 1)
-        rows.put(out, result, np.nan)
+        rows.put(out, own.placed(values, 0 if probs else -np.inf), np.nan)
 
 
 @np.errstate(all="ignore")

@@ -8,7 +8,7 @@ from .._runtime.launch import Launch, Limits
 from .._runtime.sources import Kernel
 from .._topk import plan
 
-DRAW = plan.Epilogue("sample/draw.cu", header_bytes=768)  # SampleHeader in sample/passes.cuh
+DRAW = plan.Epilogue("sample/draw.cu", header_bytes=1280)  # SampleHeader in sample/passes.cuh
 # For rows that may have to be searched whole: SearchMemory in sample/search.cuh.
 DRAW_OR_SEARCH = DRAW._replace(shared_bytes=49792)
 KEPT_WORDS = 8  # Kept in sample/settings.cuh

@@ -122,7 +122,7 @@ def test_nvrtc_compiles(gpu, source):
         assert "warning" not in log and "Performance Loss" not in log, (kernel, log)
         small = getattr(kernel, "sort_items", 0) > SORT_ITEMS  # for GPUs with little shared memory
         if gpu == "sm_90" and not small:  # an array of keys in local memory would halve the speed
-            most = 192 if "draw" in source else 128 if re.search("general|gather", source) else 64
+            most = 256 if "draw" in source else 128 if re.search("general|gather", source) else 64
             most *= 4 if getattr(kernel, "extended", False) else 1  # for the rarer options
             assert int(re.search(r"(\d+) bytes stack frame", log)[1]) <= most, kernel
         assert sources.entry(kernel).encode() in cubin

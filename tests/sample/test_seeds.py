@@ -109,17 +109,21 @@ def test_extreme_settings_take_the_best(backend, rule):
 
 
 @pytest.mark.parametrize("how", ["streamed", "registers-cluster-3"])
-def test_unfiltered_rows_of_every_kind(kernels, how):
+@pytest.mark.parametrize("rule", [{}, {"top_p": 0.4}, {"min_p": 0.5}], ids=str)
+def test_races_of_every_kind(kernels, how, rule):
     """Where few tokens compete, or they tie, a thread's runner-up is often the winner."""
     logits = np.full((40, 4200), -np.inf, np.float32)
     logits[:, 8:12], logits[30:, 3000] = 0, 0
     logits[0], logits[1, -1], logits[2, [5, 6, 4000]], logits[3] = -np.inf, np.nan, np.inf, 7
-    options = {"seed": np.arange(40), "temperature": np.resize([1, 1, 1, 1e-20, 3, np.inf], 40)}
+    options = rule | {
+        "seed": np.arange(40),
+        "temperature": np.resize([1, 1, 1, 1e-20, 3, np.inf], 40),
+    }
     with kernels.planned(how):
         tokens = kernels.call(ds.sample, logits, **options)
     assert tokens.tolist() == ds.sample(logits, **options).tolist()
     assert tokens[0] == tokens[1] == -1 and tokens[2] in (5, 6, 4000)
-    assert set(tokens[4:30]) == {8, 9, 10, 11}
+    assert set(tokens[4:30]) == ({8, 9} if "top_p" in rule else {8, 9, 10, 11})
 
 
 def test_unfiltered_draws_favour_no_column(native):
@@ -127,3 +131,14 @@ def test_unfiltered_draws_favour_no_column(native):
     tokens = native.call(ds.sample, np.broadcast_to(logits, (draws, 4352)), seed=np.arange(draws))
     for bins in (tokens % 64, tokens // 68, tokens[1:] % 8 * 8 + tokens[:-1] % 8):
         assert chi_squared_fits(np.bincount(bins, minlength=64), draws / 64)
+
+
+@pytest.mark.parametrize("how", ["streamed", "registers-cluster-3"])
+def test_a_narrow_nucleus_among_many_that_outrun_it(kernels, how):
+    logits = inputs.normal((16, 4200), "float32") / 10
+    logits[8:] = logits[8:].round(1)
+    options = {"seed": np.arange(16), "top_p": np.resize([1e-3, 0.01, 0.05, 0.3], 16)}
+    with kernels.planned(how):
+        tokens = kernels.call(ds.sample, logits, **options)
+    assert tokens.tolist() == ds.sample(logits, **options).tolist()
+    assert ds.filter_logits(logits, top_p=options["top_p"], probs=True)[np.arange(16), tokens].all()
