@@ -46,11 +46,7 @@ _LONG_SHAPES = (
     (160, 2, 256),
     (_ANY, 1, 512),
 )
-# Up to so many rows: blocks to a row. float32 rows are twice the bytes, and have more rounds.
-_RAGGED_CLUSTERS = {
-    2: ((7, 16), (15, 8), (30, 4), (66, 2), (_ANY, 1)),
-    4: ((12, 16), (24, 8), (48, 4), (66, 2), (_ANY, 1)),
-}
+_RAGGED_CLUSTERS = ((7, 16), (15, 8), (30, 4), (66, 2), (_ANY, 1))
 _ONE_BLOCK = 4096 + 64  # vectors that 512 threads or so hold, with room for a row's ragged ends
 _OUTLIER_VECTORS = 6144  # for each block of a row: with fewer, a second launch would come too late
 _MOST_OUTLIERS, _MOST_HELPED_ROWS = 7, 2048
@@ -226,7 +222,7 @@ def _with_helper(problem: Problem, limits: Limits, tuning: Tuning) -> Tuning:
 
 def _ragged(problem: Problem, limits: Limits) -> Iterator[Tuning]:
     """Tunings for rows of any lengths, from the fastest to the one that needs least memory."""
-    (cluster,) = _by_rows(_RAGGED_CLUSTERS[ITEM_SIZES[problem.dtype]], problem, limits)
+    (cluster,) = _by_rows(_RAGGED_CLUSTERS, problem, limits)
     halves = problem.dtype != "float32"  # 256 threads hold 16K of those
     threads = 256 if halves and _streams_in_quarters(problem, limits) else 512
     for shape in ((cluster, threads, 2), (1, 512, 2), (1, 256, 1)):
