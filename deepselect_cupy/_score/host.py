@@ -9,6 +9,7 @@ from .scoring import Scoring, Target
 
 _KEYS = 2048
 _PRODUCTS = 1 << 20
+_CANCELLED = 2.0**-16  # of the squared lengths: a smaller distance is summed from the differences
 
 
 def _by_metric(metric: str, queries: np.ndarray, keys: np.ndarray) -> Any:
@@ -17,7 +18,12 @@ def _by_metric(metric: str, queries: np.ndarray, keys: np.ndarray) -> Any:
         return dots
     query_terms, key_terms = (np.einsum("ij,ij->i", a, a) for a in (queries, keys))
     if metric == "l2":
-        return np.maximum(query_terms[:, None] - (2 * dots - key_terms), 0)
+        squares = query_terms[:, None] + key_terms
+        distances = squares - 2 * dots
+        for query in np.flatnonzero((cancelled := distances < _CANCELLED * squares).any(1)):
+            differences = keys[cancelled[query]] - queries[query]
+            distances[query, cancelled[query]] = np.einsum("ij,ij->i", differences, differences)
+        return distances
     lengths = np.sqrt(query_terms[:, None] * key_terms)
     return dots / np.where(lengths == 0, 1, lengths)
 

@@ -134,3 +134,13 @@ def test_millions_of_vectors_in_bounded_memory(keys, metric):
         wanted = ds.topk(terms.sum(1, "f4"), 100, sorted=True)
         assert (indices[row] == wanted.indices).all()
         assert (abs(values[row]) == abs(wanted.values)).all()
+
+
+@pytest.mark.parametrize("offset", [0, 1e3, 1e6])
+def test_on_the_host_l2_does_not_cancel_far_from_the_origin(offset):
+    corpus = np.float32(offset + np.random.default_rng(0).standard_normal((3000, 96)))
+    distances, neighbours = ds.knn(corpus[:20], corpus, 5, metric="l2")
+    direct = ((corpus[:20, None].astype(np.float64) - corpus) ** 2).sum(2).astype(np.float32)
+    assert (distances[:, 0] == 0).all()
+    assert (neighbours == direct.argsort(kind="stable")[:, :5]).all()
+    np.testing.assert_allclose(distances, np.sort(direct)[:, :5], rtol=2e-7)
