@@ -10,7 +10,7 @@ from typing import Any
 from deepselect_cupy._bench import report
 from deepselect_cupy._topk.plan import ITEM_SIZES
 
-from .suites import BF16, F8
+from .suites import BF16, F8, OPERATION_SUITES, SUITES
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 FIGURES = DOCS / "performance.json"
@@ -122,7 +122,7 @@ def _for_plot(workload: str, r: Result) -> Result:
 
 def main() -> None:
     figures = json.loads(FIGURES.read_text())
-    suites: dict[str, list[Result]] = {}
+    suites: dict[str, list[Result]] = {name: [] for name in SUITES | OPERATION_SUITES}
     for r in figures["cells"]:
         suites.setdefault(r["suite"], []).append(r)
     host = suites.pop("host")
