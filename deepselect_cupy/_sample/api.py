@@ -1,16 +1,14 @@
 """The public `sample`, `filter_logits` and `logprobs`."""
 
 import secrets
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from .._core import checks as check
 from .._core.layout import Layout, Shape
 from .._runtime.function import Function, Results, run
 from .._runtime.trace import Call
 from . import gpu, host
-from .request import SETTINGS, checked, is_greedy, logits_of, setting
-
-FilterOrder = Literal["top_k_first", "min_p_first", "joint"]
+from .request import SETTINGS, FilterOrder, checked, is_greedy, logits_of, setting
 
 
 class Logprobs(NamedTuple):

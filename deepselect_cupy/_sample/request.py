@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from .._core import checks as check
 from .._core.layout import Tensor
@@ -12,7 +12,7 @@ from .._runtime.trace import Call
 
 # In the order of `Name` in cuda_src/sample/settings.cuh.
 SETTINGS = ("top_k", "top_p", "min_p", "temperature", "uniform", "seed", "position")
-ORDERS = ("top_k_first", "min_p_first", "joint")
+FilterOrder = Literal["top_k_first", "min_p_first", "joint"]
 # The settings that are no integers: the most that a scalar may be, and its range in words.
 REALS = {
     "top_p": (1, "from 0 to 1"),
@@ -67,7 +67,8 @@ def setting(call: Call, name: str, scalar: Any) -> Any:
 
 
 def checked(call: Call, source: str, filter_order: Any, scalars: dict[str, Any]) -> Draw:
-    logits, order = logits_of(call), check.choice("filter_order", filter_order, ORDERS)
+    logits = logits_of(call)
+    order = check.choice("filter_order", filter_order, get_args(FilterOrder))
     return Draw(logits, order, source, **{n: setting(call, n, x) for n, x in scalars.items()})
 
 
