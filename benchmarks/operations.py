@@ -177,13 +177,20 @@ def _knn(cell: Cell) -> _Contest:
     return _Contest([ours] * 2, [corpus] * 2, right, peers())
 
 
+def _agree(got: Any, wanted: Any) -> Any:
+    """Tokens and ranks exactly. Two logarithms may differ in their last bit."""
+    if got.is_floating_point():
+        return torch.allclose(got, wanted, rtol=2e-7, atol=0)
+    return torch.equal(got, wanted)
+
+
 def _on_logits(cell: Cell, ours: Any, label: str, *theirs: Any) -> _Contest:
     """Each function takes the logits, and ours also the rows' numbers. It is held to the host."""
     logits = _random(cell.batch, cell.length) * (5 if cell.kind == "peaked" else 1)
     rows, steps = torch.arange(cell.batch, device="cuda"), timing.steps_for(logits.nbytes)
     got, wanted = ours(logits, rows)(), ours(logits[:4].cpu(), rows[:4].cpu())()
     pairs = zip(got, wanted, strict=True) if isinstance(got, tuple) else [(got, wanted)]
-    right = all(torch.allclose(a[:4].cpu(), b, rtol=2e-7, atol=0) for a, b in pairs)
+    right = all(_agree(a[:4].cpu(), b) for a, b in pairs)
     peers: Iterator[tuple[str, Calls]] = (
         (label, [functools.partial(each, logits)] * steps) for each in theirs
     )
