@@ -35,6 +35,11 @@ DEVICE u32 best_key(const Vec& v) {
   return best_key(min_keys(min_keys(min_keys(v.word[0], v.word[1]), v.word[2]), v.word[3]));
 }
 
+// An item is a key above a column.
+DEVICE u64 make_item(u32 key, u32 column) { return u64(key) << 32 | column; }
+DEVICE u32 key_of(u64 item) { return item >> 32; }
+DEVICE u32 column_of(u64 item) { return u32(item); }
+
 template <class F>
 DEVICE Vec each_word(const Vec& v, F f) {
   return {{f(v.word[0]), f(v.word[1]), f(v.word[2]), f(v.word[3])}};

@@ -32,7 +32,7 @@ KERNEL(filter, FilterParams) {
   each([&](u32 i, u32 column) {
     const float logit = logit_of(bits[i]);
     float result = dropped;
-    if (is_possible(kept.best) && (u64(key_for(bits[i])) << 32 | column) <= kept.last) {
+    if (is_possible(kept.best) && make_item(key_for(bits[i]), column) <= kept.last) {
       const u64 weight = p.probs || kept.least ? scale(logit) : 0;
       if (weight >= kept.least) {
         result = p.probs ? weight / mass : divides ? tempered(logit, kept.temperature) : logit;

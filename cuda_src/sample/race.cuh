@@ -7,20 +7,14 @@
 struct Entry {
   u32 key, tie, column;
   u32 rival;  // no token that was passed over has a lower key
-
-  // `least` reduces a word over some threads.
-  template <class Least>
-  DEVICE Entry winner(Least least) const {
-    const u32 best = least(key), first = least(key == best ? tie : ~0u);
-    return {best, first, least(key == best && tie == first ? column : ~0u), least(rival)};
-  }
 };
 
 DEVICE Entry winner_of_row(const Entry& own, Passes& passes) {
   const auto over_lanes = [](const Vec& v) {
     const Entry each = {v.word[0], v.word[1], v.word[2], v.word[3]};
-    const Entry best = each.winner([](u32 x) { return ptx::warp_min(x); });
-    return Vec{{best.key, best.tie, best.column, best.rival}};
+    const u32 key = ptx::warp_min(each.key), tie = ptx::warp_min(each.key == key ? each.tie : ~0u);
+    const u32 column = ptx::warp_min(each.key == key && each.tie == tie ? each.column : ~0u);
+    return Vec{{key, tie, column, ptx::warp_min(each.rival)}};
   };
   Vec best = over_lanes({{own.key, own.tie, own.column, own.rival}});
   Vec* warps = sample_header().warps;

@@ -1,4 +1,4 @@
-// Puts a row's winners in rank order. An item is a key above a column. Items as a rule arrive in
+// Puts a row's winners in rank order. Items as a rule arrive in
 // column order, and then a stable sort by key alone is enough.
 #pragma once
 
@@ -8,9 +8,6 @@
 constexpr u32 kSortItems = SORT_ITEMS;  // to a thread, at most
 constexpr u32 kCrowdedBucket = 48;  // beyond this, comparing within a bucket loses to radix passes
 
-DEVICE u64 make_item(u32 key, u32 column) { return u64(key) << 32 | column; }
-DEVICE u32 key_of(u64 item) { return item >> 32; }
-DEVICE u32 column_of(u64 item) { return u32(item); }
 DEVICE u64 swap_halves(u64 item) { return item << 32 | item >> 32; }
 
 DEVICE u64* sort_items(const Params& p) { return shared_at<u64>(p.plan.items_at); }
