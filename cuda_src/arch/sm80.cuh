@@ -91,6 +91,25 @@ DEVICE float widen(u32 word) {
   return x;
 }
 
+// Two floats, rounded to float16.
+DEVICE u32 pack_halves(float low, float high) {
+  u32 word;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+// a * b + c, rounded once, with denormals kept.
+DEVICE float fused(float a, float b, float c) {
+  asm("fma.rn.f32 %0, %1, %2, %3;" : "=f"(c) : "f"(a), "f"(b), "f"(c));
+  return c;
+}
+
+// As fmaxf, with denormals kept.
+DEVICE float greater_number(float x, float y) {
+  asm("max.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
 // Unlike fmaxf, it lets NaN through.
 DEVICE float maximum(float x, float y) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
@@ -107,6 +126,17 @@ DEVICE bool not_below(float x, float y) {
       : "f"(x), "f"(y));
   return result;
 }
+
+// x >= y, with denormals kept.
+DEVICE bool at_least(float x, float y) {
+  u32 result;
+  asm("{ .reg .pred p; setp.ge.f32 p, %1, %2; selp.u32 %0, 1, 0, p; }"
+      : "=r"(result)
+      : "f"(x), "f"(y));
+  return result;
+}
+
+DEVICE float rounded_root(float x) { return __fsqrt_rn(x); }
 
 DEVICE float square_root(float x) {
   asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -264,6 +294,15 @@ DEVICE void abort_for_nan(i64 row) {
       "deepselect_cupy: NaN in row %lld of input. Pass abort_when_nan_found=False to mark such "
       "rows, or nan_rank to rank NaN.\n",
       row);
+  __trap();
+  __builtin_unreachable();
+}
+
+DEVICE void abort_for_nan_score(i64 query, i64 vector) {
+  printf(
+      "deepselect_cupy: NaN score for row %lld of queries and row %lld of corpus. Pass "
+      "nan_rank=\"skip\" to pass over such vectors.\n",
+      query, vector);
   __trap();
   __builtin_unreachable();
 }

@@ -8,7 +8,7 @@ using u64 = unsigned long long;
 using i32 = int;
 using i64 = long long;
 
-enum class Dtype { float4_e2m1fn, float8_e4m3fn, bfloat16, float16, float32 };
+enum class Dtype : u32 { float4_e2m1fn, float8_e4m3fn, bfloat16, float16, float32, int8, uint8 };
 
 template <u32 kBytes>
 struct UnsignedOf;

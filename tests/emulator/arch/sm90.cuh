@@ -76,6 +76,10 @@ inline u32 saturated(float x) { return x < 0x1p32f ? u32(x) : ~0u; }
 inline float maximum(float x, float y) { return x != x || x > y ? x : y; }
 inline float relu(float x) { return x <= 0 ? 0 : x; }
 inline bool not_below(float x, float y) { return !(x < y); }
+inline bool at_least(float x, float y) { return x >= y; }
+inline float greater_number(float x, float y) { return __builtin_fmaxf(x, y); }
+inline float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float rounded_root(float x) { return __builtin_sqrtf(x); }
 inline float across_lanes(float x, u32 mask) {
   return as_float(machine::exchange(as_bits(x))[thread() % 32 ^ mask]);
 }
@@ -87,6 +91,16 @@ float widen(u32 word) {
   const float x =
       shifted >= 0x7c00 << 13 ? as_float(shifted | 0x7f800000) : as_float(shifted) * 0x1p112f;
   return word & 0x8000 ? -x : x;
+}
+
+inline u32 pack_halves(float low, float high) {
+  const auto half = [](float x) {
+    const u32 sign = as_bits(x) >> 16 & 0x8000, bits = as_bits(magnitude(x));
+    if (bits >= as_bits(65520)) return sign | (x != x ? 0x7fff : 0x7c00);
+    if (bits < as_bits(0x1p-14f)) return sign | u32(__builtin_rintf(magnitude(x) * 0x1p24f));
+    return sign | (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  };
+  return half(low) | half(high) << 16;
 }
 
 inline float divide(float a, float b) { return a / b; }
@@ -189,6 +203,9 @@ inline void prefetch(const Vec* address, u32 vectors) {
 }
 
 inline void abort_for_nan(i64 row) { machine::fail("abort: NaN in row %lld", row); }
+inline void abort_for_nan_score(i64 query, i64 vector) {
+  machine::fail("abort: NaN score for row %lld of queries and row %lld of corpus", query, vector);
+}
 inline void pdl_inherit_wait() { pdl_wait(); }
 inline void pdl_launch_dependents() {}
 inline void check_shared_memory() {}
