@@ -64,7 +64,7 @@ struct Window {
   DEVICE bool holds(u32 column) const { return column >= from && column < to; }
 };
 
-// What the launches of a fused selection note about one query. See score/threshold.cuh.
+// What the launches of a fused selection note about one query. See threshold.cuh.
 struct alignas(16) Counters {
   u32 passed;    // scores that passed the threshold, whether or not their list had room
   u32 length;    // of the query's window

@@ -17,7 +17,9 @@ struct alignas(16) Query {
   float term;
 
   DEVICE Query(const ScoreParams& p, u32 query)
-      : threshold(p, query), end(window_of(p, 0, query).to), term(query_term(p, query)) {}
+      : threshold(threshold_of(p, query)),
+        end(window_of(p, 0, query).to),
+        term(query_term(p, query)) {}
 };
 
 struct alignas(8) Run {
@@ -119,7 +121,8 @@ class CandidateBuffer {
     query.threshold.reach(run.column);
 #pragma unroll
     for (u32 i = 0; i < kRun; ++i) {
-      passed_ |= (query.threshold.passes(run.score(i), kFlip) & (run.key_at(i) < query.end)) << i;
+      passed_ |=
+          (query.threshold.passes(flipped(run.score(i), kFlip)) & (run.key_at(i) < query.end)) << i;
     }
     if (passed_) place_ = reserve(p_, first_query_ + run.number, ptx::popcount(passed_));
   }
@@ -140,7 +143,7 @@ DEVICE u32 hits_among(const float (&close)[128], const Query (&queries)[2]) {
 #pragma unroll
     for (u32 i = 1; i < kRun; ++i) best = ptx::maximum(best, close[product_of(run, i)]);
     const Query& query = queries[run % 2];
-    if (query.threshold.passes(score_of(best, query.term), kFlip)) hits |= 1 << run;
+    if (query.threshold.passes(flipped(score_of(best, query.term), kFlip))) hits |= 1 << run;
   }
   return hits;
 }

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "common/array.cuh"
+#include "common/threshold.cuh"
 #include "common/warp.cuh"
 #include "score/formats.cuh"
 
@@ -98,5 +99,3 @@ DEVICE void note_windows(const ScoreParams& p) {
     }
   }
 }
-
-DEVICE float minus_infinity() { return ptx::as_float(0xff800000); }

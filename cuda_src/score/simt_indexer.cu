@@ -55,7 +55,7 @@ KERNEL(simt_indexer, ScoreParams) {
   const u32 sequence = work.sequence, query = work.query;
   const Window window = window_of(p, sequence, query);
   const Locator locate(p, sequence, query, window);
-  Threshold threshold(p, query);
+  Threshold threshold = threshold_of(p, query);
   for (u32 tile = 0; tile < work.tiles; ++tile) {
     const u32 slot = work.column(tile) + ptx::thread();
     const Place place = locate(slot);

@@ -78,7 +78,7 @@ BOUNDED_KERNEL(simt_knn, ScoreParams, kThreads, 2) {
     for (u32 i = 0; i < kOwnQueries; ++i) {
       const u32 query = work.query + own_query + i, end = window_of(p, 0, query).to;
       const float term = query_term(p, query);
-      Threshold threshold(p, query);
+      Threshold threshold = threshold_of(p, query);
       threshold.reach(column);
 #pragma unroll
       for (u32 j = 0; j < kOwnKeys; ++j) {

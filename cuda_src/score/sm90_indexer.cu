@@ -173,7 +173,7 @@ class Filter {
     period_ = left_ = ptx::warp_min(greater(period, 1u));
 #pragma unroll
     for (u32 i = 0; i < kOwnQueries; ++i) {
-      if (window(i).length()) thresholds_[i] = Threshold(p, query + i);
+      if (window(i).length()) thresholds_[i] = threshold_of(p, query + i);
     }
   }
 
@@ -187,8 +187,9 @@ class Filter {
   }
 
   DEVICE void take(u32 query, u32 key, float score) {
-    ptx::append_if<sizeof shared().candidates[0]>(thresholds_[query].passes(score, p_.flip), next_,
-                                                  score, column_ + key + (query << 30));
+    ptx::append_if<sizeof shared().candidates[0]>(
+        thresholds_[query].passes(flipped(score, p_.flip)), next_, score,
+        column_ + key + (query << 30));
   }
 
   DEVICE void advance() { column_ += STAGE_KEYS; }
