@@ -23,7 +23,7 @@ KERNEL(logprobs, LogprobParams) {
   const u64 token = p.token.of(row).integer;
   const float temperature = given > 0 ? given : 1;
   const bool exists = token < p.columns && is_possible(best);
-  const u32 own_bits = exists ? ptx::load(p.input.at<Bits>(row) + token) : 0;
+  const u32 own_bits = exists ? ptx::load(p.input_row<Bits>(row) + token) : 0;
   const u64 own = make_item(key_for(own_bits), token);
 
   const Scale scale(best, temperature, p.columns);

@@ -48,7 +48,7 @@ class Passes {
   }
 
   DEVICE explicit Passes(const Params& p)
-      : team(Team::whole_cluster(p)), columns(p.columns), data_(p.input.at<Bits>(team.row)) {
+      : team(Team::whole_cluster(p)), columns(p.columns), data_(p.input_row<Bits>(team.row)) {
     const u32 lines = divide_up(columns + kPerVector, kPerLine);
     run_ = divide_up(lines, team.blocks * (ptx::threads() / 32)) * kPerLine;
   }

@@ -13,7 +13,6 @@ constexpr bool kListed = LISTED;                   // there are ids
 constexpr u32 kRunLength = 4096;                   // the most that one block sorts
 
 struct GeneralParams : Params {
-  Strided<1> ids;      // [rows, columns], int32 or int64: each element's index, if not its column
   Strided<1> scratch;  // [rows], Scratch
   u64 infinity;        // its bits; 0 if the elements are integers
   u64 flip;            // the bits to invert for a key
@@ -25,10 +24,19 @@ struct GeneralParams : Params {
   u32 by_rank;
 };
 
+// Whether a row keeps the output that it has. A list does if it overflowed or fell short.
+DEVICE bool is_passed_over(const GeneralParams& p, u32 row) {
+  if (p.skips_empty && p.window(row).length() == 0) return true;
+  if (!kListed || !p.counters) return false;
+  const Counters* noted = p.counters.at<Counters>(row);
+  const u32 passed = ptx::load(&noted->passed);
+  return passed > p.columns || passed < lesser(p.k, ptx::load(&noted->length));
+}
+
 class Elements {
  public:
   DEVICE Elements(const GeneralParams& p, u32 row)
-      : p_(p), row_(row), data_(p.input.at<Element>(row)) {
+      : p_(p), row_(row), data_(p.input_row<Element>(row)) {
     if (kExtended) columns_ = p.window(row);
   }
 
@@ -59,7 +67,7 @@ class Elements {
 
   DEVICE i64 id(u32 position) const {
     if constexpr (!kListed) return position;
-    return load_integer(p_.ids.at<u8>(row_) + u64(position) * p_.ids.item_size, p_.ids.is_wide());
+    return p_.id(row_, position);
   }
 
   DEVICE bool is_nan(Element bits) const {

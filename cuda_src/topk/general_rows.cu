@@ -226,8 +226,13 @@ KERNEL(general_rows, GeneralParams) {
   clear_bins();
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
+  const u32 row = ptx::block() / p.splits;
+  if (is_passed_over(p, row)) return;
+  if (kListed && p.counters && ptx::thread() == 0) {
+    ptx::store(&p.counters.at<Counters>(row)->redo_end, 0u);
+  }
   Selection selection(p);
-  prepare_slots(p, ptx::block() / p.splits);
+  prepare_slots(p, row);
   ptx::sync_block();
   selection.run();
 }

@@ -46,6 +46,7 @@ KERNEL(general_sort, GeneralParams) {
   ptx::pdl_launch_dependents();
   const u32 stage = p.stage, each = stage ? kMerged * ptx::threads() : kRunLength;
   const u32 blocks = divide_up(p.most, each), row = ptx::block() / blocks;
+  if (is_passed_over(p, row)) return;
   Scratch& scratch = Scratch::of(p, row);
   const u32 winners = ptx::load(&scratch.winners), first = ptx::block() % blocks * each;
   if (first >= winners) return;

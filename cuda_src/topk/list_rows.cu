@@ -1,13 +1,12 @@
 // The top k of the lists that a scorer made: short rows of float32 scores in no order, with their
-// columns as ids. They hold what passed a threshold (see score/threshold.cuh), or candidate blocks.
+// columns as int32 ids. They hold what passed a threshold (see common/threshold.cuh), or candidate
+// blocks.
 #include "topk/compact.cuh"
 #include "topk/registers.cuh"
 #include "topk/winners.cuh"
 
 struct ListParams : Params {
-  Strided<1> ids;       // [rows, columns], int32: each listed score's column
-  Strided<1> counters;  // [rows], Counters
-  u32 complete;         // a list has all that competes, and gaps, whose ids are negative
+  u32 complete;  // a list has all that competes, and gaps, whose ids are negative
 };
 
 using List = Registers<kVectors>;
@@ -64,7 +63,10 @@ KERNEL(list_rows, ListParams) {
   const u32 length = p.complete ? close_gaps(p, row, held, columns, block) : noted.word[1];
   const u32 need = lesser(p.k, length);
   if (passed > p.columns || passed < need) return;
-  if (need == 0) return slots.fill_from(0);
+  if (need == 0) {
+    if (ptx::thread() == 0) ptx::store(&counters->redo_end, 0u);
+    return slots.fill_from(0);
+  }
 
   u32 worst;
   const Cut cut = select_in_list(p, row, held, columns, need, worst, block);

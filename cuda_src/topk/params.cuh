@@ -33,12 +33,14 @@ struct Geometry {
 
 // Fields that every launch reads come first, so that they share few lines of the constant cache.
 struct Params {
-  Strided<1> input;       // [rows, columns]
+  Strided<1> input;       // [rows, columns]: see input_row
   Strided<1> begin, end;  // [rows], int32 or int64
   u32 rows, columns, k;
   u32 largest;
   u32 windowed;     // there is a begin or an end
   u32 rebase_mask;  // a row of the input starts at column `begin & rebase_mask`
+  u32 length_mask;  // all ones if `end` counts from `begin`
+  u32 folds;
   OnNan on_nan;
   Geometry plan;
 
@@ -47,11 +49,12 @@ struct Params {
   i64 index_fill;
   u32 value_fill;   // the dtype's bits
   u32 skips_empty;  // a row with an empty window keeps the output that it has
-  u32 translated;   // there is a base, an offset, a page table or raw_indices
+  u32 translated;   // there is a base, an offset, an origin, a page table or raw_indices
 
   Strided<1> raw_indices;  // [rows, k], int32 or int64: before the page table
   Strided<1> offset;       // [rows], int32 or int64
   i64 base;                // the offset of rows without their own
+  Strided<1> origin;       // [rows], int32 or int64: the column whose index is the offset
   Strided<1> page_rows;    // [rows], int32 or int64
   Strided<2> page_table;   // [tables, table_width], int32
   i64 tables, table_width, page_size;
@@ -61,8 +64,32 @@ struct Params {
   u32 keep_first, keep_last;
   u32 block_shift;  // an element is 2^block_shift columns
 
+  // For list_rows.cu and the general path.
+  Strided<1> ids;       // [rows, columns], int32 or int64: each element's index, if not its column
+  Strided<1> counters;  // [rows], Counters: the rows are lists
+
+  u32 of_search;  // the input is a vector search's scores
+  u32 fold_sizes[4];
+  i64 fold_strides[4];
+
+  // A row's number may stand for several axes: `folds` of them, from the innermost, and then the
+  // input's own.
+  template <class T>
+  DEVICE T* input_row(u32 row) const {
+    i64 offset = 0;
+#pragma unroll 1
+    for (u32 i = 0; i < folds; row /= fold_sizes[i++])
+      offset += row % fold_sizes[i] * fold_strides[i];
+    return reinterpret_cast<T*>(input.at<u8>(row) + offset);
+  }
+
   DEVICE Window window(u32 row) const {
     const u32 from = begin.clamped(0, columns, row);
-    return {from, greater(from, end.clamped(columns, columns, row))};
+    const u32 to = (from & length_mask) + end.clamped(columns, columns, row);
+    return {from, greater(from, lesser(to, columns))};
+  }
+
+  DEVICE i64 id(u32 row, u32 position) const {
+    return load_integer(ids.at<u8>(row) + u64(position) * ids.item_size, ids.is_wide());
   }
 };

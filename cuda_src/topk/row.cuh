@@ -28,7 +28,7 @@ struct alignas(16) Row {
   Team team;
 
   DEVICE Row(const Params& p, Team team, Window window) : k(p.k), team(team) {
-    data = p.input.at<Bits>(team.row) - (window.from & p.rebase_mask);
+    data = p.input_row<Bits>(team.row) - (window.from & p.rebase_mask);
     length = columns = window.length();
     lead = length ? reinterpret_cast<u64>(data + window.from) % sizeof(Vec) / sizeof(Bits) : 0;
     origin = window.from - lead;

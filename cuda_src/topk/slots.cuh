@@ -6,10 +6,12 @@
 
 constexpr i64 kNanMark = 0x3f3f3f3f;
 
+DEVICE bool finds_nan(const Params& p) { return !kNanLast && p.on_nan != OnNan::rank; }
+
 // A barrier must come between this and any Slots::put_column.
 DEVICE void prepare_slots(const Params& p, i64 row) {
   if (ptx::thread() != ptx::threads() - 1 || !p.translated) return;
-  const i64 offset = p.offset.integer(p.base, row);
+  const i64 offset = u64(p.offset.integer(p.base, row)) - p.origin.clamped(0, ~0u >> 1, row);
   header().table = p.page_rows.integer(p.first_row + row * p.row_step, row);
   header().offset = offset;
 }
@@ -47,10 +49,20 @@ class Slots {
 
   DEVICE void report_nan() const {
     if (ptx::thread() == 0) {
-      if (p_.on_nan == OnNan::abort) ptx::abort_for_nan(p_.first_row + row_ * p_.row_step);
+      if (p_.on_nan == OnNan::abort) abort();
       put_mark(0, kNanMark, Value(~Value(0)) >> 1);
     }
     fill_from(1);
+  }
+
+  // For a row that has a NaN.
+  DEVICE void abort() const {
+    const i64 row = p_.first_row + row_ * p_.row_step;
+    if (sizeof(Value) != 4 || !p_.of_search) return ptx::abort_for_nan(row);
+    u32 at = 0;
+#pragma unroll 1
+    while (ptx::load(p_.input.at<u32>(row_) + at) << 1 <= 0xff000000) ++at;
+    ptx::abort_for_nan_score(row, p_.ids ? p_.id(row_, at) : at);
   }
 
  private:

@@ -100,7 +100,7 @@ DEVICE u32 winner(const TinyParams& p, Group group, const u32 (&keys)[kHeld]) {
 BOUNDED_KERNEL(tiny_rows, TinyParams, 128, 1) {
   const Group group(p);
   const u32 row = (ptx::block() * ptx::threads() + ptx::thread()) >> p.lane_shift;
-  const Bits* data = p.input.at<Bits>(lesser(row, p.rows - 1));
+  const Bits* data = p.input_row<Bits>(lesser(row, p.rows - 1));
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
   u32 keys[kHeld];
@@ -111,13 +111,12 @@ BOUNDED_KERNEL(tiny_rows, TinyParams, 128, 1) {
   for (u32 other = 0; !p.by_rank && other < p.k; ++other)
     slot += group.from_member(column, other) < column;
 
-  const bool refuses = !kNanLast && p.on_nan != OnNan::rank;
   const bool has_nan =
-      refuses && (Codec(p.largest).keys(group.from_member(bits, 0)) & kAbsent) == kNanKey;
+      finds_nan(p) && (Codec(p.largest).keys(group.from_member(bits, 0)) & kAbsent) == kNanKey;
   if (row >= p.rows || group.member >= p.k) return;
   const Slots<Bits> own(p, row);
   if (has_nan) {
-    if (p.on_nan == OnNan::abort && slot == 0) ptx::abort_for_nan(p.first_row + row * p.row_step);
+    if (p.on_nan == OnNan::abort && slot == 0) own.abort();
     bits = slot ? p.value_fill : kNanBits;
   }
   own.put_column(slot, !has_nan ? column : slot ? p.index_fill : kNanMark);

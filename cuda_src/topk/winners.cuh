@@ -15,8 +15,6 @@
 
 constexpr bool kSorted = BY_RANK;  // the output is in rank order, not column order
 
-DEVICE bool finds_nan(const Params& p) { return !kNanLast && p.on_nan != OnNan::rank; }
-
 // This block's `count` winners, as `compact` listed them.
 template <class Held>
 struct Winners {

@@ -48,7 +48,7 @@ class _Shape:
         self.columns, self.most = source.shape[-1], max(1, min(request.k, source.shape[-1]))
         # Sharing a row costs a launch for each round.
         splits = min(2 * limits.multiprocessors // max(1, rows), self.columns // _LEAST_SHARE)
-        self.splits = 1 if whole or splits < 4 else splits
+        self.splits = 1 if whole or request.skips_empty or splits < 4 else splits
         self.rounds = source.item_size + (ids.item_size if ids else 0)
         sorts = bool(request.by_rank or ids)
         self.sorts_here = bool(sorts and self.splits == 1 and self.most <= MAX_K)
@@ -96,7 +96,7 @@ def select(call: Call, request: Request) -> None:
         rows = batch.operands.input.shape[0]
         shape = _Shape(request, rows, limits)
         own = fields(batch) | request.ranking._asdict()
-        own |= {"ids": batch.operands.ids, "absent_id": request.absent_id}
+        own["absent_id"] = request.absent_id
         own |= {"splits": shape.splits, "most": shape.most, "by_rank": request.by_rank}
         with call.workspace.borrowed():
             if shape.row_bytes:

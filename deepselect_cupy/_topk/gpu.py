@@ -48,6 +48,9 @@ def fields(batch: Request) -> dict[str, Any]:
         "keep_first": batch.keep_first,
         "keep_last": batch.keep_last,
         "block_shift": batch.block_size.bit_length() - 1,
+        "ids": operands.ids,
+        "counters": operands.counters,
+        "of_search": batch.of_search,
     }
 
 
@@ -103,9 +106,8 @@ def _launch_tiny(call: Call, batch: Request) -> None:
 
 def select(call: Call, request: Request) -> None:
     for batch in batches(request):
-        if counters := batch.operands.counters:
-            ids, complete = batch.operands.ids, batch.complete_lists
-            launch(call, batch, LISTS, ids=ids, counters=counters, complete=complete)
+        if batch.operands.counters:
+            launch(call, batch, LISTS, complete=batch.complete_lists)
         elif _is_tiny(batch):
             _launch_tiny(call, batch)
         else:

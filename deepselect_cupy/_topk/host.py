@@ -16,11 +16,8 @@ _NAN_MARK = 0x3F3F3F3F
 def select(request: Request) -> None:
     if request.on_nan == "abort":  # before anything is written
         for rows in _parts(request):
-            if (numbers := rows.numbers[rows.has_nan()]).size:
-                raise ValueError(
-                    f"NaN in row {numbers[0]} of input. Pass abort_when_nan_found=False to mark "
-                    "such rows, or nan_rank to rank NaN."
-                )
+            if (found := np.flatnonzero(rows.has_nan())).size:
+                raise ValueError(_nan_message(rows, found[0], request))
     for rows in _parts(request):
         _write(rows, _ordered(rows, *_best(rows, request.k), request.by_rank), request)
 
@@ -36,8 +33,8 @@ class _Rows:
         self.page_table = request.page_table and request.page_table.numpy()
         count, columns = source.shape
         self.numbers = request.first_row + (part.start + np.arange(count)) * request.row_step
-        self._bits, self._request = source.view(f"u{source.itemsize}"), request
-        self.unsigned, self._ranking = self._bits.dtype, request.ranking
+        self.bits, self._request = source.view(f"u{source.itemsize}"), request
+        self.unsigned, self._ranking = self.bits.dtype, request.ranking
         self._columns = self._begin, self._end = [
             np.full((count, 1), absent)
             if bound is None
@@ -58,18 +55,18 @@ class _Rows:
         """A block's are those of its first best column. `positions` has a row for each, or one."""
         size, (begin, end) = self._request.block_size, self._columns
         if size == 1:
-            return take(self._bits, positions)
+            return take(self.bits, positions)
         columns = ((begin + positions * size + i).clip(None, end - 1) for i in range(size))
-        best = np.take_along_axis(self._bits, next(columns).clip(0), 1)
+        best = np.take_along_axis(self.bits, next(columns).clip(0), 1)
         for each in columns:
-            bits = np.take_along_axis(self._bits, each.clip(0), 1)
+            bits = np.take_along_axis(self.bits, each.clip(0), 1)
             best = np.where(keys_of(bits, self._ranking) < keys_of(best, self._ranking), bits, best)
         return best
 
     def read(self, span: slice) -> tuple[np.ndarray, Mask]:
         """The bits in a span, and which of them are elements."""
         whole = self._request.block_size == 1
-        bits, present = self._bits[:, span] if whole else self.bits_at(np.r_[span][None]), None
+        bits, present = self.bits[:, span] if whole else self.bits_at(np.r_[span][None]), None
         if self.ids is not None:
             present = self.ids[:, span] != self._request.absent_id
         elif self._begin.max() > span.start or self._end.min() < span.stop:
@@ -93,11 +90,25 @@ class _Rows:
         return np.asarray(bits & ~sign_of(bits) > self._ranking.infinity)
 
     def has_nan(self) -> np.ndarray:
-        found = np.zeros(len(self._bits), bool)
+        found = np.zeros(len(self.bits), bool)
         for bits, present in map(self.read, self.spans(_AT_ONCE)):
             if (nan := self._is_nan(bits)).any():
                 found |= (nan if present is None else nan & present).any(1)
         return found
+
+
+def _nan_message(rows: _Rows, row: int, request: Request) -> str:
+    if not request.of_search:
+        return (
+            f"NaN in row {rows.numbers[row]} of input. Pass abort_when_nan_found=False to mark "
+            "such rows, or nan_rank to rank NaN."
+        )
+    at = np.isnan(rows.bits[row].view(np.float32)).argmax()
+    return (
+        f"NaN score for row {rows.numbers[row]} of queries and row "
+        f'{at if rows.ids is None else rows.ids[row, at]} of corpus. Pass nan_rank="skip" to pass '
+        "over such vectors."
+    )
 
 
 def _parts(request: Request) -> Iterator[_Rows]:

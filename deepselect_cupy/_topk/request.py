@@ -57,6 +57,7 @@ class Request(NamedTuple):
     absent_id: int = 0  # among the ids, the mark of no element
     skips_empty: bool = False  # a row with an empty window keeps the output that it has
     complete_lists: bool = False  # see topk/list_rows.cu
+    of_search: bool = False  # the rows are queries, and the columns a corpus's vectors
     # On the tuned kernels, an input row may start at column `begin & rebase_mask` of `columns`.
     rebase_mask: int = 0
     columns: int | None = None
