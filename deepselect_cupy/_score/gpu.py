@@ -124,7 +124,7 @@ def score(call: Call, scoring: Scoring, target: Target) -> None:
     }
     if isinstance(kernel := launch.kernel, StreamKernel):
         fields["key_map"] = _map(call, keys.k, kernel.stage_keys)
-    elif kernel.source == "score/sm90_knn.cu":
+    elif kernel.source == "search/sm90_filter.cu":
         fields["key_map"] = _map(call, keys.k, plan.KNN_TILE_KEYS)
         fields["query_map"] = _map(call, scoring.query_vectors, plan.KNN_GROUP_QUERIES)
     call.launch(launch, params.of(kernel.source).pack(fields))

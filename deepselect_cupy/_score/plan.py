@@ -19,7 +19,7 @@ METRICS = ("ip", "cosine", "l2")
 KNN_GROUP_QUERIES, KNN_TILE_KEYS = 64, 256
 _KNN_FORMATS = (formats.BFLOAT16, formats.FLOAT16, formats.FLOAT32)
 _SIMT_KNN_QUERIES = (4, 64)
-_SHARED_KB = {"sm90_knn": 225, "simt_knn": 41, "simt_indexer": 8}
+_SHARED_KB = {"sm90_filter": 225, "simt_knn": 41, "simt_indexer": 8}
 _MOST_LISTED_COLUMNS = 1 << 30  # `Candidate` in score/sm90_indexer.cu
 _ANY = 1 << 30
 
@@ -35,7 +35,7 @@ class ScoreKernel(NamedTuple):
 
     @property
     def source(self) -> str:
-        return f"score/{self.family}.cu"
+        return f"{'search' if self.family == 'sm90_filter' else 'score'}/{self.family}.cu"
 
     @property
     def shared_bytes(self) -> int:
@@ -61,7 +61,7 @@ def kernels() -> Iterator[Kernel]:
         for queries in _SIMT_KNN_QUERIES:
             yield ScoreKernel("simt_knn", format, thresholded, queries, metric)
         if format.item_size == 2:
-            yield ScoreKernel("sm90_knn", format, thresholded, 2 * KNN_GROUP_QUERIES, metric)
+            yield ScoreKernel("sm90_filter", format, thresholded, 2 * KNN_GROUP_QUERIES, metric)
         if metric != "ip" and not thresholded:
             yield ScoreKernel("norms", format, metric=metric)
 
@@ -81,7 +81,7 @@ def _kernel(problem: Problem, limits: Limits) -> tuple[ScoreKernel, _Blocks]:
     if not metric:
         return ScoreKernel("simt_indexer", format, thresholded), _Blocks(256, 4, 256, 0.1, 16)
     if limits.capability == 90 and problem.aligned and format.item_size == 2:
-        kernel = ScoreKernel("sm90_knn", format, thresholded, 2 * KNN_GROUP_QUERIES, metric)
+        kernel = ScoreKernel("sm90_filter", format, thresholded, 2 * KNN_GROUP_QUERIES, metric)
         # A pass with windows is a recovery, whose blocks as a rule only start and leave.
         streams = problem.queries <= KNN_GROUP_QUERIES and not thresholded and not problem.windowed
         most = max(1, 512 // problem.items) if streams else _ANY

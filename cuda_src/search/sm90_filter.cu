@@ -2,7 +2,7 @@
 //
 // One warp feeds slabs, 128 bytes of each of 256 keys and 128 queries, through a ring in shared
 // memory. Two warpgroups multiply 64 queries each, so that a thread's products belong to two.
-#include "score/candidate_buffer.cuh"
+#include "search/candidate_buffer.cuh"
 #include "score/splits.cuh"
 
 constexpr u32 kWarpgroups = 2, kConsumers = 128 * kWarpgroups;
@@ -114,7 +114,7 @@ DEVICE void consume(const ScoreParams& p, const BlockWork& work, u32 warpgroup) 
   if (kThresholded) candidates.finish_listing(), candidates.list_all();
 }
 
-BOUNDED_KERNEL(sm90_knn, ScoreParams, kConsumers + 128, 1) {
+BOUNDED_KERNEL(sm90_filter, ScoreParams, kConsumers + 128, 1) {
   if (ptx::thread() == 0) {
     ptx::check_shared_memory();
     ptx::prefetch_map(&p.key_map);

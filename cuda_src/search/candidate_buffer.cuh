@@ -1,4 +1,4 @@
-// The threshold epilogue of sm90_knn.cu, where a thread has 128 products a tile and little time for
+// The threshold epilogue of sm90_filter.cu, where a thread has 128 products a tile and little time for
 // each.
 #pragma once
 
