@@ -10,8 +10,8 @@ import reference
 import deepselect_cupy as ds
 from deepselect_cupy._runtime import call as _call
 from deepselect_cupy._runtime.launch import H100, Limits
-from deepselect_cupy._score import fusion as _fusion
 from deepselect_cupy._score import tensor_plan as _tensor_plan
+from deepselect_cupy._topk import fusion as _fusion
 from deepselect_cupy._topk import plan as _plan
 from deepselect_cupy._topk import tiny as _tiny
 from deepselect_cupy._topk import tuning as _planner

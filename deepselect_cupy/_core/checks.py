@@ -107,6 +107,16 @@ def array(name: str, layout: Layout, dtypes: tuple[str, ...]) -> Layout:
     return layout
 
 
+def shaped(name: str, tensor: Tensor, dtypes: tuple[str, ...], *shape: int | str) -> Tensor:
+    """A size given as a name may be any."""
+    found = array(name, tensor.layout, dtypes).shape
+    if len(found) != len(shape) or any(
+        a != b for a, b in zip(found, shape, strict=True) if isinstance(b, int)
+    ):
+        raise ValueError(f"{name} has shape {found}; it must be [{', '.join(map(str, shape))}]")
+    return tensor
+
+
 def rows(name: str, layout: Layout, dtypes: tuple[str, ...]) -> None:
     if not array(name, layout, dtypes).shape or layout.shape[-1] >= 2**31:
         raise ValueError(f"{name} has shape {layout.shape}; it must be [..., n] with n < 2**31")

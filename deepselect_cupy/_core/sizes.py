@@ -1,5 +1,7 @@
 """Arithmetic on sizes."""
 
+from collections.abc import Iterator
+
 INT32_MAX = 2**31 - 1
 
 
@@ -14,3 +16,15 @@ def round_up(a: int, b: int) -> int:
 def size_class(size: int) -> int:
     """Rounds up by less than a sixteenth, so that nearly equal sizes share a plan."""
     return size + -size % (1 << size.bit_length() >> 5 or 1)
+
+
+def runs(total: int, most: int, whole: int = 1) -> Iterator[tuple[int, int]]:
+    """The first and the count of each. They are nearly equal, in multiples of `whole`."""
+    if total <= most:
+        yield 0, total
+        return
+    count = divide_up(total, most // whole * whole or most)
+    size = min(round_up(divide_up(total, count), whole), most)
+    last = int(divide_up(total, size)) - 1
+    yield from ((i * size, size) for i in range(last))
+    yield last * size, total - last * size

@@ -1,7 +1,11 @@
 """What a planner needs to know of a GPU, and what it decides."""
 
+import functools
 from typing import NamedTuple
 
+import numpy as np
+
+from .._core.sizes import divide_up
 from .sources import Kernel
 
 VECTOR_BYTES = 16
@@ -30,3 +34,22 @@ class Launch(NamedTuple):
             f"{self.kernel.source}: {self.blocks} blocks of {self.threads} threads, in clusters of "
             f"{self.cluster}, {self.shared_bytes} bytes of shared memory ({constants})"
         )
+
+
+class Blocks(NamedTuple):
+    """How a kernel's blocks work."""
+
+    threads: int
+    resident: int  # on a multiprocessor at once
+    tile_keys: int
+    start: float  # a block takes as long to start as to score so many tiles
+    most_tiles: int  # small blocks let the hardware balance ragged windows and uneven bandwidth
+
+
+@functools.lru_cache(maxsize=4096)
+def best_splits(units: int, tiles: int, blocks: Blocks, multiprocessors: int) -> int:
+    """How many blocks share the same queries' columns, so that the last wave is nearly full."""
+    at_once, least = blocks.resident * multiprocessors, max(1, divide_up(tiles, blocks.most_tiles))
+    splits = np.arange(least, least + at_once + 1)
+    durations = -(-units * splits // at_once) * (blocks.start - -tiles // splits)
+    return least + int(durations.argmin())

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from .._core.layout import HOST, Layout, Shape, Tensor
+from .._core.layout import HOST, Layout, Shape, Tensor, contiguous_strides
 from .._core.sizes import round_up
 from .._core.symbols import apply
 from .libraries import Allocator, Library
@@ -56,9 +56,10 @@ class Workspace:
         return self.address + at
 
     def rows(self, leading: Shape, width: int, dtype: str = "float32") -> Tensor:
-        rows, stride = math.prod(leading), row_bytes(width)
-        layout = Layout((rows, width), (stride, 4), dtype, 4, self.device)
-        return Tensor(self.take(rows * stride), layout).split(leading)
+        stride = row_bytes(width)
+        strides = *contiguous_strides(leading, stride), 4
+        layout = Layout((*leading, width), strides, dtype, 4, self.device)
+        return Tensor(self.take(math.prod(leading) * stride), layout)
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:

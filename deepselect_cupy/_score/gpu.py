@@ -1,14 +1,12 @@
 """The launches of the scoring kernels."""
 
-import functools
 import math
-import operator
 from typing import Any
 
 from .._core.layout import Tensor
 from .._core.sizes import INT32_MAX, divide_up
 from .._core.symbols import apply
-from .._runtime import params
+from .._runtime import params, tma
 from .._runtime.launch import VECTOR_BYTES, Launch
 from .._runtime.trace import Call
 from . import plan
@@ -19,31 +17,6 @@ from .tensor_plan import RUN_KEYS, Problem, StreamKernel
 _NORM_THREADS, _NORM_LANES = 256, 8
 _FILL_THREADS, _FILL_COLUMNS = 256, 8192  # for a block
 _OWN_PAGE = 31  # the page shift at which every column is in page 0
-
-
-def _steps(tensor: Tensor) -> tuple[int, ...]:
-    """The strides, with a harmless one for an axis that is never stepped along."""
-    *outer, inner = tensor.strides
-    return *(
-        s if size > 1 else 1 << 20 for size, s in zip(tensor.shape, outer, strict=False)
-    ), inner
-
-
-def _in_vectors(tensor: Tensor) -> bool:
-    """Whether TMA can read it."""
-    *outer, inner = _steps(tensor)
-    aligned = functools.reduce(operator.or_, outer, tensor.address) % VECTOR_BYTES == 0
-    return bool(
-        aligned and inner == tensor.item_size and all(n > 0 for n in (*outer, *tensor.shape))
-    )
-
-
-def _map(call: Call, vectors: Tensor, rows: int) -> dict[str, Any]:
-    """A tensor map of `[page, vector, dimension]`, in boxes of 128 bytes of so many vectors."""
-    (pages, count, dimension), (page_step, step, size) = vectors.shape, _steps(vectors)
-    sizes, steps = (dimension * size, count, pages), (step, page_step if pages > 1 else step)
-    box = 128, rows, 1
-    return {"bytes": call.do(call.gpu.tensor_map, vectors.address, sizes, steps, box, stand_in=b"")}
 
 
 def _run_keys(scoring: Scoring) -> int:
@@ -57,7 +30,7 @@ def _run_keys(scoring: Scoring) -> int:
 
 
 def _problem(scoring: Scoring, thresholded: bool = False) -> Problem:
-    aligned = _in_vectors(scoring.q) and _in_vectors(scoring.k)
+    aligned = tma.can_read(scoring.q) and tma.can_read(scoring.k)
     columns = scoring.slots if scoring.candidates else scoring.columns
     present = map(bool, (scoring.end, scoring.table, scoring.candidates, _run_keys(scoring)))
     return Problem._make(
@@ -123,10 +96,10 @@ def score(call: Call, scoring: Scoring, target: Target) -> None:
         "capacity": target.scores.shape[-1],
     }
     if isinstance(kernel := launch.kernel, StreamKernel):
-        fields["key_map"] = _map(call, keys.k, kernel.stage_keys)
+        fields["key_map"] = tma.tensor_map(call, keys.k, kernel.stage_keys)
     elif kernel.source == "search/sm90_filter.cu":
-        fields["key_map"] = _map(call, keys.k, plan.KNN_TILE_KEYS)
-        fields["query_map"] = _map(call, scoring.query_vectors, plan.KNN_GROUP_QUERIES)
+        fields["key_map"] = tma.tensor_map(call, keys.k, plan.KNN_TILE_KEYS)
+        fields["query_map"] = tma.tensor_map(call, scoring.query_vectors, plan.KNN_GROUP_QUERIES)
     call.launch(launch, params.of(kernel.source).pack(fields))
 
 

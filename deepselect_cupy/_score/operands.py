@@ -17,16 +17,6 @@ PAGE_SIZES = (16, 32, 64, 128, 256)
 _CACHE_BYTES = ("uint8", "int8", "float8_e4m3fn")
 
 
-def _shaped(name: str, tensor: Tensor, dtypes: tuple[str, ...], *shape: int | str) -> Tensor:
-    """A size given as a name may be any."""
-    found = check.array(name, tensor.layout, dtypes).shape
-    if len(found) != len(shape) or any(
-        a != b for a, b in zip(found, shape, strict=True) if isinstance(b, int)
-    ):
-        raise ValueError(f"{name} has shape {found}; it must be [{', '.join(map(str, shape))}]")
-    return tensor
-
-
 def _bits(tensor: Tensor, item_size: int) -> Tensor:
     """As unsigned integers, a dtype that NumPy is sure to have."""
     layout = tensor.layout._replace(dtype=f"uint{8 * item_size}", item_size=item_size)
@@ -41,7 +31,7 @@ def _queries(given: Given, name: Any, *leading: str) -> tuple[Tensor, Format]:
     if not named and ("q_scale" in given or q.dtype in ("int8", "float4_e2m1fn_x2")):
         cause = "q_scale was given" if "q_scale" in given else f"q has dtype {q.dtype}"
         raise ValueError(f'{cause}, which needs format="mxfp4" or "mxfp8"')
-    _shaped("q", q, dtypes, *leading, "heads", "dimension")
+    check.shaped("q", q, dtypes, *leading, "heads", "dimension")
     format = formats.BY_NAME[named] if named else formats.BY_DTYPE[q.dtype]
     q = _bits(q, format.item_size)
     if named and (dimension := q.shape[-1] * format.per_item) % SCALE_BLOCK:
@@ -62,16 +52,16 @@ def _block_scales(given: Given, name: str, format: Format, vectors: Tensor) -> T
         raise ValueError(f"{name} is None; an MX format needs UE8M0 bytes, {[*leading, count]}")
     if scales.dtype != "int32" or count % 4:
         dtypes = formats.SCALE_DTYPES[: 2 if count % 4 else 3]
-        return _bits(_shaped(name, scales, dtypes, *leading, count), 1)
+        return _bits(check.shaped(name, scales, dtypes, *leading, count), 1)
     if count != 4 or len(scales.shape) != len(leading):
-        _shaped(name, scales, ("int32",), *leading, count // 4)
+        check.shaped(name, scales, ("int32",), *leading, count // 4)
         if not scales.layout.has_contiguous_rows():
             raise ValueError(
                 f"{name} has byte strides {scales.strides}; as int32, its last axis must be "
                 "contiguous"
             )
         scales = scales.column(0)
-    _shaped(name, scales, ("int32",), *leading)
+    check.shaped(name, scales, ("int32",), *leading)
     return _bits(scales.viewed((*leading, count), (*scales.strides, 1)), 1)
 
 
@@ -82,8 +72,8 @@ def _by_query(
     if not (tensor := given.get(name)):
         return None
     if len(rows) == 2 or (len(given["q"].shape) == 4 and len(tensor.shape) == 2 + len(rest)):
-        return _shaped(name, tensor, dtypes, *leading, *rest)
-    return _shaped(name, tensor, dtypes, *rows, *rest).split(leading)
+        return check.shaped(name, tensor, dtypes, *leading, *rest)
+    return check.shaped(name, tensor, dtypes, *rows, *rest).split(leading)
 
 
 def _completed(scoring: Scoring, rows: Shape, given: Given, keys_name: str, size: Any) -> Checked:
@@ -105,11 +95,11 @@ def contiguous(given: Given, format: Any, candidate_block_size: Any) -> Checked:
     batched = len(given["q"].shape) > 3
     q, kind = _queries(given, format, *["batch"] * batched, "queries")
     rows = q.shape[:-2]
-    k = _shaped("k", given["k"], kind.dtypes, *rows[:-1], "keys", q.shape[-1])
+    k = check.shaped("k", given["k"], kind.dtypes, *rows[:-1], "keys", q.shape[-1])
     k = _bits(k, kind.item_size)
     q_scale, scale = (_block_scales(given, f"{n}_scale", kind, t) for n, t in (("q", q), ("k", k)))
     if not kind.block_scaled and "k_scale" in given:
-        scale = _shaped("k_scale", given["k_scale"], ("float32",), *k.shape[:-1])
+        scale = check.shaped("k_scale", given["k_scale"], ("float32",), *k.shape[:-1])
     if not batched:
         q, k = q.split((1, *rows)), k.split((1, k.shape[0]))
         q_scale, scale = (t and t.split((1, t.shape[0])) for t in (q_scale, scale))
@@ -177,9 +167,9 @@ def paged(given: Given, format: Any, candidate_block_size: Any) -> Checked:
     keys, scale = _pages(given["kv_cache"], q, kind)
     end, lag = _lengths(given["context_lens"], (batch, next_n))
     if rows := given.get("sequences"):
-        _shaped("sequences", rows, check.INTEGERS, batch)
+        check.shaped("sequences", rows, check.INTEGERS, batch)
     tables = "sequences" if rows else batch
-    table = _shaped("block_table", given["block_table"], ("int32",), tables, "pages")
+    table = check.shaped("block_table", given["block_table"], ("int32",), tables, "pages")
     scoring = Scoring(
         kind, q, keys, None, q_scale, scale, end=end, lag=lag, table=table, table_rows=rows
     )
@@ -187,9 +177,9 @@ def paged(given: Given, format: Any, candidate_block_size: Any) -> Checked:
 
 
 def search(given: Given, metric: str) -> Checked:
-    q = _shaped("queries", given["queries"], check.FLOATS, "queries", "dimension")
+    q = check.shaped("queries", given["queries"], check.FLOATS, "queries", "dimension")
     queries, dimension = q.shape
-    k = _shaped("corpus", given["corpus"], (q.dtype,), "vectors", dimension)
+    k = check.shaped("corpus", given["corpus"], (q.dtype,), "vectors", dimension)
     heads, keys = q.split((queries, 1)).split((1, queries)), k.split((1, k.shape[0]))
     scoring = Scoring(formats.BY_DTYPE[q.dtype], heads, keys, metric=metric)
     return _completed(scoring, (queries,), given, "corpus", 1)

@@ -11,16 +11,15 @@ first: it takes the short ones, many at a time, and the later steps pass over th
 import functools
 import math
 
-from .._core.checks import float_bits
 from .._core.layout import Layout, Tensor
 from .._core.sizes import INT32_MAX, divide_up
 from .._runtime.trace import Call
 from .._runtime.workspace import LINE, row_bytes
-from .._topk import general
+from .._topk import fusion
 from .._topk.plan import MAX_K, MAX_LIST
 from .._topk.request import Operands, Request
-from .._topk.select import select
-from . import fusion, gpu, host
+from .._topk.select import scratch_bytes, select
+from . import gpu, host
 from .scoring import REBASE_COLUMNS, Part, Scoring, Target, parts
 
 _COUNTER_WORDS, _REDO_END = 4, 2  # `Counters` in common/array.cuh
@@ -49,14 +48,6 @@ def _in_lists(call: Call, scoring: Scoring, wanted: Request) -> bool:
     return bool(call.gpu and scoring.candidates and scoring.slots <= MAX_LIST and wanted.k <= MAX_K)
 
 
-def _interim(wanted: Request, values: Tensor, indices: Tensor) -> Request:
-    """The same ranking, into the workspace, with NaN left for the final selection to report."""
-    worst = float_bits("", -math.inf if wanted.largest else math.inf, "float32")
-    on_nan = "last" if wanted.nan_last else "first"
-    operands = Operands(wanted.operands.input, indices, values)
-    return Request(operands, wanted.k, wanted.largest, False, on_nan, INT32_MAX, worst)
-
-
 class Pipeline:
     """Its requests' inputs are placeholders, until the scores have their place."""
 
@@ -76,26 +67,24 @@ class Pipeline:
     def _free(self) -> int:
         return self._room - self._memory.used
 
-    def _select_bytes(self, wanted: Request, columns: int, listed: bool = False) -> int:
-        """The scratch memory for selecting in one row."""
-        row = Tensor(0, Layout.contiguous((1, columns), "float32", self._call.device))
-        request, device = wanted.on(input=row, ids=row if listed else None), self._call.gpu
-        return general.row_scratch_bytes(request, device.limits) if device else 0
-
     def _dense_bytes(self, scoring: Scoring, wanted: Request) -> int:
         """For one query."""
         listed, width = bool(scoring.candidates), scoring.width
         if _in_lists(self._call, scoring, wanted):
             return 2 * row_bytes(width) + LINE
         notes = LINE * (scoring.has_own_windows and not listed)
-        return (1 + listed) * row_bytes(width) + notes + self._select_bytes(wanted, width, listed)
+        return (
+            (1 + listed) * row_bytes(width)
+            + notes
+            + scratch_bytes(self._call, wanted, width, listed)
+        )
 
     def _slab_bytes(self, scoring: Scoring, wanted: Request) -> int:
         """For one query's results from every slab."""
         if not scoring.metric or scoring.columns <= SLAB_KEYS:
             return 0
         width = divide_up(scoring.columns, SLAB_KEYS) * wanted.k
-        return 2 * row_bytes(width) + self._select_bytes(wanted, width, listed=True)
+        return 2 * row_bytes(width) + scratch_bytes(self._call, wanted, width, listed=True)
 
     def _has_terms(self, scoring: Scoring) -> bool:
         return bool(self._call.gpu) and scoring.metric in ("cosine", "l2")
@@ -135,7 +124,7 @@ class Pipeline:
         indices = self._memory.rows(scoring.leading, slabs * k, "int32")
         for i in range(slabs):
             slab = scoring.slab(i * SLAB_KEYS, min(SLAB_KEYS, scoring.columns - i * SLAB_KEYS))
-            own = _interim(wanted, values.rows(i * k, k, 2), indices.rows(i * k, k, 2))
+            own = wanted.interim(values.rows(i * k, k, 2), indices.rows(i * k, k, 2))
             with self._memory.borrowed():
                 self._plan(slab, own._replace(base=i * SLAB_KEYS), self._least(slab, own))
         select(self._call, wanted._replace(absent_id=INT32_MAX).on(input=values, ids=indices))
@@ -229,7 +218,7 @@ class Pipeline:
             best, places = rows(rank), rows(rank, "int32")
             values, indices = rows(capacity), rows(capacity, "int32")
             shared = Target(sample, counters=counters, largest=wanted.largest)
-            ranking = _interim(wanted, best, places)._replace(k=rank, by_rank=True, on_nan="first")
+            ranking = wanted.interim(best, places)._replace(k=rank, by_rank=True, on_nan="first")
             select(call, self._scored(scoring, shared._replace(step=step), ranking))
             listing = shared._replace(scores=values, listed=indices, sample_step=step)
             threshold, place = best.column(rank - 1), places.column(rank - 1)

@@ -1,15 +1,12 @@
 """Chooses the scoring kernel and its grid. It is pure."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from .._core.sizes import divide_up
 from .._core.symbols import apply
-from .._runtime.launch import Launch, Limits
+from .._runtime.launch import Blocks, Launch, Limits, best_splits
 from .._runtime.sources import Kernel
 from . import formats, tensor_plan
 from .formats import Format
@@ -66,40 +63,21 @@ def kernels() -> Iterator[Kernel]:
             yield ScoreKernel("norms", format, metric=metric)
 
 
-class _Blocks(NamedTuple):
-    """How a kernel's blocks work."""
-
-    threads: int
-    resident: int  # on a multiprocessor at once
-    tile_keys: int
-    start: float  # a block takes as long to start as to score so many tiles
-    most_tiles: int  # small blocks let the hardware balance ragged windows and uneven bandwidth
-
-
-def _kernel(problem: Problem, limits: Limits) -> tuple[ScoreKernel, _Blocks]:
+def _kernel(problem: Problem, limits: Limits) -> tuple[ScoreKernel, Blocks]:
     metric, format, thresholded = problem.metric, problem.format, problem.thresholded
     if not metric:
-        return ScoreKernel("simt_indexer", format, thresholded), _Blocks(256, 4, 256, 0.1, 16)
+        return ScoreKernel("simt_indexer", format, thresholded), Blocks(256, 4, 256, 0.1, 16)
     if limits.capability == 90 and problem.aligned and format.item_size == 2:
         kernel = ScoreKernel("sm90_filter", format, thresholded, 2 * KNN_GROUP_QUERIES, metric)
         # A pass with windows is a recovery, whose blocks as a rule only start and leave.
         streams = problem.queries <= KNN_GROUP_QUERIES and not thresholded and not problem.windowed
         most = max(1, 512 // problem.items) if streams else _ANY
-        return kernel, _Blocks(384, 1, KNN_TILE_KEYS, 512 / problem.items, most)
+        return kernel, Blocks(384, 1, KNN_TILE_KEYS, 512 / problem.items, most)
     few, many = _SIMT_KNN_QUERIES
     each = few if problem.queries <= 3 * few else many
-    return ScoreKernel("simt_knn", format, thresholded, each, metric), _Blocks(
+    return ScoreKernel("simt_knn", format, thresholded, each, metric), Blocks(
         256, 2, 256, 0.1, _ANY
     )
-
-
-@functools.lru_cache(maxsize=4096)
-def _splits(units: int, tiles: int, blocks: _Blocks, multiprocessors: int) -> int:
-    """How many blocks share the same queries' columns, so that the last wave is nearly full."""
-    at_once, least = blocks.resident * multiprocessors, max(1, divide_up(tiles, blocks.most_tiles))
-    splits = np.arange(least, least + at_once + 1)
-    durations = -(-units * splits // at_once) * (blocks.start - -tiles // splits)
-    return least + int(durations.argmin())
 
 
 def plan(problem: Problem, limits: Limits) -> tensor_plan.Plan:
@@ -108,7 +86,7 @@ def plan(problem: Problem, limits: Limits) -> tensor_plan.Plan:
     kernel, blocks = _kernel(problem, limits)
     units = problem.sequences * divide_up(problem.queries, kernel.queries)
     tiles = divide_up(problem.columns, blocks.tile_keys)
-    splits = apply(_splits, units, tiles, blocks, limits.multiprocessors)
+    splits = apply(best_splits, units, tiles, blocks, limits.multiprocessors)
     launch = Launch(kernel, units * splits, blocks.threads, kernel.shared_bytes)
     return tensor_plan.Plan(launch, kernel.queries, splits=splits)
 

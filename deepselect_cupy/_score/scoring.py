@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._core.layout import Shape, Tensor
-from .._core.sizes import INT32_MAX, divide_up, round_up
+from .._core.sizes import INT32_MAX, runs
 from .formats import Format
 
 REBASE_COLUMNS = 32  # a narrow row of scores starts at its window's begin, rounded down to this
@@ -23,26 +23,14 @@ class Part(NamedTuple):
         return tensor and tensor.rows(*self[:2], 0).rows(*self[2:], 1)
 
 
-def _runs(total: int, most: int, whole: int) -> Iterator[tuple[int, int]]:
-    """The first and the count of each. They are nearly equal, in multiples of `whole`."""
-    if total <= most:
-        yield 0, total
-        return
-    runs = divide_up(total, most // whole * whole or most)
-    size = min(round_up(divide_up(total, runs), whole), most)
-    last = int(divide_up(total, size)) - 1
-    yield from ((i * size, size) for i in range(last))
-    yield last * size, total - last * size
-
-
 def parts(leading: Shape, most: int, whole: int = 1) -> Iterator[Part]:
     """Each has at most `most` queries. A sequence is cut at multiples of `whole`, if at all."""
     sequences, queries = leading
     if queries <= most:
-        yield from (Part(*run, 0, queries) for run in _runs(sequences, most // queries, 1))
+        yield from (Part(*run, 0, queries) for run in runs(sequences, most // queries))
     else:
         for sequence in range(sequences):
-            yield from (Part(sequence, 1, *run) for run in _runs(queries, most, whole))
+            yield from (Part(sequence, 1, *run) for run in runs(queries, most, whole))
 
 
 class Scoring(NamedTuple):

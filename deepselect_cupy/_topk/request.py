@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._core.checks import float_bits
 from .._core.layout import Tensor
-from .._core.sizes import divide_up
+from .._core.sizes import INT32_MAX, divide_up
 from .plan import ITEM_SIZES, MAX_K
 
 _MAX_ROWS = 1 << 26  # to a batch: times the largest cluster, it still fits a grid
@@ -64,6 +65,13 @@ class Request(NamedTuple):
 
     def on(self, **arrays: Tensor | None) -> "Request":
         return self._replace(operands=self.operands._replace(**arrays))  # type: ignore[arg-type]
+
+    def interim(self, values: Tensor, indices: Tensor) -> "Request":
+        """The same ranking, into the workspace, with NaN left for the final selection to report."""
+        worst = float_bits("", -math.inf if self.largest else math.inf, "float32")
+        on_nan = self.on_nan if self.nan_last else "first"
+        operands = Operands(self.operands.input, indices, values)
+        return Request(operands, self.k, self.largest, False, on_nan, INT32_MAX, worst)
 
     @property
     def nan_last(self) -> bool:

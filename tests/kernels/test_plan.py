@@ -13,9 +13,9 @@ from deepselect_cupy._catalog import KERNELS
 from deepselect_cupy._runtime import compiler, driver, sources
 from deepselect_cupy._runtime.launch import H100, Launch
 from deepselect_cupy._sample.plan import selection
-from deepselect_cupy._score import fusion as _fusion
 from deepselect_cupy._score import plan as _score_plan
 from deepselect_cupy._score.tensor_plan import MAX_HEADS, GatherKernel
+from deepselect_cupy._topk import fusion as _fusion
 from deepselect_cupy._topk import tuning
 from deepselect_cupy._topk.plan import LISTS, SORT_ITEMS, Problem
 

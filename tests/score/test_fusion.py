@@ -13,7 +13,7 @@ from reference import assert_same
 from scoring import operands, stored
 
 import deepselect_cupy as ds
-from deepselect_cupy._score import fusion as _fusion
+from deepselect_cupy._topk import fusion as _fusion
 
 
 @pytest.mark.parametrize("k", [1, 10, 2048, 4096])

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .._core.sizes import round_up, size_class
 from .._core.symbols import apply
-from .._topk.plan import MAX_K, MAX_LIST
+from .plan import MAX_K, MAX_LIST
 
 # Primes, so that keys with a period, such as a page's, are sampled at every phase.
 _STEPS = (13, 19, 29, 43, 61, 89, 127, 179, 251, 359, 509, 719, 1021)
