@@ -5,7 +5,7 @@ from ._runtime import compiler as _compiler
 from ._runtime.warmup import warmup
 from ._sample.api import Logprobs, filter_logits, logprobs, sample
 from ._score.indexer import indexer_scores, indexer_topk, paged_indexer_scores, paged_indexer_topk
-from ._score.knn import knn
+from ._search.api import Index, knn
 from ._topk import TopK
 from ._topk.api import get_stride_requirement, topk
 from ._topk.merge import merge_topk
@@ -14,6 +14,7 @@ _compiler.load(_catalog.KERNELS)
 
 __version__ = "0.2.0"
 __all__ = [
+    "Index",
     "Logprobs",
     "TopK",
     "array_api",

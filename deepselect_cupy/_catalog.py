@@ -4,6 +4,7 @@ from ._runtime import copies
 from ._runtime.sources import Kernel
 from ._sample import plan as sample
 from ._score import plan as score
+from ._search import plan as search
 from ._topk import general, plan, tiny
 
 KERNELS: tuple[Kernel, ...] = (
@@ -13,4 +14,5 @@ KERNELS: tuple[Kernel, ...] = (
     *general.kernels(),
     *sample.kernels(),
     *score.kernels(),
+    *search.kernels(),
 )

@@ -11,6 +11,7 @@ import deepselect_cupy as ds
 from deepselect_cupy._runtime import call as _call
 from deepselect_cupy._runtime.launch import H100, Limits
 from deepselect_cupy._score import tensor_plan as _tensor_plan
+from deepselect_cupy._search import plan as _search_plan
 from deepselect_cupy._topk import fusion as _fusion
 from deepselect_cupy._topk import plan as _plan
 from deepselect_cupy._topk import tiny as _tiny
@@ -123,6 +124,17 @@ def scored_by(how):
     return replaced(_tensor_plan, **SCORERS[how])
 
 
+# The same for the vector search's filters.
+FILTERS = {
+    "wgmma": {"_WGMMA_QUERIES": 1, "_PREPARING_READS": 0, "PREPARED_BYTES": 1 << 20},
+    "mma": {"WGMMA_CAPABILITY": 0},
+}
+
+
+def filtered_by(how):
+    return replaced(_search_plan, **FILTERS[how])
+
+
 def memory_of(x):
     """All bytes of the array that `x` is a view of."""
     while isinstance(x.base, np.ndarray):
@@ -138,6 +150,12 @@ class Host:
 
     def topk(self, x, k, **options):
         return self.call(ds.topk, x, k, **options)
+
+    def search(self, corpus, metric, *arguments, **options):
+        def through_an_index(corpus, *arguments, **options):
+            return ds.Index(corpus, metric=metric).search(*arguments, **options)
+
+        return self.call(through_an_index, corpus, *arguments, **options)
 
     @contextlib.contextmanager
     def planned(self, how):
@@ -240,7 +258,7 @@ class Gpu(Host):
         if isinstance(result, ds.Logprobs):
             return ds.Logprobs(*(array.get() for array in result))
         if not isinstance(result, ds.TopK):
-            return result.get()
+            return result if isinstance(result, int) else result.get()
         made = zip(result, ("output_val", "output_idx"), strict=True)
         return ds.TopK(
             *(

@@ -85,3 +85,13 @@ def scorer(request):
         if name == "emulator":  # so few blocks that each gets parts of several units
             backend.device.limits = backend.device.limits._replace(multiprocessors=1)
         yield backend
+
+
+@pytest.fixture(
+    params=[way for way in _each_way("mma", backends.FILTERS) if way.id != "emulator-wgmma"],
+)
+def filtering(request):
+    """The host, and each of the vector search's filters on each backend that runs it."""
+    name, how = request.param
+    with backends.fused("sized"), backends.filtered_by(how):
+        yield _backend(name)

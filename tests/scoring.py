@@ -67,11 +67,11 @@ def integers(count, dimension, dtype, seed):
 
 def exact_scores(queries, corpus, metric):
     q, c = queries.astype(np.float64), corpus.astype(np.float64)
-    squares = (q * q).sum(1)[:, None], (c * c).sum(1)
     with np.errstate(invalid="ignore"):
-        if metric == "cosine":
-            return np.nan_to_num(q @ c.T / np.sqrt(squares[0] * squares[1]))
-        return q @ c.T if metric == "ip" else squares[0] + squares[1] - 2 * q @ c.T
+        if metric == "l2":
+            return np.reshape([((c - query) ** 2).sum(1) for query in q], (len(q), len(c)))
+        lengths = np.sqrt((q * q).sum(1)[:, None] * (c * c).sum(1))
+        return q @ c.T if metric == "ip" else np.nan_to_num(q @ c.T / lengths)
 
 
 def assert_exact(backend, queries, corpus, k, metric, workspace_bytes=None, **options):

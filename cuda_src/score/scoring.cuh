@@ -1,4 +1,4 @@
-// What the scoring kernels share, both the indexer's and the vector search's.
+// What the indexer's kernels share.
 //
 // Queries come in sequences, and a sequence's queries share their keys. Those lie in the pages that
 // a block table names, or without one, in the page of the sequence's own number.
@@ -37,19 +37,18 @@ struct alignas(64) ScoreParams {
   Strided<1> table_rows;  // [sequence]: its row of the table, unless that is its own number
   Strided<2> table;       // [tables, column >> page_shift]
   Strided<3> k, scale;    // [page, key, dimension or block of 32]; a key may have one float32 scale
-  Strided<4> q, q_scale;  // [sequence, query, head, the same]; a vector search has one head
+  Strided<4> q, q_scale;  // [sequence, query, head, the same]
   Strided<3> weights;     // [sequence, query, head]
   Strided<2> scores;      // [sequence, query, column], or for a list [sequence, query, slot]
   Strided<2> listed;      // [sequence, query, slot]: the column of each listed score
   Strided<2> scored;      // [sequence, query], Window: see note_windows
   Strided<2> counters;    // [sequence, query], Counters; a launch with no threshold starts them
-  Strided<2> query_terms, key_terms;  // [1, query] and [1, key]: see norms.cu
-  Strided<2> threshold;               // [sequence, query]: the sampled score that others must reach
-  Strided<2> threshold_place;         // [sequence, query]: its column in the sample
-  u32 flip;                           // the sign bit if the smallest scores are the best, else 0
-  u32 capacity;                       // slots in a list
-  u32 sample_step;                    // the sample's step
-  TensorMap key_map, query_map;       // of k's and q's bytes, for TMA
+  Strided<2> threshold;   // [sequence, query]: the sampled score that others must reach
+  Strided<2> threshold_place;  // [sequence, query]: its column in the sample
+  u32 flip;                    // the sign bit if the smallest scores are the best, else 0
+  u32 capacity;                // slots in a list
+  u32 sample_step;             // the sample's step
+  TensorMap key_map;           // of k's bytes, for TMA
 
   DEVICE u32 keys() const { return divide_up(columns, step); }
 

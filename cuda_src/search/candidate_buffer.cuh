@@ -1,10 +1,13 @@
-// The threshold epilogue of sm90_filter.cu, where a thread has 128 products a tile and little time for
-// each.
+// The threshold epilogue of sm90_filter.cu, where a thread has 128 products a tile and little time
+// for each.
 #pragma once
 
 #include "arch/sm90a.cuh"
-#include "score/metric.cuh"
-#include "score/threshold.cuh"
+#include "search/bound.cuh"
+
+constexpr bool kBounded = BOUNDED;  // the products are upper bounds, and not the scores themselves
+constexpr bool kThresholded = THRESHOLDED;
+constexpr bool kListsNan = LISTS_NAN;
 
 constexpr u32 kTileKeys = 256;
 constexpr u32 kRun = 8, kRuns = 64 / kRun;  // a thread's products of one query, tested together
@@ -13,17 +16,28 @@ constexpr u32 kWorthListing = 26;           // runs: nearly one for each lane
 
 struct alignas(16) Query {
   Threshold threshold;
-  u32 end;
-  float term;
+  u32 end = 0;  // of the columns that it wants
+  float reach = 0;
 
-  DEVICE Query(const ScoreParams& p, u32 query)
-      : threshold(threshold_of(p, query)),
-        end(window_of(p, 0, query).to),
-        term(query_term(p, query)) {}
+  DEVICE Query(const SearchParams& p, u32 query) {
+    if (!p.is_wanted(query)) return;
+    if (kThresholded) threshold = kBounded ? bounded_threshold(p, query) : p.threshold_of(query);
+    if (kBounded) reach = p.margin_of(query).reach;
+    if (!kBounded || ptx::load(counter(p, query)) <= p.capacity) end = p.first_key + p.keys.count;
+  }
+
+  // Of its list.
+  static DEVICE u32* counter(const SearchParams& p, u32 query) {
+    return kBounded ? &p.notes_of(query)->candidates : &p.notes_of(query)->counters.passed;
+  }
+
+  DEVICE bool passes(float x) const {
+    return kListsNan ? threshold.passes(x) : threshold.passes_as_number(x);
+  }
 };
 
 struct alignas(8) Run {
-  float close[kRun];
+  float products[kRun];
   u32 origin;  // its tile, its number in its thread, and that thread's lane
 };
 
@@ -47,11 +61,11 @@ DEVICE u32 query_of(u32 run, u32 lane) { return run % 2 * 8 + lane / 4; }
 // and looked into later, a lane to each.
 class CandidateBuffer {
  public:
-  DEVICE CandidateBuffer(const ScoreParams& p, WarpMemory& memory, u32 first_query)
+  DEVICE CandidateBuffer(const SearchParams& p, WarpMemory& memory, u32 first_query)
       : p_(p), memory_(memory), first_query_(first_query) {}
 
   // Takes the runs whose bits are set in `hits`.
-  DEVICE void take(const float (&close)[128], u32 hits, u32 column) {
+  DEVICE void take(const float (&products)[128], u32 hits, u32 column) {
 #pragma unroll 1
     while (ptx::ballot(hits)) {
       const u32 own = ptx::popcount(hits), stop = count_ + inclusive_warp_sum(own);
@@ -60,7 +74,7 @@ class CandidateBuffer {
       u32 address = ptx::shared_address(memory_.candidates + (stop - own));
 #pragma unroll
       for (u32 run = 0; run < 2 * kRuns; ++run) {
-        const auto at = [&](u32 i) { return close[product_of(run, i)]; };
+        const auto at = [&](u32 i) { return products[product_of(run, i)]; };
         ptx::append_if<sizeof(Run)>(taken & 1 << run, address,
                                     {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)},
                                     origin | run << 5);
@@ -81,12 +95,18 @@ class CandidateBuffer {
   DEVICE void finish_listing() {
     if (passed_) {
       const Examined run = examine();
+      float* values = (kBounded ? p_.bounds : p_.scores).at<float>(first_query_ + run.number);
+      u32* columns = (kBounded ? p_.candidates : p_.listed).at<u32>(first_query_ + run.number);
+      if (place_ + ptx::popcount(passed_) > p_.capacity) {
+        memory_.queries[run.number].end = passed_ = 0;
+      }
 #pragma unroll 1
-      do {
+      for (; passed_; ++place_) {
         const u32 i = ptx::highest_bit(passed_);
-        list(p_, first_query_ + run.number, place_++, run.score(i), run.key_at(i));
+        ptx::store(values + place_, run.score(i));
+        ptx::store(columns + place_, run.key_at(i));
         passed_ ^= 1 << i;
-      } while (passed_);
+      }
     }
     ptx::sync_warp();
   }
@@ -95,9 +115,8 @@ class CandidateBuffer {
   struct Examined {
     const Run& run;
     u32 number, column, key;  // of its query in the warp, its tile, and its first element
-    float term;
 
-    DEVICE float score(u32 i) const { return score_of(run.close[i], term); }
+    DEVICE float score(u32 i) const { return run.products[i]; }
     DEVICE u32 key_at(u32 i) const { return key + key_of(0, i, 0); }
   };
 
@@ -107,7 +126,7 @@ class CandidateBuffer {
     const u32 column = (run.origin >> 9) * kTileKeys,
               number = query_of(run.origin >> 5, run.origin % 32);
     const u32 key = column + key_of(run.origin >> 5 & 15, 0, run.origin % 32);
-    return {run, number, column, key, memory_.queries[number].term};
+    return {run, number, column, key};
   }
 
   // Tests the last 32 runs, and asks for slots in their queries' lists.
@@ -121,13 +140,14 @@ class CandidateBuffer {
     query.threshold.reach(run.column);
 #pragma unroll
     for (u32 i = 0; i < kRun; ++i) {
-      passed_ |=
-          (query.threshold.passes(flipped(run.score(i), kFlip)) & (run.key_at(i) < query.end)) << i;
+      passed_ |= (query.passes(run.score(i)) & (run.key_at(i) < query.end)) << i;
     }
-    if (passed_) place_ = reserve(p_, first_query_ + run.number, ptx::popcount(passed_));
+    if (passed_)
+      place_ =
+          ptx::global_add(Query::counter(p_, first_query_ + run.number), ptx::popcount(passed_));
   }
 
-  const ScoreParams& p_;
+  const SearchParams& p_;
   WarpMemory& memory_;
   const u32 first_query_;
   u32 count_ = 0;
@@ -135,15 +155,17 @@ class CandidateBuffer {
 };
 
 // A bit for each run whose best score passes.
-DEVICE u32 hits_among(const float (&close)[128], const Query (&queries)[2]) {
+DEVICE u32 hits_among(const float (&products)[128], const Query (&queries)[2]) {
   u32 hits = 0;
 #pragma unroll
   for (u32 run = 0; run < 2 * kRuns; ++run) {
-    float best = close[product_of(run, 0)];
+    float best = products[product_of(run, 0)];
 #pragma unroll
-    for (u32 i = 1; i < kRun; ++i) best = ptx::maximum(best, close[product_of(run, i)]);
-    const Query& query = queries[run % 2];
-    if (query.threshold.passes(flipped(score_of(best, query.term), kFlip))) hits |= 1 << run;
+    for (u32 i = 1; i < kRun; ++i) {
+      const float next = products[product_of(run, i)];
+      best = kListsNan ? ptx::maximum(best, next) : ptx::greater_number(best, next);
+    }
+    if (queries[run % 2].passes(best)) hits |= 1 << run;
   }
   return hits;
 }

@@ -10,7 +10,7 @@ import numpy as np
 from .._core.sizes import divide_up
 from .._sample.api import sample
 from .._score.indexer import indexer_scores, indexer_topk, paged_indexer_scores, paged_indexer_topk
-from .._score.knn import knn
+from .._search.api import knn
 from .._topk.api import topk
 from . import rivals, scores, timing
 

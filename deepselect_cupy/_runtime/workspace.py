@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from .._core.checks import integer
 from .._core.layout import HOST, Layout, Shape, Tensor, contiguous_strides
 from .._core.sizes import round_up
 from .._core.symbols import apply
@@ -47,6 +48,20 @@ class Workspace:
     def peak(self) -> int | None:
         """None if nothing was taken."""
         return apply(max, (*self._tops.values(),)) if self._tops else None
+
+    @property
+    def free(self) -> int:
+        return self.room - self.used
+
+    def require(self, least: int, keys: int) -> None:
+        if self.room < least:
+            raise ValueError(
+                f"workspace_bytes is {self.room}; for {keys} keys it must be at least {least}"
+            )
+
+    def allow(self, workspace_bytes: Any) -> None:
+        if workspace_bytes is not None:
+            self.room = integer("workspace_bytes", workspace_bytes, 0, 2**63)
 
     def take(self, size: int) -> int:
         """The address of so many bytes."""

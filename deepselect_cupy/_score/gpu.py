@@ -10,11 +10,9 @@ from .._runtime import params, tma
 from .._runtime.launch import VECTOR_BYTES, Launch
 from .._runtime.trace import Call
 from . import plan
-from .plan import ScoreKernel
 from .scoring import Scoring, Target, parts
 from .tensor_plan import RUN_KEYS, Problem, StreamKernel
 
-_NORM_THREADS, _NORM_LANES = 256, 8
 _FILL_THREADS, _FILL_COLUMNS = 256, 8192  # for a block
 _OWN_PAGE = 31  # the page shift at which every column is in page 0
 
@@ -34,7 +32,7 @@ def _problem(scoring: Scoring, thresholded: bool = False) -> Problem:
     columns = scoring.slots if scoring.candidates else scoring.columns
     present = map(bool, (scoring.end, scoring.table, scoring.candidates, _run_keys(scoring)))
     return Problem._make(
-        (scoring.metric, scoring.format, *scoring.q.shape, columns, aligned, thresholded, *present)
+        (scoring.format, *scoring.q.shape, columns, aligned, thresholded, *present)
     )
 
 
@@ -74,7 +72,7 @@ def _fields(scoring: Scoring) -> dict[str, Any]:
 
 def score(call: Call, scoring: Scoring, target: Target) -> None:
     columns, step = scoring.columns, 1 if target.step is None else target.step
-    keys = scoring if target.step is None else scoring.slab(0, divide_up(columns, step), step)
+    keys = scoring if target.step is None else scoring.sample(step)
     problem = _problem(keys, target.threshold is not None)
     launch, unit, most_units, splits = plan.plan(problem, call.gpu.limits)
     each = divide_up(problem.queries, unit)
@@ -97,9 +95,6 @@ def score(call: Call, scoring: Scoring, target: Target) -> None:
     }
     if isinstance(kernel := launch.kernel, StreamKernel):
         fields["key_map"] = tma.tensor_map(call, keys.k, kernel.stage_keys)
-    elif kernel.source == "search/sm90_filter.cu":
-        fields["key_map"] = tma.tensor_map(call, keys.k, plan.KNN_TILE_KEYS)
-        fields["query_map"] = tma.tensor_map(call, scoring.query_vectors, plan.KNN_GROUP_QUERIES)
     call.launch(launch, params.of(kernel.source).pack(fields))
 
 
@@ -110,13 +105,3 @@ def fill(call: Call, scoring: Scoring, scores: Tensor) -> None:
         launch = Launch(plan.FILL, math.prod(scoring.leading) * splits, _FILL_THREADS, 0)
         fields = _fields(scoring) | {"scores": scores, "splits": splits}
         call.launch(launch, params.of(plan.FILL.source).pack(fields))
-
-
-def measure(call: Call, scoring: Scoring, vectors: Tensor, terms: Tensor) -> None:
-    """Writes the term that the metric needs of each of `[1, count, dimension]` vectors."""
-    _, count, dimensions = vectors.shape
-    if count:
-        kernel = ScoreKernel("norms", scoring.format, metric=scoring.metric)
-        fields = {"vectors": vectors, "terms": terms, "count": count, "dimensions": dimensions}
-        blocks = divide_up(count * _NORM_LANES, _NORM_THREADS)
-        call.launch(Launch(kernel, blocks, _NORM_THREADS, 0), params.of(kernel.source).pack(fields))

@@ -9,23 +9,6 @@ from .scoring import Scoring, Target
 
 _KEYS = 2048
 _PRODUCTS = 1 << 20
-_CANCELLED = 2.0**-16  # of the squared lengths: a smaller distance is summed from the differences
-
-
-def _by_metric(metric: str, queries: np.ndarray, keys: np.ndarray) -> Any:
-    dots = queries @ keys.T
-    if metric == "ip":
-        return dots
-    query_terms, key_terms = (np.einsum("ij,ij->i", a, a) for a in (queries, keys))
-    if metric == "l2":
-        squares = query_terms[:, None] + key_terms
-        distances = squares - 2 * dots
-        for query in np.flatnonzero((cancelled := distances < _CANCELLED * squares).any(1)):
-            differences = keys[cancelled[query]] - queries[query]
-            distances[query, cancelled[query]] = np.einsum("ij,ij->i", differences, differences)
-        return distances
-    lengths = np.sqrt(query_terms[:, None] * key_terms)
-    return dots / np.where(lengths == 0, 1, lengths)
 
 
 def _in_numpy(record: Any) -> Any:
@@ -63,12 +46,9 @@ def _scores(own: Any, sequence: int, queries: np.ndarray, columns: np.ndarray) -
     for at in range(0, len(queries), step):
         rows = sequence, queries[at : at + step]
         heads = own.format.values(own.q[rows], own.format.block_scaled and own.q_scale[rows])
-        if own.metric:
-            sums = _by_metric(own.metric, heads[:, 0], keys)
-        else:
-            weights = np.ones(heads.shape[:2]) if own.weights is None else own.weights[rows]
-            sums = (weights[:, None] @ np.maximum(heads @ keys.T, 0))[:, 0]
-            sums *= 1 if own.format.block_scaled else scales
+        weights = np.ones(heads.shape[:2]) if own.weights is None else own.weights[rows]
+        sums = (weights[:, None] @ np.maximum(heads @ keys.T, 0))[:, 0]
+        sums *= 1 if own.format.block_scaled else scales
         np.copyto(scores[at : at + step], sums, where=exists)
     return scores
 

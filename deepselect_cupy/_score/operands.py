@@ -1,4 +1,4 @@
-"""Checks the operands of an indexer or a vector search.
+"""Checks the operands of an indexer.
 
 Each check gives a Scoring, and the leading axes of the results.
 """
@@ -174,12 +174,3 @@ def paged(given: Given, format: Any, candidate_block_size: Any) -> Checked:
         kind, q, keys, None, q_scale, scale, end=end, lag=lag, table=table, table_rows=rows
     )
     return _completed(scoring, (batch * next_n,), given, "block_table", candidate_block_size)
-
-
-def search(given: Given, metric: str) -> Checked:
-    q = check.shaped("queries", given["queries"], check.FLOATS, "queries", "dimension")
-    queries, dimension = q.shape
-    k = check.shaped("corpus", given["corpus"], (q.dtype,), "vectors", dimension)
-    heads, keys = q.split((queries, 1)).split((1, queries)), k.split((1, k.shape[0]))
-    scoring = Scoring(formats.BY_DTYPE[q.dtype], heads, keys, metric=metric)
-    return _completed(scoring, (queries,), given, "corpus", 1)

@@ -1,4 +1,4 @@
-"""The operations that compute their own scores, given how to check their operands."""
+"""The indexer's operations, given how to check their operands."""
 
 from collections.abc import Callable
 from typing import Any
@@ -43,23 +43,19 @@ def scores(check_operands: Check, call: Call, fill: Any, **described: Any) -> An
     return call.result("out")
 
 
-def top(
-    check_operands: Check, call: Call, topk: Any, workspace_bytes: Any, k_name: str = "topk",
-    **options: Any,
-) -> TopK:  # fmt: skip
+def top(check_operands: Check, call: Call, topk: Any, workspace_bytes: Any, **options: Any) -> TopK:
     """Options are checked as those of a `topk` of the whole score matrix, which never exists."""
     described = {name: value for name, value in options.items() if name not in SCALARS}
     scoring, rows = check_operands(call.arrays, **described)
     arrays = {name: call.arrays[name] for name in ARRAYS if name in call.arrays}
     arrays["input"] = Tensor(0, _matrix(call, scoring, rows))
-    request = checked(call, Role(k_name=k_name), arrays, topk, options)
+    request = checked(call, Role(), arrays, topk, options)
     if scoring.candidates and request.ranks_by_place:
         raise ValueError(
             "candidate_blocks was given with keep_first, keep_last or block_size; use those in the "
             "call that picks the blocks"
         )
-    if workspace_bytes is not None:
-        call.workspace.room = check.integer("workspace_bytes", workspace_bytes, 0, 2**63)
+    call.workspace.allow(workspace_bytes)
 
     def fill(_: Call, request: Request) -> None:
         operands = Operands._make(t and _by_sequence(t, scoring, rows) for t in request.operands)

@@ -11,8 +11,7 @@ first: it takes the short ones, many at a time, and the later steps pass over th
 import functools
 import math
 
-from .._core.layout import Layout, Tensor
-from .._core.sizes import INT32_MAX, divide_up
+from .._core.sizes import divide_up
 from .._runtime.trace import Call
 from .._runtime.workspace import LINE, row_bytes
 from .._topk import fusion
@@ -22,8 +21,7 @@ from .._topk.select import scratch_bytes, select
 from . import gpu, host
 from .scoring import REBASE_COLUMNS, Part, Scoring, Target, parts
 
-_COUNTER_WORDS, _REDO_END = 4, 2  # `Counters` in common/array.cuh
-SLAB_KEYS = 1 << 24  # a larger corpus is searched in slabs, so that a row of scores stays small
+_LEAST_FUSED = 1 << 24  # fewer scores are written and read again faster than more launches run
 _LEAST_NARROW = 16384  # columns
 
 
@@ -52,20 +50,12 @@ class Pipeline:
     """Its requests' inputs are placeholders, until the scores have their place."""
 
     def __init__(self, call: Call) -> None:
-        self._call, self._memory, self._room = call, call.workspace, call.workspace.room
+        self._call, self._memory = call, call.workspace
 
     def run(self, scoring: Scoring, wanted: Request) -> None:
-        if self._room < (least := self._least(scoring, wanted)):
-            raise ValueError(
-                f"workspace_bytes is {self._room}; for {scoring.columns} keys it must be at least "
-                f"{least}"
-            )
+        self._memory.require(self._dense_bytes(scoring, wanted), scoring.columns)
         if wanted.k and math.prod(scoring.leading):
-            self._plan(scoring, wanted, least)
-
-    @property
-    def _free(self) -> int:
-        return self._room - self._memory.used
+            self._score(scoring, wanted)
 
     def _dense_bytes(self, scoring: Scoring, wanted: Request) -> int:
         """For one query."""
@@ -79,70 +69,24 @@ class Pipeline:
             + scratch_bytes(self._call, wanted, width, listed)
         )
 
-    def _slab_bytes(self, scoring: Scoring, wanted: Request) -> int:
-        """For one query's results from every slab."""
-        if not scoring.metric or scoring.columns <= SLAB_KEYS:
-            return 0
-        width = divide_up(scoring.columns, SLAB_KEYS) * wanted.k
-        return 2 * row_bytes(width) + scratch_bytes(self._call, wanted, width, listed=True)
-
-    def _has_terms(self, scoring: Scoring) -> bool:
-        return bool(self._call.gpu) and scoring.metric in ("cosine", "l2")
-
-    def _least(self, scoring: Scoring, wanted: Request) -> int:
-        if slab_bytes := self._slab_bytes(scoring, wanted):
-            return slab_bytes + self._least(scoring.slab(0, SLAB_KEYS), wanted)
-        terms = row_bytes(scoring.columns) + LINE if self._has_terms(scoring) else 0
-        return terms + self._dense_bytes(scoring, wanted)
-
-    def _plan(self, scoring: Scoring, wanted: Request, least: int) -> None:
-        """Up to half of the spare room goes to what each query keeps throughout."""
-        spare = (self._free - least) // 2
-        if slab_bytes := self._slab_bytes(scoring, wanted):
-            for part in parts(scoring.leading, 1 + spare // slab_bytes):
-                with self._memory.borrowed():
-                    self._by_slabs(scoring.part(part), _part(wanted, part))
-        elif self._has_terms(scoring):
-            scoring = scoring._replace(key_terms=self._terms(scoring.k, scoring))
-            for part in parts(scoring.leading, (LINE + spare) // LINE * LINE // 4):
-                with self._memory.borrowed():
-                    own = scoring.part(part)
-                    terms = self._terms(own.query_vectors, scoring)
-                    self._score(own._replace(query_terms=terms), _part(wanted, part))
-        else:
-            self._score(scoring, wanted)
-
-    def _terms(self, vectors: Tensor, scoring: Scoring) -> Tensor:
-        layout = Layout.contiguous(vectors.shape[:2], "float32", self._call.device)
-        terms = Tensor(self._memory.take(4 * layout.shape[1]), layout)
-        gpu.measure(self._call, scoring, vectors, terms)
-        return terms
-
-    def _by_slabs(self, scoring: Scoring, wanted: Request) -> None:
-        k, slabs = wanted.k, int(divide_up(scoring.columns, SLAB_KEYS))
-        values = self._memory.rows(scoring.leading, slabs * k)
-        indices = self._memory.rows(scoring.leading, slabs * k, "int32")
-        for i in range(slabs):
-            slab = scoring.slab(i * SLAB_KEYS, min(SLAB_KEYS, scoring.columns - i * SLAB_KEYS))
-            own = wanted.interim(values.rows(i * k, k, 2), indices.rows(i * k, k, 2))
-            with self._memory.borrowed():
-                self._plan(slab, own._replace(base=i * SLAB_KEYS), self._least(slab, own))
-        select(self._call, wanted._replace(absent_id=INT32_MAX).on(input=values, ids=indices))
-
     def _fusion(self, scoring: Scoring, wanted: Request) -> tuple[fusion.Fusion | None, int]:
         """How to select while scoring, if at all, and for how many queries at once."""
         if not self._call.gpu or wanted.ranks_by_place or not gpu.can_list(self._call, scoring):
             return None, 0
         (_, queries, heads, items), columns = scoring.q.shape, scoring.columns
-        query_bytes = heads * items * scoring.q.item_size
-        if not (
-            how := fusion.choose(queries, columns, wanted.k, query_bytes, bool(scoring.metric))
-        ):
+        sampled = heads * items * scoring.q.item_size * fusion.PRODUCT
+        costs = fusion.Costs(sampled, fusion.LISTED, _LEAST_FUSED)
+        if wanted.k > MAX_K or not (how := fusion.choose(queries, columns, wanted.k, costs)):
             return None, 0
-        widths = _COUNTER_WORDS, 2, divide_up(columns, how.step), *2 * (how.rank, how.capacity)
+        widths = (
+            fusion.COUNTER_WORDS,
+            2,
+            divide_up(columns, how.step),
+            *2 * (how.rank, how.capacity),
+        )
         # The counters last through the dense pass, which needs room for one query at least.
-        counted = (self._free - self._dense_bytes(scoring, wanted)) // LINE
-        most = min(self._free // sum(map(row_bytes, widths)), counted, queries)
+        counted = (self._memory.free - self._dense_bytes(scoring, wanted)) // LINE
+        most = min(self._memory.free // sum(map(row_bytes, widths)), counted, queries)
         return (how, most) if most else (None, 0)
 
     def _narrow(self, scoring: Scoring, wanted: Request, how: fusion.Fusion | None) -> int:
@@ -150,12 +94,14 @@ class Pipeline:
         if not (self._call.gpu and (scoring.begin or scoring.end)) or scoring.candidates:
             return 0
         rows, each = math.prod(scoring.leading), self._dense_bytes(scoring, wanted)
-        if wanted.k > MAX_K or self._free < each + 2 * LINE:
+        if wanted.k > MAX_K or self._memory.free < each + 2 * LINE:
             return 0
         if how:
             longest = how.break_even
-        elif rows * each > 2 * self._free:
-            longest = max(_LEAST_NARROW, (self._free // rows - 2 * LINE) // 4 - REBASE_COLUMNS)
+        elif rows * each > 2 * self._memory.free:
+            longest = max(
+                _LEAST_NARROW, (self._memory.free // rows - 2 * LINE) // 4 - REBASE_COLUMNS
+            )
         else:
             return 0
         return longest if longest < scoring.columns else 0
@@ -174,7 +120,7 @@ class Pipeline:
 
     def _dense(self, scoring: Scoring, wanted: Request) -> None:
         each, call = self._dense_bytes(scoring, wanted), self._call
-        most = self._free // each if each else math.prod(scoring.leading)
+        most = self._memory.free // each if each else math.prod(scoring.leading)
         for part in parts(
             scoring.leading, most, gpu.unit_queries(call, scoring) if call.gpu else 1
         ):
@@ -202,7 +148,7 @@ class Pipeline:
         rows = functools.partial(self._memory.rows, scoring.leading)
         target = Target(rows(scoring.slots), rows(scoring.slots, "int32"))
         if _in_lists(self._call, scoring, wanted):
-            target = target._replace(counters=rows(_COUNTER_WORDS, "int32"))
+            target = target._replace(counters=rows(fusion.COUNTER_WORDS, "int32"))
         score(self._call, scoring, target)
         wanted = wanted._replace(absent_id=-1, complete_lists=True)
         select(
@@ -212,7 +158,9 @@ class Pipeline:
     def _fused(self, scoring: Scoring, wanted: Request, how: fusion.Fusion) -> None:
         (step, rank, capacity), call = how, self._call
         rows = functools.partial(self._memory.rows, scoring.leading)
-        counters = rows(_COUNTER_WORDS, "int32")  # a cache line each, or their atomics would queue
+        counters = rows(
+            fusion.COUNTER_WORDS, "int32"
+        )  # a cache line each, or their atomics would queue
         with self._memory.borrowed():
             sample = rows(divide_up(scoring.columns, step))
             best, places = rows(rank), rows(rank, "int32")
@@ -223,7 +171,7 @@ class Pipeline:
             listing = shared._replace(scores=values, listed=indices, sample_step=step)
             threshold, place = best.column(rank - 1), places.column(rank - 1)
             score(call, scoring, listing._replace(threshold=threshold, threshold_place=place))
-            lengths = counters.column(0)
+            lengths = counters.column(fusion.PASSED)
             select(call, wanted.on(input=values, ids=indices, end=lengths, counters=counters))
-        redone = scoring._replace(end=counters.column(_REDO_END), shortest=0)
+        redone = scoring._replace(end=counters.column(fusion.REDO_END), shortest=0)
         self._dense(redone, wanted._replace(skips_empty=True))

@@ -1,5 +1,6 @@
 """Chooses the scoring kernel and its grid. It is pure."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,83 +13,42 @@ from . import formats, tensor_plan
 from .formats import Format
 from .tensor_plan import Problem
 
-METRICS = ("ip", "cosine", "l2")
-KNN_GROUP_QUERIES, KNN_TILE_KEYS = 64, 256
-_KNN_FORMATS = (formats.BFLOAT16, formats.FLOAT16, formats.FLOAT32)
-_SIMT_KNN_QUERIES = (4, 64)
-_SHARED_KB = {"sm90_filter": 225, "simt_knn": 41, "simt_indexer": 8}
 _MOST_LISTED_COLUMNS = 1 << 30  # `Candidate` in score/sm90_indexer.cu
-_ANY = 1 << 30
+_SIMT = Blocks(threads=256, resident=4, tile_keys=256, start=0.1, most_tiles=16)
+_SIMT_SHARED_BYTES = 8 << 10
 
 
 class ScoreKernel(NamedTuple):
-    """Any but the indexer's tensor-core kernels."""
+    """Any but the tensor-core kernels."""
 
-    family: str
+    source: str
     format: Format
     thresholded: bool = False
-    queries: int = 1  # in a block
-    metric: str = ""
-
-    @property
-    def source(self) -> str:
-        return f"{'search' if self.family == 'sm90_filter' else 'score'}/{self.family}.cu"
-
-    @property
-    def shared_bytes(self) -> int:
-        """Enough for the kernel's `Shared`, as it checks when it compiles."""
-        return _SHARED_KB.get(self.family, 0) << 10
 
     def constants(self) -> dict[str, int | str]:
-        names = "thresholded", "queries", "metric", "shared_bytes"
-        own = {name: getattr(self, name) for name in names}
-        return self.format.constants() | own | {"samples": not self.thresholded}
+        own = {"thresholded": self.thresholded, "samples": not self.thresholded}
+        return self.format.constants() | own | {"shared_bytes": _SIMT_SHARED_BYTES}
 
 
-FILL = ScoreKernel("fill_scores", formats.FLOAT32)
+FILL = ScoreKernel("score/fill_scores.cu", formats.FLOAT32)
+_simt = functools.partial(ScoreKernel, "score/simt_indexer.cu")
 
 
 def kernels() -> Iterator[Kernel]:
-    """Every kernel that `plan` can choose, and the small ones that go with them."""
+    """Every kernel that `plan` can choose, and the small one that goes with them."""
     yield FILL
     yield from tensor_plan.kernels()
-    for format, thresholded in itertools.product(tensor_plan.FORMATS, (False, True)):
-        yield ScoreKernel("simt_indexer", format, thresholded)
-    for format, metric, thresholded in itertools.product(_KNN_FORMATS, METRICS, (False, True)):
-        for queries in _SIMT_KNN_QUERIES:
-            yield ScoreKernel("simt_knn", format, thresholded, queries, metric)
-        if format.item_size == 2:
-            yield ScoreKernel("sm90_filter", format, thresholded, 2 * KNN_GROUP_QUERIES, metric)
-        if metric != "ip" and not thresholded:
-            yield ScoreKernel("norms", format, metric=metric)
-
-
-def _kernel(problem: Problem, limits: Limits) -> tuple[ScoreKernel, Blocks]:
-    metric, format, thresholded = problem.metric, problem.format, problem.thresholded
-    if not metric:
-        return ScoreKernel("simt_indexer", format, thresholded), Blocks(256, 4, 256, 0.1, 16)
-    if limits.capability == 90 and problem.aligned and format.item_size == 2:
-        kernel = ScoreKernel("sm90_filter", format, thresholded, 2 * KNN_GROUP_QUERIES, metric)
-        # A pass with windows is a recovery, whose blocks as a rule only start and leave.
-        streams = problem.queries <= KNN_GROUP_QUERIES and not thresholded and not problem.windowed
-        most = max(1, 512 // problem.items) if streams else _ANY
-        return kernel, Blocks(384, 1, KNN_TILE_KEYS, 512 / problem.items, most)
-    few, many = _SIMT_KNN_QUERIES
-    each = few if problem.queries <= 3 * few else many
-    return ScoreKernel("simt_knn", format, thresholded, each, metric), Blocks(
-        256, 2, 256, 0.1, _ANY
-    )
+    yield from itertools.starmap(_simt, itertools.product(tensor_plan.FORMATS, (False, True)))
 
 
 def plan(problem: Problem, limits: Limits) -> tensor_plan.Plan:
     if tensor_plan.serves(problem):
         return tensor_plan.plan(problem, limits)
-    kernel, blocks = _kernel(problem, limits)
-    units = problem.sequences * divide_up(problem.queries, kernel.queries)
-    tiles = divide_up(problem.columns, blocks.tile_keys)
-    splits = apply(best_splits, units, tiles, blocks, limits.multiprocessors)
-    launch = Launch(kernel, units * splits, blocks.threads, kernel.shared_bytes)
-    return tensor_plan.Plan(launch, kernel.queries, splits=splits)
+    rows, tiles = problem.sequences * problem.queries, divide_up(problem.columns, _SIMT.tile_keys)
+    splits = apply(best_splits, rows, tiles, _SIMT, limits.multiprocessors)
+    kernel = _simt(problem.format, problem.thresholded)
+    launch = Launch(kernel, rows * splits, _SIMT.threads, _SIMT_SHARED_BYTES)
+    return tensor_plan.Plan(launch, 1, splits=splits)
 
 
 def can_list(problem: Problem, limits: Limits) -> bool:

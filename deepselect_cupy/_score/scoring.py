@@ -1,10 +1,10 @@
-"""The checked operands of an indexer or a vector search, as the host and the GPU both take them."""
+"""The checked operands of an indexer, as the host and the GPU both take them."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._core.layout import Shape, Tensor
-from .._core.sizes import INT32_MAX, runs
+from .._core.sizes import INT32_MAX, divide_up, runs
 from .formats import Format
 
 REBASE_COLUMNS = 32  # a narrow row of scores starts at its window's begin, rounded down to this
@@ -34,7 +34,7 @@ def parts(leading: Shape, most: int, whole: int = 1) -> Iterator[Part]:
 
 
 class Scoring(NamedTuple):
-    """See `ScoreParams` in score/scoring.cuh. A vector search has one sequence and one head."""
+    """See `ScoreParams` in score/scoring.cuh."""
 
     format: Format
     q: Tensor  # [sequence, query, head, item]
@@ -51,9 +51,6 @@ class Scoring(NamedTuple):
     table_rows: Tensor | None = None  # [sequence]
     candidates: Tensor | None = None  # [sequence, query, block]
     candidate_size: int = 1
-    metric: str = ""  # empty for the indexer
-    query_terms: Tensor | None = None  # [1, query]: on a GPU, what the metric needs of a vector
-    key_terms: Tensor | None = None  # [1, key]
 
     @property
     def leading(self) -> Shape:
@@ -84,14 +81,8 @@ class Scoring(NamedTuple):
         """Whether they are other than `begin` and `end` say."""
         return self.lag is not None or self.longest is not None or bool(self.shortest)
 
-    @property
-    def query_vectors(self) -> Tensor:
-        """A vector search's queries, shaped like its keys."""
-        shape, strides = ((*axes[:2], axes[3]) for axes in (self.q.shape, self.q.strides))
-        return self.q.viewed(shape, strides)
-
     def part(self, part: Part) -> "Scoring":
-        by_query = "q", "weights", "q_scale", "begin", "end", "candidates", "query_terms"
+        by_query = "q", "weights", "q_scale", "begin", "end", "candidates"
         cut = {name: part.of(getattr(self, name)) for name in by_query}
         paged = ("table_rows",) if self.table_rows else ("table",)
         for name in paged if self.table else ("k", "scale"):
@@ -99,10 +90,10 @@ class Scoring(NamedTuple):
         lag = None if self.lag is None else self.lag - part.query
         return self._replace(lag=lag, **cut)  # type: ignore[arg-type]
 
-    def slab(self, first: int, count: int, step: int = 1) -> "Scoring":
-        """With only some of its contiguous keys."""
-        tensors = {name: getattr(self, name) for name in ("k", "scale", "key_terms")}
-        return self._replace(**{n: t and t.rows(first, count, 1, step) for n, t in tensors.items()})
+    def sample(self, step: int) -> "Scoring":
+        """With only every step-th of its contiguous keys."""
+        every = 0, divide_up(self.columns, step), 1, step
+        return self._replace(k=self.k.rows(*every), scale=self.scale and self.scale.rows(*every))
 
 
 class Target(NamedTuple):

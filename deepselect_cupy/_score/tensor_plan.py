@@ -28,7 +28,6 @@ RUN_KEYS = range(4, 65)  # that score/sm90_paged.cu can copy at a time
 
 
 class Problem(NamedTuple):
-    metric: str  # empty for the indexer
     format: Format
     sequences: int
     queries: int  # in each sequence
@@ -187,7 +186,7 @@ def kernels() -> Iterator[Kernel]:
 
 def serves(problem: Problem) -> bool:
     dimension = problem.items * problem.format.per_item
-    return not problem.metric and 0 < problem.heads <= MAX_HEADS and 0 < dimension <= MAX_DIMENSION
+    return 0 < problem.heads <= MAX_HEADS and 0 < dimension <= MAX_DIMENSION
 
 
 def _in_vectors(problem: Problem) -> bool:

@@ -17,11 +17,18 @@ _RISK = 1e-6  # that too few of a query's scores pass, and again that too many d
 _LATE_TIES = 256  # ties with the threshold pass until the end of its tile
 # In picoseconds on an H100: a multiply-add of one byte's width, a score's trip through memory, and
 # a listed score's way through the epilogue and the select.
-_PRODUCT, _STORED, _LISTED = 0.0018, 3, 40
-# Fewer scores are written and read again faster than the extra launches run. A vector search is
-# bound by memory, and so gains sooner.
-_LEAST_SCORES, _LEAST_SEARCH_SCORES = 1 << 24, 1 << 22
+PRODUCT, _STORED, LISTED = 0.0018, 3, 40
 _LEAST_KEYS_A_SLOT = 8
+_MOST_SUMMED = 400  # a Poisson distribution with a greater mean is as good as normal
+COUNTER_WORDS, PASSED, REDO_END = 4, 0, 2  # `Counters` in common/array.cuh
+
+
+class Costs(NamedTuple):
+    """For one query, in picoseconds."""
+
+    sampled: float  # to score a key of the sample
+    listed: float  # to list a score
+    least_scores: int  # of all queries together; fewer are not worth fusing
 
 
 class Fusion(NamedTuple):
@@ -39,30 +46,31 @@ def _poisson_below(count: int, mean: float) -> float:
     return sum(math.exp(i * math.log(mean) - mean - math.lgamma(i + 1)) for i in range(count))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=4096)
 def sized(k: int, step: int) -> Fusion:
     """If the order of keys is unrelated to their scores, a query fails with at most twice _RISK."""
+    if k > MAX_K and (mean := k / step) > _MOST_SUMMED:
+        rank = round(mean + 5 * math.sqrt(mean))
+        return Fusion(step, rank, round_up(round(rank + 5.5 * math.sqrt(rank)) * step, 32))
     rank = next((r for r in range(k // step + 1, k) if 1 - _poisson_below(r, k / step) < _RISK), k)
     sampled = next(n for n in range(rank, 99 * rank) if _poisson_below(rank, n) < _RISK)
     return Fusion(step, rank, round_up(sampled * step + _LATE_TIES, 32))
 
 
 @functools.lru_cache(maxsize=4096)
-def _cheapest(columns: int, k: int, query_bytes: int) -> Fusion:
+def _cheapest(columns: int, k: int, sampled: float, listed: float) -> Fusion:
     def cost(step: int) -> float:
-        listed = k + 5 * math.sqrt(k * step) + 3 * step
-        return columns / step * (query_bytes * _PRODUCT + _STORED) + listed * _LISTED
+        passing = k + 5 * math.sqrt(k * step) + 3 * step
+        return columns / step * (sampled + _STORED) + passing * listed
 
-    return next(
-        f for step in sorted(_STEPS, key=cost) if (f := sized(k, step)).capacity <= MAX_LIST
-    )
+    fusions = (sized(k, step) for step in sorted(_STEPS, key=cost))
+    return next(f for f in fusions if f.capacity <= MAX_LIST or k > MAX_K)
 
 
-def choose(queries: int, columns: int, k: int, query_bytes: int, search: bool) -> Fusion | None:
-    least = _LEAST_SEARCH_SCORES if search else _LEAST_SCORES
-    if not 0 < k <= MAX_K or queries * columns < least:
+def choose(queries: int, columns: int, k: int, costs: Costs) -> Fusion | None:
+    if not k or queries * columns < costs.least_scores:
         return None
-    fusion = apply(_cheapest, apply(size_class, columns), k, query_bytes)
+    fusion = apply(_cheapest, apply(size_class, columns), k, costs.sampled, costs.listed)
     if columns < fusion.break_even:
         return None
     return Fusion(fusion.step, fusion.rank, fusion.capacity)

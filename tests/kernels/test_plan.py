@@ -47,7 +47,7 @@ def test_every_draw_and_list_fits_its_gpu(gpu):
         for k, epilogue in [selection(top_k, shape[-1])]
     ]
     for rows, keys, k in itertools.product((64, 5000), COLUMNS, KS):
-        if fusion := _fusion.choose(rows, keys, k, 256, search=True):
+        if fusion := _fusion.choose(rows, keys, k, _fusion.Costs(1, _fusion.LISTED, 0)):
             problems.append(Problem("float32", rows, fusion.capacity, k, epilogue=LISTS))
     for problem in problems:
         plan = tuning.plan(limits, *problem)
@@ -90,7 +90,8 @@ def some_kernels(source, limits):
         return kernels[-1:] if wanted and not sources.needs_hopper(kernels[0]) else []
     seen, some = set(), []
     for kernel in reversed(kernels):
-        choices = {(getattr(kernel, "method", ""), *choice) for choice in enumerate(kernel)}
+        settings = getattr(kernel, "settings", enumerate(kernel))
+        choices = {(getattr(kernel, "method", ""), *choice) for choice in settings}
         if not seen >= choices:
             seen |= choices
             some.append(kernel)
@@ -109,6 +110,7 @@ def compiled(kernel, gpu):
     return cubin, log.getvalue()
 
 
+STACK_BYTES = {"direct": 512, "draw": 256, "general": 128, "gather": 128}
 SOURCES = [name for name in sources.TEXTS if name.endswith(".cu")]
 
 
@@ -122,7 +124,7 @@ def test_nvrtc_compiles(gpu, source):
         assert "warning" not in log and "Performance Loss" not in log, (kernel, log)
         small = getattr(kernel, "sort_items", 0) > SORT_ITEMS  # for GPUs with little shared memory
         if gpu == "sm_90" and not small:  # an array of keys in local memory would halve the speed
-            most = 256 if "draw" in source else 128 if re.search("general|gather", source) else 64
+            most = next((n for name, n in STACK_BYTES.items() if name in source), 64)
             most *= 4 if getattr(kernel, "extended", False) else 1  # for the rarer options
             assert int(re.search(r"(\d+) bytes stack frame", log)[1]) <= most, kernel
         assert sources.entry(kernel).encode() in cubin

@@ -96,8 +96,8 @@ def test_the_plan_is_printed_on_request(planner, monkeypatch, capsys):
         ("topk/list_rows.cu", "ListParams"),
         ("topk/general_sort.cu", "GeneralParams"),
         ("sample/draw.cu", "DrawParams"),
-        ("score/norms.cu", "NormParams"),
-        ("score/simt_knn.cu", "ScoreParams"),
+        ("score/simt_indexer.cu", "ScoreParams"),
+        ("search/rescore.cu", "SearchParams"),
     ],
 )
 def test_params_lie_where_the_compiler_puts_them(source, name):

@@ -17,14 +17,11 @@ from deepselect_cupy._topk import fusion as _fusion
 
 
 @pytest.mark.parametrize("k", [1, 10, 2048, 4096])
-def test_prefill_and_batched_search_are_fused(k):
-    for queries, keys, query_bytes in (
-        (512, 1 << 17, 4096),
-        (512, 1 << 17, 16384),
-        (64, 1 << 20, 256),
-    ):
-        assert _fusion.choose(queries, keys, k, query_bytes, search=query_bytes == 256)
-    assert not _fusion.choose(1, 1 << 20, k, 256, search=True)
+def test_prefill_is_fused_and_one_query_is_not(k):
+    for query_bytes in (4096, 16384):
+        costs = _fusion.Costs(query_bytes * _fusion.PRODUCT, _fusion.LISTED, 1 << 24)
+        assert _fusion.choose(512, 1 << 17, k, costs)
+        assert not _fusion.choose(1, 1 << 20, k, costs)
 
 
 @pytest.mark.parametrize(("k", "step"), [(10, 251), (2048, 61)])
@@ -60,15 +57,15 @@ def test_nan_that_ranks_last_does_not_make_up_for_too_few_numbers(kernels):
 
 @NEEDS_COMPILER
 @pytest.mark.parametrize("kind", ["normal", "all equal"])
-def test_the_corpus_is_read_once_unless_a_query_fails(kind):
-    corpus = np.random.default_rng(0).standard_normal((4000, 64)).astype(np.float32)
-    corpus = corpus if kind == "normal" else np.ones_like(corpus)
+def test_the_keys_are_read_once_unless_a_query_fails(kind):
+    q, keys = (abs(inputs.normal(shape, "float16")) for shape in ((2, 2, 128), (4000, 128)))
+    keys, weights = keys if kind == "normal" else np.ones_like(keys), np.ones((2, 2), np.float32)
     reads = {}
     for how in ("sized", "starved"):
         device = emulator.Device(backends.H100)
-        with backends.fused(how):
-            backends.Emulator(device).call(ds.knn, corpus[:4], corpus, 300)
-        reads[how] = device.bytes_read / corpus.nbytes
+        with backends.fused(how), backends.scored_by("simt"):
+            backends.Emulator(device).call(ds.indexer_topk, q, keys, weights, 300)
+        reads[how] = device.bytes_read / (len(q) * keys.nbytes)
     assert reads["sized"] < 1.6 < 2 < reads["starved"]
 
 

@@ -10,7 +10,7 @@ from reference import assert_same
 from scoring import assert_exact, exact_scores, integers
 
 import deepselect_cupy as ds
-from deepselect_cupy._score import pipeline as _pipeline
+from deepselect_cupy._search import pipeline as _pipeline
 
 # Of |query| * |vector|, or for l2 of the sum of their squares.
 TOLERANCE = 2e-6
@@ -22,7 +22,8 @@ def sizes(backend):
 
 @pytest.mark.parametrize("metric", ["ip", "l2"])
 @pytest.mark.parametrize(
-    ("dtype", "dimension"), [("float16", 128), ("bfloat16", 200), ("float16", 7), ("float32", 40)]
+    ("dtype", "dimension"),
+    [("float16", 128), ("bfloat16", 200), ("float16", 7), ("float32", 40), ("int8", 21)],
 )
 def test_small_integers(fusing, metric, dtype, dimension):
     queries, keys = sizes(fusing)
@@ -89,22 +90,62 @@ def test_strided_and_empty_operands(backend):
         assert_exact(backend, queries[:count], corpus[:keys], k, "l2")
 
 
+@pytest.mark.parametrize("nan_rank", [None, "last", "skip"])
+@pytest.mark.parametrize("share", [0.7, 0.01])
+def test_a_masked_vector_is_no_element(fusing, nan_rank, share):
+    count, keys = sizes(fusing)
+    queries, corpus = integers(count // 2, 24, "float16", 1), integers(keys, 24, "float16", 2)
+    mask = share > np.random.default_rng(0).random((keys, len(queries))).T
+    mask[:, 0], mask[2], corpus[0] = False, False, np.nan
+    for own in (mask, mask[0]):
+        options = {"mask": own, "nan_rank": nan_rank, "idx_oob_fill_value": -1}
+        got = fusing.call(ds.knn, queries, corpus, 20, **options)
+        scores = np.where(own, exact_scores(queries, corpus, "ip"), np.nan).astype(np.float32)
+        wanted = reference.topk(scores, 20, sorted=True, nan_rank="skip", idx_oob_fill_value=-1)
+        np.testing.assert_array_equal(got.indices, wanted[1])
+        np.testing.assert_array_equal(got.values, wanted[0])
+
+
+def test_one_query_and_transposed_operands(fusing):
+    queries, corpus = integers(5, 24, "float16", 1), integers(sizes(fusing)[1], 24, "float16", 2)
+    for metric in ("ip", "l2"):
+        assert_exact(fusing, np.asfortranarray(queries), corpus, 9, metric)
+        assert_exact(fusing, queries, np.asfortranarray(corpus), 9, metric)
+    wanted = ds.knn(queries, corpus, 9)
+    assert_same(fusing.call(ds.knn, queries[3], corpus, 9), [part[3] for part in wanted])
+
+
+@pytest.mark.parametrize("metric", ["ip", "l2"])
+def test_more_neighbours_than_a_tuned_kernel_selects(fusing, metric):
+    keys = 100_003 if fusing.name == "gpu" else 6003
+    queries, corpus = integers(2, 8, "float16", 1), integers(keys, 8, "float16", 2)
+    assert_exact(fusing, queries, corpus, 4097, metric)
+
+
+def test_a_nan_score_is_named_as_one():
+    corpus = np.float32([[0, 0], [np.nan, 1]])
+    with pytest.raises(ValueError, match="row 0 of queries and row 1 of corpus"):
+        ds.knn(corpus[:1], corpus, 1)
+
+
 VECTORS = np.zeros((4, 8), np.float32)
 
 
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"queries": VECTORS[0]}, ValueError, "queries has shape (8,); it must be [queries, dim"),
+        ({"queries": VECTORS[None]}, ValueError, "queries has shape (1, 4, 8); it must be [quer"),
+        ({"mask": np.ones(5, bool)}, ValueError, "mask has shape (5,); it must be [4] or [4, 4]"),
+        ({"mask": np.ones(4, "u1")}, TypeError, "mask has dtype uint8"),
         (
             {"corpus": VECTORS[:, 1:]},
             ValueError,
             "corpus has shape (4, 7); it must be [vectors, 8]",
         ),
         (
-            {"corpus": VECTORS.astype("f2")},
+            {"queries": VECTORS.astype("f2")},
             TypeError,
-            "corpus has dtype float16; it must be float32",
+            "queries has dtype float16, and corpus float32",
         ),
         ({"queries": VECTORS.astype("f8")}, TypeError, "queries has dtype float64"),
         ({"k": -1}, ValueError, "k is -1"),
@@ -119,11 +160,14 @@ def test_bad_argument(arguments, error, message):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("keys", "metric"), [(10_000_000, "ip"), (40_000_000, "l2")])
-def test_millions_of_vectors_in_bounded_memory(keys, metric):
+@pytest.mark.parametrize(
+    ("keys", "metric", "dtype"),
+    [(10_000_000, "ip", "f2"), (10_000_000, "l2", "f4"), (40_000_000, "l2", "f2")],
+)
+def test_millions_of_vectors_in_bounded_memory(keys, metric, dtype):
     cupy = pytest.importorskip("cupy")
     random = cupy.random.default_rng(0)
-    queries, corpus = (random.integers(-9, 9, (n, 32), "int8").astype("f2") for n in (1024, keys))
+    queries, corpus = (random.integers(-9, 9, (n, 32), "int8").astype(dtype) for n in (1024, keys))
     pool = cupy.cuda.MemoryPool()
     with cupy.cuda.using_allocator(pool.malloc):
         values, indices = ds.knn(queries, corpus, 100, metric=metric)
@@ -134,13 +178,3 @@ def test_millions_of_vectors_in_bounded_memory(keys, metric):
         wanted = ds.topk(terms.sum(1, "f4"), 100, sorted=True)
         assert (indices[row] == wanted.indices).all()
         assert (abs(values[row]) == abs(wanted.values)).all()
-
-
-@pytest.mark.parametrize("offset", [0, 1e3, 1e6])
-def test_on_the_host_l2_does_not_cancel_far_from_the_origin(offset):
-    corpus = np.float32(offset + np.random.default_rng(0).standard_normal((3000, 96)))
-    distances, neighbours = ds.knn(corpus[:20], corpus, 5, metric="l2")
-    direct = ((corpus[:20, None].astype(np.float64) - corpus) ** 2).sum(2).astype(np.float32)
-    assert (distances[:, 0] == 0).all()
-    assert (neighbours == direct.argsort(kind="stable")[:, :5]).all()
-    np.testing.assert_allclose(distances, np.sort(direct)[:, :5], rtol=2e-7)

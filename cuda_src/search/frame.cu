@@ -1,0 +1,53 @@
+// Chooses the frame from a few keys. Any frame gives the same results, so this only has to be
+// deaf to outliers. One block, with a warp for each of those keys.
+#include "search/bound.cuh"
+
+constexpr u32 kGroup = 8, kSampled = 3 * kGroup;
+
+DEVICE float finite_or_zero(float x) { return magnitude_bits(x) < 0x7f800000 ? x : 0; }
+
+DEVICE float sampled(const SearchParams& p, u32 which, u32 dimension) {
+  return finite_or_zero(
+      p.keys.element<Dtype::KEYS>(u64(2 * which + 1) * p.keys.count / (2 * kSampled), dimension));
+}
+
+// The median of three means.
+DEVICE float centre(const SearchParams& p, u32 dimension) {
+  float means[3] = {};
+#pragma unroll
+  for (u32 i = 0; i < kSampled; ++i) means[i % 3] += sampled(p, i, dimension) / kGroup;
+  return greater(lesser(means[0], means[1]), lesser(greater(means[0], means[1]), means[2]));
+}
+
+BOUNDED_KERNEL(frame, SearchParams, 32 * kSampled, 1) {
+  ptx::check_shared_memory();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
+  u32* extents = reinterpret_cast<u32*>(ptx::shared_memory());
+  float* centres = reinterpret_cast<float*>(extents + 32);
+  const u32 dimensions = p.keys.dimensions;
+  for (u32 d = ptx::thread(); d < p.padded(); d += ptx::threads()) {
+    centres[d] = p.metric == Metric::l2 && d < dimensions ? centre(p, d) : 0;
+  }
+  ptx::sync_block();
+  u32 extent = 0;
+#pragma unroll 8
+  for (u32 d = lane(); d < dimensions; d += 32) {
+    extent = greater(extent, magnitude_bits(sampled(p, warp(), d) - centres[d]));
+  }
+  extent = ptx::warp_max(extent);
+  if (lane() == 0) extents[warp()] = extent;
+  ptx::sync_block();
+
+  // The median of the extents that are not zero.
+  const u32 own = lane() < kSampled ? extents[lane()] : 0;
+  u32 above = 0;
+  for (u32 i = 0; i < kSampled; ++i) above += extents[i] > own;
+  const u32 half = ptx::popcount(ptx::ballot(own)) / 2;
+  const u32 median = ptx::warp_min(own && above <= half ? own : ~0u);
+  const float scale = median == ~0u ? 1 : scale_for(median);
+  if (ptx::thread() == 0) ptx::store(&Frame::of(p)->scale, scale);
+  for (u32 d = ptx::thread(); d < p.padded(); d += ptx::threads()) {
+    ptx::store(Frame::of(p)->shifts() + d, finite_or_zero(-centres[d] * scale));
+  }
+}

@@ -1,0 +1,93 @@
+// What a vector search's kernels are told at launch, and what they note about each query.
+#pragma once
+
+#include "common/threshold.cuh"
+#include "common/warp.cuh"
+#include "search/vectors.cuh"
+
+enum class Metric : u32 { ip, cosine, l2 };
+enum class Nans : u32 { first, last, skip };  // where a NaN score ranks
+
+constexpr u32 kPadding = 64;  // the frame and the operands are zero up to a multiple of this
+
+// How far a query's scores may lie from what the tensor cores give. See bound.cuh.
+struct Margin {
+  float reach, slope, floor;
+
+  DEVICE float upper(float dot, float term) const { return ptx::fused(reach, term, dot); }
+  DEVICE float lower(float upper, float term) const {
+    return upper - ptx::fused(slope, ptx::magnitude(term), floor);
+  }
+};
+
+struct alignas(16) Notes {
+  Counters counters;  // of its list of scores
+  u32 candidates;     // upper bounds that passed the threshold, whether or not their list had room
+  Margin margin;
+};
+
+// The arrays of two axes, and those of one, start with the query.
+struct alignas(64) SearchParams {
+  Vectors keys, queries;
+  Metric metric;
+  Nans nans;
+  u32 first_key, step;  // key i is the corpus's vector first_key + i * step
+  u32 columns;          // vectors in the corpus
+  u32 splits;           // blocks that share the keys for the same queries
+  u32 lane_shift;       // prepare_keys.cu: a key has 2^lane_shift lanes
+  u32 k, capacity;      // the latter are the slots in a list
+  u32 sample_step;
+  u32 redoes;           // only the queries whose Counters say so are scored
+  Strided<2> mask;      // [query, vector]; its first stride is 0 if it is the same for all
+  Strided<1> notes;     // Notes
+  u8* frame;            // Frame
+  u8* terms;            // a float32 for each vector of the corpus
+  Vectors halves;       // where prepare_keys.cu puts the keys
+  Strided<1> operands;  // the queries in the frame, as float16
+  Strided<1> threshold, threshold_place;  // the sample's entry that others must reach
+  Strided<1> bounds, candidates;          // lists of upper bounds, and their vectors
+  Strided<1> scores, listed;              // all scores or a list of them, and their vectors
+  TensorMap key_map, query_map;           // for TMA
+
+  DEVICE u32 column(u32 key) const { return first_key + key * step; }
+  DEVICE float* term(u32 column) const { return reinterpret_cast<float*>(terms) + column; }
+  DEVICE Notes* notes_of(u32 query) const { return notes.at<Notes>(query); }
+  DEVICE u32 padded() const { return divide_up(keys.dimensions, kPadding) * kPadding; }
+
+  DEVICE bool allows(u32 query, u32 column) const {
+    return !mask || ptx::load(mask.at<u8>(query, column));
+  }
+
+  DEVICE bool is_wanted(u32 query) const {
+    return query < queries.count && (!redoes || ptx::load(&notes_of(query)->counters.redo_end));
+  }
+
+  DEVICE Margin margin_of(u32 query) const {
+    const Margin* own = &notes_of(query)->margin;
+    return {ptx::load(&own->reach), ptx::load(&own->slope), ptx::load(&own->floor)};
+  }
+
+  DEVICE Threshold threshold_of(u32 query) const {
+    return {ptx::load(threshold.at<float>(query)),
+            ptx::load(threshold_place.at<u32>(query)) * sample_step};
+  }
+};
+
+// A block's kQueries queries, and its share of the tiles of keys. Whole warps construct it.
+template <u32 kQueries, u32 kTileKeys>
+struct Share {
+  u32 query, first_tile, tiles;
+
+  DEVICE explicit Share(const SearchParams& p) {
+    const u32 groups = divide_up(p.queries.count, kQueries);
+    const u32 all = divide_up(p.keys.count, kTileKeys), each = divide_up(all, p.splits);
+    query = ptx::block() % groups * kQueries;
+    first_tile = lesser(ptx::block() / groups * each, all);
+    bool wanted = false;
+#pragma unroll
+    for (u32 i = 0; i < kQueries; i += 32) wanted |= p.is_wanted(query + (i + lane()) % kQueries);
+    tiles = ptx::ballot(wanted) ? lesser(each, all - first_tile) : 0;
+  }
+
+  DEVICE u32 key(u32 tile) const { return (first_tile + tile) * kTileKeys; }
+};

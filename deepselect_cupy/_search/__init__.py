@@ -1,0 +1,1 @@
+"""Exact nearest neighbours, without holding all the scores."""

@@ -1,0 +1,228 @@
+"""Chooses how a search is done, its kernels and their grids. It is pure."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .._core.sizes import INT32_MAX, divide_up, round_up
+from .._core.symbols import apply
+from .._runtime.launch import VECTOR_BYTES, Blocks, Launch, Limits, best_splits
+from .._topk import fusion
+from .._topk.plan import HEADER_BYTES, MAX_K, MAX_LIST
+from .operands import DTYPES, METRICS, PADDING, Search
+
+WGMMA_CAPABILITY = 90
+GROUP_QUERIES, TILE_KEYS = 64, 256  # as in search/sm90_filter.cu
+_WGMMA_SHARED_BYTES = 225 << 10
+_HALVES = ("bfloat16", "float16")
+# For each number of queries in a block: threads, and blocks on a multiprocessor.
+_MMA_BLOCKS = {16: (256, 2), 64: (384, 1), 128: (384, 1)}
+_DIRECT_RESIDENT = {1: 3, 4: 3, 64: 2}
+_FEW_QUERIES = 12  # up to here, direct blocks take 4 queries
+_MOST_DIMENSIONS = 1 << 16  # for which the bound holds
+
+# These affect only speed. Direct scores keep up with memory for so many queries; beyond that, the
+# filter's launches pay off from so many multiplications, or from a prepared copy of so many bytes.
+_STREAMED_QUERIES, _LEAST_PRODUCTS, _LEAST_PREPARED_BYTES = 4, 1 << 29, 100 << 20
+_LEAST_EXACT_SCORES = 1 << 22
+_WGMMA_QUERIES = 33  # from here on, it filters a prepared copy faster than mma.sync
+_PREPARING_READS = 2  # mma.sync reads the corpus for each block of queries; a copy costs this many
+PREPARED_BYTES, MOST_PIECES = 256 << 20, 512  # such a copy is made a piece at a time
+_LEAST_CANDIDATES = 8192
+_READ, _LONELY_LISTED = 0.35, 1200  # picoseconds for a byte, and to list a score on an idle GPU
+
+
+class SearchKernel(NamedTuple):
+    name: str
+    settings: tuple[tuple[str, int | str], ...]
+
+    @property
+    def source(self) -> str:
+        return f"search/{self.name}.cu"
+
+    def constants(self) -> dict[str, int | str]:
+        return dict(self.settings)
+
+
+class Plan(NamedTuple):
+    launch: Launch
+    splits: int = 1  # blocks that share the keys for the same queries
+
+
+def _kernel(name: str, **settings: int | str) -> SearchKernel:
+    return SearchKernel(name, (*settings.items(),))
+
+
+def _direct_bytes(queries: int) -> int:
+    """`DirectTile::Memory`, and for one query, the queue of search/rescore.cu."""
+    return HEADER_BYTES + round_up((TILE_KEYS + queries) * 148, 16) + (2048 if queries == 1 else 0)
+
+
+def _direct_kernel(keys: str, metric: str, queries: int) -> SearchKernel:
+    return _kernel(
+        "rescore" if queries == 1 else "direct_scores", keys=keys, metric=metric, queries=queries,
+        resident=_DIRECT_RESIDENT[queries], shared_bytes=_direct_bytes(queries),
+        header_bytes=HEADER_BYTES, dtype="float32", nan_last=False,
+    )  # fmt: skip
+
+
+def _mma_kernel(keys: str, prepared: bool, queries: int) -> SearchKernel:
+    threads, resident = _MMA_BLOCKS[queries]
+    return _kernel(
+        "sm80_filter", keys=keys, prepared=prepared, queries=queries, threads=threads,
+        resident=resident,
+    )  # fmt: skip
+
+
+def _wgmma_kernel(keys: str, bounded: bool, thresholded: bool, lists_nan: bool) -> SearchKernel:
+    return _kernel(
+        "sm90_filter", keys=keys, bounded=bounded, thresholded=thresholded, lists_nan=lists_nan,
+        shared_bytes=_WGMMA_SHARED_BYTES,
+    )  # fmt: skip
+
+
+def kernels() -> Iterator[SearchKernel]:
+    for dtype in DTYPES:
+        yield from (_kernel(name, keys=dtype) for name in ("frame", "prepare_keys"))
+        yield _kernel("prepare_queries", queries=dtype)
+    yield from itertools.starmap(
+        _direct_kernel, itertools.product(DTYPES, METRICS, _DIRECT_RESIDENT)
+    )
+    for queries in _MMA_BLOCKS:
+        yield from (_mma_kernel(keys, False, queries) for keys in DTYPES)
+        yield _mma_kernel("float16", True, queries)
+    yield _wgmma_kernel("float16", True, True, True)
+    for keys in _HALVES:
+        yield _wgmma_kernel(keys, False, False, False)
+        yield from (_wgmma_kernel(keys, False, True, lists_nan) for lists_nan in (False, True))
+
+
+def frame(search: Search) -> Plan:
+    shared_bytes = 128 + 4 * round_up(search.dimensions, PADDING)
+    return Plan(Launch(_kernel("frame", keys=search.corpus.dtype), 1, 768, shared_bytes))
+
+
+def prepare_queries(search: Search) -> Plan:
+    kernel = _kernel("prepare_queries", queries=search.queries.dtype)
+    return Plan(Launch(kernel, divide_up(search.rows, 4), 128, 0))
+
+
+def lane_shift(key_bytes: int) -> int:
+    """A lane of search/prepare_keys.cu holds four vectors."""
+    return min(5, max(2, (divide_up(key_bytes, 4 * VECTOR_BYTES) - 1).bit_length()))
+
+
+def prepare_keys(keys: str, count: int, key_bytes: int) -> Plan:
+    blocks = divide_up(count << lane_shift(key_bytes), 256)
+    return Plan(Launch(_kernel("prepare_keys", keys=keys), blocks, 256, 0))
+
+
+def _split(
+    kernel: SearchKernel, groups: int, count: int, blocks: Blocks, shared_bytes: int, limits: Limits
+) -> Plan:
+    tiles = divide_up(count, blocks.tile_keys)
+    splits = apply(best_splits, groups, tiles, blocks, limits.multiprocessors)
+    return Plan(Launch(kernel, groups * splits, blocks.threads, shared_bytes), splits)
+
+
+def direct_queries(rows: int) -> int:
+    return 4 if rows <= _FEW_QUERIES else 64
+
+
+def direct(search: Search, limits: Limits) -> Plan:
+    each = direct_queries(search.rows)
+    kernel = _direct_kernel(search.corpus.dtype, search.metric, each)
+    blocks = Blocks(256, _DIRECT_RESIDENT[each], TILE_KEYS, 0.1, INT32_MAX)
+    groups = divide_up(search.rows, each)
+    return _split(kernel, groups, search.columns, blocks, _direct_bytes(each), limits)
+
+
+def rescore(search: Search, expected: int, limits: Limits) -> Plan:
+    """For lists that are about as long as `expected`."""
+    splits = apply(max, 1, apply(min, 2 * limits.multiprocessors // search.rows, expected // 256))
+    kernel = _direct_kernel(search.corpus.dtype, search.metric, 1)
+    return Plan(Launch(kernel, search.rows * splits, 256, _direct_bytes(1)), splits)
+
+
+def _mma_bytes(queries: int, dimensions: int) -> int:
+    padded = round_up(dimensions, PADDING)
+    return 4 * padded + queries * (32 + 2 * padded + 64)
+
+
+def _mma_sizes(dimensions: int, limits: Limits) -> list[int]:
+    return [n for n in _MMA_BLOCKS if _mma_bytes(n, dimensions) <= limits.shared_bytes]
+
+
+def mma_filter(search: Search, count: int, limits: Limits) -> Plan:
+    """For so many of its keys."""
+    dimensions = search.dimensions
+    fitting = _mma_sizes(dimensions, limits)
+    each = next((n for n in fitting if search.rows <= n), fitting[-1])
+    kernel = _mma_kernel((search.halves or search.corpus).dtype, bool(search.halves), each)
+    (threads, resident), shared_bytes = _MMA_BLOCKS[each], _mma_bytes(each, dimensions)
+    if resident * (shared_bytes + 1024) > limits.shared_bytes:
+        resident = 1
+    blocks = Blocks(threads, resident, threads // 2, 1, INT32_MAX)
+    return _split(kernel, divide_up(search.rows, each), count, blocks, shared_bytes, limits)
+
+
+def wgmma_filter(
+    keys: str, shape: tuple[int, ...], rows: int, use: str, lists_nan: bool, limits: Limits
+) -> Plan:
+    """`use` is "store", "redo", "list" or "bound"."""
+    count, dimensions = shape
+    thresholded = use in ("list", "bound")
+    kernel = _wgmma_kernel(keys, use == "bound", thresholded, thresholded and lists_nan)
+    streams = use == "store" and rows <= GROUP_QUERIES
+    most = apply(max, 1, 512 // dimensions) if streams else INT32_MAX
+    blocks = Blocks(384, 1, TILE_KEYS, 512 / dimensions, most)
+    groups = divide_up(rows, 2 * GROUP_QUERIES)
+    return _split(kernel, groups, count, blocks, _WGMMA_SHARED_BYTES, limits)
+
+
+def is_exact(search: Search, limits: Limits) -> bool:
+    """Whether tensor cores give the scores themselves. It must not depend on the batch."""
+    dtype = search.corpus.dtype
+    plain = search.metric == "ip" and not search.mask and search.queries.dtype == dtype
+    return plain and dtype in _HALVES and limits.capability == WGMMA_CAPABILITY
+
+
+def filters_by_wgmma(search: Search, limits: Limits) -> bool:
+    """It applies no mask itself, so a shared one has to go into a new copy's terms."""
+    if limits.capability != WGMMA_CAPABILITY or (search.mask and search.mask.strides[0]):
+        return False
+    if search.halves and not search.mask:
+        return bool(search.rows >= _WGMMA_QUERIES)
+    most = _mma_sizes(search.dimensions, limits)[-1]
+    return bool(search.rows > _PREPARING_READS * most)
+
+
+def can_bound(dimensions: int, limits: Limits) -> bool:
+    return bool(_mma_sizes(dimensions, limits) and 0 < dimensions <= _MOST_DIMENSIONS)
+
+
+def _least_bounded_scores(rows: int, dimensions: int, prepared: bool) -> int:
+    least = _LEAST_PRODUCTS // dimensions if rows > _STREAMED_QUERIES else 1 << 62
+    return min(least, rows * _LEAST_PREPARED_BYTES // (2 * dimensions)) if prepared else least
+
+
+def fused(search: Search, k: int, exact: bool, limits: Limits) -> fusion.Fusion | None:
+    """How to filter, if at all."""
+    rows, columns, dimensions = search.rows, search.columns, search.dimensions
+    if exact:
+        least = _LEAST_EXACT_SCORES
+    elif can_bound(dimensions, limits):
+        least = apply(_least_bounded_scores, rows, dimensions, bool(search.halves))
+    else:
+        return None
+    key_bytes = dimensions * (search.halves or search.corpus).item_size
+    product = dimensions * fusion.PRODUCT * (2 if exact else 6)
+    sampled = apply(max, key_bytes * _READ / rows, product)
+    costs = fusion.Costs(sampled, apply(max, fusion.LISTED, _LONELY_LISTED / rows), least)
+    return fusion.choose(rows, columns, k, costs)
+
+
+def candidates(capacity: int, k: int, columns: int) -> int:
+    """The slots in a list of upper bounds, of which more pass than scores would."""
+    wanted = max(_LEAST_CANDIDATES, 2 * capacity)
+    return min(wanted if k > MAX_K else min(wanted, MAX_LIST), round_up(columns, 32))
