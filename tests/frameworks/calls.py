@@ -65,6 +65,14 @@ CALLS = {
         lambda queries, corpus: ds.knn(queries, corpus, 4, metric="l2"),
         lambda rows, n: (_normal(rows, 24), _normal(n, 24)),
     ),
+    "knn-masked": (
+        lambda queries, corpus, mask: ds.knn(queries, corpus, 4, metric="cosine", mask=mask),
+        lambda rows, n: (_normal(rows, 24), _normal(n, 24, dtype="int8"), _normal(rows, n) > 0),
+    ),
+    "Index": (
+        lambda queries, corpus: ds.Index(corpus, metric="l2").search(queries, 4),
+        lambda rows, n: (_normal(rows, 24), _normal(n, 24)),
+    ),
     "indexer_scores": (lambda q, k, w, end: ds.indexer_scores(q, k, w, end=end), _indexer),
     "indexer_topk": (lambda q, k, w, end: ds.indexer_topk(q, k, w, 9, end=end), _indexer),
     "paged_indexer_scores": (

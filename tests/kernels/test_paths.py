@@ -79,6 +79,15 @@ def test_every_search(kernels, how, dtype, queries):
     corpus[600:900] = corpus[0]
     with backends.fused(how):
         assert_exact(kernels, integers(queries, 72, dtype, 2), corpus, 200, "l2")
+        assert_exact(kernels, integers(queries, 72, dtype, 2), corpus, 200, "ip")
+
+
+@pytest.mark.parametrize("indexed", [False, True])
+def test_every_filter(filtering, indexed):
+    queries, corpus = integers(9, 72, "float32", 2), integers(1501, 72, "float32", 1)
+    got = filtering.call(ds.knn, queries, corpus, 20, metric="l2")
+    got = filtering.search(corpus, "l2", queries, 20) if indexed else got
+    assert_same(got, ds.knn(queries, corpus, 20, metric="l2"))
 
 
 @pytest.mark.parametrize(("dtype", "n"), [("float32", 256), ("float32", 23), ("bfloat16", 8)])

@@ -21,10 +21,10 @@ MODULES += " re socket statistics subprocess threading turtle unittest numpy num
 
 @pytest.fixture(scope="module")
 def sentences():
-    """Lines of docstrings: ordered by topic, and with many repeats."""
+    """Lines of docstrings, ordered by topic. None repeats."""
     members = (m for name in MODULES.split() for m in vars(importlib.import_module(name)).values())
     lines = (line.strip() for m in members for line in (inspect.getdoc(m) or "").splitlines())
-    return [line for line in lines if len(line.split()) > 5][:16_000]
+    return list({line.lower(): line for line in lines if len(line.split()) > 5}.values())[:16_000]
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +94,7 @@ def test_the_same_neighbours(native, embeddings, metric, dtype):
     # Faiss orders equal and nearly equal scores its own way.
     gaps = abs(np.diff(distances, prepend=np.inf)) > 1e-5
     clear = gaps[:, :-1] & gaps[:, 1:]
-    assert clear.mean() > 0.1 and (indices == neighbours[:, :k])[clear].all()
+    assert clear.mean() > 0.9 and (indices == neighbours[:, :k])[clear].all()
     found, asked = vectors[indices].astype(np.float64), vectors[::16, None]
     own = ((found - asked) ** 2 if metric == "l2" else found * asked).sum(2)
     np.testing.assert_allclose(own, distances[:, :k], atol=5e-6, rtol=0)
