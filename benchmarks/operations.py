@@ -157,20 +157,27 @@ def _knn(cell: Cell) -> _Contest:
         torch.nn.functional.normalize(_random(n, cell.width, dtype=cell.dtype))
         for n in (cell.batch, cell.length)
     )
-    ours = functools.partial(ds.knn, queries, corpus, cell.k)
-    every = ds.knn(queries[:2], corpus, cell.length, sorted=False, sorted_index=True).values
+    metric: Any = "ip" if cell.kind == "normal" else cell.kind
+    ours: Callable[[], Any] = functools.partial(ds.knn, queries, corpus, cell.k, metric=metric)
+    if cell.option:
+        ours = functools.partial(ds.Index(corpus, metric=metric).search, queries, cell.k)
+    every: Any = ds.knn(queries[:2], corpus, cell.length, metric=metric, sorted=False).values
+    wider = {} if corpus.dtype == torch.float32 else {"out_dtype": torch.float32}
+    torch.backends.cuda.matmul.allow_tf32 = True
 
     def multiply(some: Any) -> Any:
-        return torch.mm(some, corpus.T, out_dtype=torch.float32)
+        """On unit vectors, all metrics rank alike."""
+        return torch.mm(some, corpus.T, **wider)
 
-    right = torch.equal(ours().indices[:2], _ranked(every, cell.k))
-    right &= torch.allclose(every, multiply(queries[:2]), atol=1e-5)
+    right = torch.equal(ours().indices[:2], _ranked(-every if metric == "l2" else every, cell.k))
+    products = (1 - every / 2 if metric == "l2" else every).double()
+    right &= torch.allclose(products, queries[:2].double() @ corpus.double().T, atol=1e-5)
 
     def peers() -> Iterator[tuple[str, Calls]]:
         yield from _then_select(
             "cuBLAS + top-k", [functools.partial(multiply, queries)] * 2, cell.k, True
         )
-        if cell.k <= 32:
+        if cell.k <= 32 and wider:
             search = functools.partial(_peer("flashlib").flash_knn, return_distances=False)
             yield "FlashLib", [functools.partial(search, queries, corpus, cell.k)] * 2
 
@@ -263,6 +270,8 @@ _CONTESTS = {
     "prefill": _prefill,
     "decode": _decode,
     "knn": _knn,
+    "knn32": _knn,
+    "index": _knn,
     "sampler": _sampler,
     "nucleus": _sampler,
     "filter": _filter,

@@ -16,7 +16,7 @@ class Cell(NamedTuple):
     batch: int
     length: int
     k: int
-    kind: str = "normal"
+    kind: str = "normal"  # of the data, or a search's metric
     # "sorted" also returns values and int64 indices. With no option: int32 indices alone.
     option: str = ""
     live: int = 0  # the mean length of ragged rows, of which the kind "one full" has a full one
@@ -73,6 +73,11 @@ SUITES = {
 
 F8 = "float8_e4m3fn"
 _REQUESTS = (1, 64, 256)
+_SEARCHES = [
+    Cell(F32, batch, M1, k, metric, width=width)
+    for metric, width, k in (("ip", 768, 10), ("cosine", 384, 100), ("l2", 128, 10))
+    for batch in (1, 16, 1024)
+]
 _GENERAL = [
     (F32, 64, K128, 8192),
     (F32, 4, M1, 100_000),
@@ -101,6 +106,8 @@ OPERATION_SUITES = {
     "knn": [
         Cell(F16, b, M1, k, width=d) for d, b, k in product((128, 768), (1, 64, 1024), (10, 2048))
     ],
+    "knn32": _SEARCHES,
+    "index": [cell._replace(option="Index") for cell in _SEARCHES],
     "sampler": [Cell(F32, b, 129280, k) for b, k in product(_REQUESTS, (50, 1000))],
     "nucleus": [
         Cell(F32, b, 129280, 0, kind, option)
