@@ -69,18 +69,20 @@ struct Params {
   Strided<1> counters;  // [rows], Counters: the rows are lists
 
   u32 of_search;  // the input is a vector search's scores
-  u32 fold_sizes[4];
-  i64 fold_strides[4];
+  u32 fold_sizes[6];
+  i64 fold_strides[6];
 
-  // A row's number may stand for several axes: `folds` of them, from the innermost, and then the
-  // input's own.
+  // The caller's row number may stand for several axes: `folds` of them, from the innermost. The
+  // input's own stride is then 0.
   template <class T>
   DEVICE T* input_row(u32 row) const {
-    i64 offset = 0;
+    u8* start = input.at<u8>(row);
+    if (!folds) return reinterpret_cast<T*>(start);
+    row += first_row;
 #pragma unroll 1
     for (u32 i = 0; i < folds; row /= fold_sizes[i++])
-      offset += row % fold_sizes[i] * fold_strides[i];
-    return reinterpret_cast<T*>(input.at<u8>(row) + offset);
+      start += row % fold_sizes[i] * fold_strides[i];
+    return reinterpret_cast<T*>(start);
   }
 
   DEVICE Window window(u32 row) const {

@@ -1,5 +1,7 @@
 """The launches of the tuned kernels: one for each batch of rows, and one for its outliers."""
 
+import functools
+import operator
 from typing import Any
 
 from .._core.sizes import size_class
@@ -51,6 +53,9 @@ def fields(batch: Request) -> dict[str, Any]:
         "ids": operands.ids,
         "counters": operands.counters,
         "of_search": batch.of_search,
+        "folds": len(batch.folds),
+        "fold_sizes": [size for size, _ in batch.folds],
+        "fold_strides": [stride for _, stride in batch.folds],
     }
 
 
@@ -61,7 +66,8 @@ def _class_plan(limits: Limits, dtype: str, rows: int, columns: int, *rest: Any)
 
 def _is_aligned(batch: Request) -> bool:
     source = batch.operands.input
-    return not (source.address | source.strides[0]) % VECTOR_BYTES
+    strides = source.strides[0], *(stride for _, stride in batch.folds)
+    return not functools.reduce(operator.or_, strides, source.address) % VECTOR_BYTES
 
 
 def launch(call: Call, batch: Request, epilogue: Epilogue, **more: Any) -> None:

@@ -62,6 +62,7 @@ class Request(NamedTuple):
     # On the tuned kernels, an input row may start at column `begin & rebase_mask` of `columns`.
     rebase_mask: int = 0
     columns: int | None = None
+    folds: tuple[tuple[int, int], ...] = ()  # sizes and strides: see input_row in topk/params.cuh
 
     def on(self, **arrays: Tensor | None) -> "Request":
         return self._replace(operands=self.operands._replace(**arrays))  # type: ignore[arg-type]

@@ -1,12 +1,16 @@
 """The steps of a checked selection, for every operation that selects."""
 
+import math
 from collections.abc import Callable
 
 from .._core.layout import Layout, Tensor
 from .._runtime import copies
 from .._runtime.trace import Call
 from . import TopK, general, gpu, host
+from .options import OUTPUTS
 from .request import Request
+
+_MOST_FOLDS = 6  # as in topk/params.cuh
 
 
 def select(call: Call, request: Request) -> None:
@@ -34,10 +38,41 @@ def with_outputs(call: Call, request: Request, fill: Callable[[Call, Request], N
     return TopK(call.result("output_val"), call.result("output_idx"))
 
 
+def _folds(source: Tensor) -> list[tuple[int, int]]:
+    """The sizes and strides of its leading axes, from the innermost, merged where they can be."""
+    folds: list[tuple[int, int]] = []
+    for size, stride in zip(source.shape[-2::-1], source.strides[-2::-1], strict=True):
+        if folds and stride == folds[-1][0] * folds[-1][1]:
+            folds[-1] = folds[-1][0] * size, folds[-1][1]
+        elif size > 1:
+            folds.append((size, stride))
+    return folds
+
+
 def select_given(call: Call, request: Request) -> None:
-    """Selects among the caller's own arrays, whose rows need not be contiguous."""
-    for name in ("input", "ids"):
-        tensor = getattr(request.operands, name)
-        if call.gpu and tensor and not tensor.layout.has_contiguous_rows():
-            request = request.on(**{name: copies.contiguous(call, tensor)})
+    """Selects among the caller's own arrays, in as many launches whatever their strides."""
+    source, outputs = request.operands.input, []
+    if not call.gpu or 0 in source.shape[:-1]:
+        return select(call, request)
+    axes = len(source.shape) - 1
+    for name, tensor in request.operands._asdict().items():
+        if not tensor:
+            continue
+        has_rows = name not in ("input", "ids") or tensor.layout.has_contiguous_rows()
+        if has_rows and (axes < 2 or tensor.layout.merged(axes)):
+            continue
+        if name in OUTPUTS:
+            outputs.append((own := copies.scratch(call, tensor.layout), tensor))
+        elif name == "input" and has_rows and _can_fold(folds := _folds(source)):
+            request = request._replace(folds=tuple(folds))
+            own = source.viewed(source.shape, (*[0] * axes, source.strides[-1]))
+        else:
+            own = copies.contiguous(call, tensor)
+        request = request.on(**{name: own})
     select(call, request)
+    for own, given in outputs:
+        copies.copy(call, own, given)
+
+
+def _can_fold(folds: list[tuple[int, int]]) -> bool:
+    return len(folds) <= _MOST_FOLDS and math.prod(size for size, _ in folds) < 2**32

@@ -1,8 +1,12 @@
 """Shapes, layouts and output options, on every backend."""
 
+import backends
+import emulator
 import inputs
 import numpy as np
 import pytest
+import reference
+from conftest import NEEDS_COMPILER
 from reference import FILL
 
 import deepselect_cupy as ds
@@ -56,6 +60,22 @@ def test_layouts_number_their_rows_in_c_order(backend, layout):
     ends = np.arange(rows, dtype=np.int32) * 7 % 120
     backend.check(x, 3, end=ends, page_table=table, page_size=16)
     backend.check(x, 3, end=ends.reshape(x.shape[:-1]))
+
+
+@NEEDS_COMPILER
+@pytest.mark.parametrize(("shape", "k"), [((3, 2, 4, 64), 2), ((2, 3, 2, 700), 40)])
+def test_any_leading_strides_take_one_launch(shape, k):
+    backend = backends.Emulator(device := emulator.Device(backends.H100))
+    backend.check(inputs.normal(shape, "float32").transpose(2, 1, 0, 3)[:, ::-1], k)
+    assert device.seed == 1
+
+
+def test_many_permuted_axes_in_every_array(backend):
+    x = inputs.normal((2,) * 7 + (30,), "float32").transpose(*range(6, -1, -1), 7)
+    end = (np.arange(128) % 31).reshape((2,) * 7).T
+    indices = np.empty((2,) * 7 + (3,), np.int64).swapaxes(0, 5)
+    backend.topk(x, 3, end=end, output_idx=indices)
+    np.testing.assert_array_equal(indices, reference.topk(x, 3, end=end)[1])
 
 
 @pytest.mark.parametrize("indices_type", ["int32", "int64"])
