@@ -4,6 +4,7 @@
 // An element ranks by its key, then by its id, then by its position in the row.
 #pragma once
 
+#include "topk/radix_select.cuh"
 #include "topk/slots.cuh"
 #include "topk/sort.cuh"
 
@@ -22,6 +23,20 @@ struct GeneralParams : Params {
   u32 stage;      // which of the kernel's launches this is
   u32 most;       // winners that a row can have
   u32 by_rank;
+
+  // For general_filter.cu.
+  u32 sample_shift;          // a row's sample has 2^sample_shift elements
+  u32 parts;                 // blocks to a row
+  u32 capacity;              // for a row's elements that pass
+  Strided<1> filtered;       // [rows], Filtered
+  Strided<1> marks, counts;  // a bit for each element, and a sum for each part
+  Strided<1> passed, passed_columns, passed_ids;
+};
+
+struct Filtered {
+  u64 threshold;      // a key
+  u32 last_tie;       // a position
+  u32 count, absent;  // that passed, if they had room; and those of them that are no elements
 };
 
 // Whether a row keeps the output that it has. A list does if it overflowed or fell short.
@@ -33,22 +48,36 @@ DEVICE bool is_passed_over(const GeneralParams& p, u32 row) {
   return passed > p.columns || passed < lesser(p.k, ptx::load(&noted->length));
 }
 
+// Ends a round that has counted a digit. The result's key has it in its second byte.
+DEVICE Cut end_digit(const GeneralParams& p, u32 wanted) {
+  const Team unused = {};
+  Cluster cluster(p, unused);
+  return end_round({0, wanted, 0, Cut::searching}, 8, false, {0, kAbsent}, cluster);
+}
+
 class Elements {
  public:
-  DEVICE Elements(const GeneralParams& p, u32 row)
-      : p_(p), row_(row), data_(p.input_row<Element>(row)) {
+  // If `narrowed`, they are those that passed the filter, where those are enough.
+  DEVICE Elements(const GeneralParams& p, u32 row, bool narrowed = true)
+      : p_(p), row_(row), data_(p.input_row<Element>(row)), ids_(p.ids.at<u8>(row)) {
     if (kExtended) columns_ = p.window(row);
+    if (kExtended || !narrowed || !p.filtered) return;
+    const Filtered* own = p.filtered.at<Filtered>(row);
+    const u32 count = ptx::load(&own->count);
+    if (count - ptx::load(&own->absent) < p.k) return;
+    passed_ = count, data_ = p.passed.at<Element>(row), ids_ = p.passed_ids.at<u8>(row);
   }
 
   // The row's window: of columns, or of blocks.
   DEVICE Window positions() const {
-    if (!kExtended) return p_.window(row_);
+    if (!kExtended) return passed_ ? Window{0, passed_} : p_.window(row_);
     if (!p_.block_shift) return columns_;
     return {0, (columns_.length() + (1 << p_.block_shift) - 1) >> p_.block_shift};
   }
 
   // A block's are those of its first best column.
-  DEVICE Element bits(u32 position) const {
+  template <class Position>
+  DEVICE Element bits(Position position) const {
     if (!kExtended || !p_.block_shift) return ptx::load(data_ + position);
     const u32 from = columns_.from + (position << p_.block_shift);
     Element best = ptx::load(data_ + from);
@@ -66,8 +95,8 @@ class Elements {
   }
 
   DEVICE i64 id(u32 position) const {
-    if constexpr (!kListed) return position;
-    return p_.id(row_, position);
+    if (kListed) return load_integer(ids_ + u64(position) * p_.ids.item_size, p_.ids.is_wide());
+    return passed_ ? ptx::load(p_.passed_columns.at<u32>(row_) + position) : position;
   }
 
   DEVICE bool is_nan(Element bits) const {
@@ -152,6 +181,8 @@ class Elements {
   const GeneralParams& p_;
   const u32 row_;
   const Element* data_;
+  const u8* ids_;
+  u32 passed_ = 0;
   Window columns_ = {};  // in an extended kernel
 };
 

@@ -4,7 +4,6 @@
 // A block that has a row to itself does it all in one launch. Blocks that share a row get a launch
 // for each round, and exchange their histograms through scratch memory in between.
 #include "topk/general.cuh"
-#include "topk/radix_select.cuh"
 
 constexpr u32 kAtOnce = kListed || sizeof(Element) == 8 ? 4 : 8;  // elements that a thread holds
 
@@ -136,9 +135,7 @@ class Selection {
   // Ends a round, and says whether it was the last. `earlier` is this thread's part of the earlier
   // blocks' count in bin thread % kBins.
   DEVICE bool advance(u32 earlier) {
-    const Team unused = {};
-    Cluster cluster(p_, unused);
-    const Cut cut = end_round({0, at_.ties, 0, Cut::searching}, 8, false, {0, kAbsent}, cluster);
+    const Cut cut = end_digit(p_, at_.ties);
     const u64 digit = cut.key >> 8;
     if (p_.splits > 1) {
       at_.earlier_ahead += block_.total(ptx::thread() % kBins < digit ? earlier : 0);

@@ -1,14 +1,17 @@
 """The launches of the general path: any k, any real dtype, and elements with their own indices."""
 
 import itertools
+import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._core.layout import Layout, Tensor
 from .._core.sizes import divide_up, round_up
+from .._core.symbols import apply
 from .._runtime import params
 from .._runtime.launch import VECTOR_BYTES, Launch, Limits
 from .._runtime.trace import Call
+from . import general_filter
 from .gpu import fields
 from .plan import HEADER_BYTES, MAX_K, SORT_ITEMS, Geometry, sort_layout, sort_threads
 from .request import Request, batches
@@ -19,6 +22,9 @@ _LEAST_SHARE = 8192  # elements for a block that shares its row
 _SPLIT_THREADS, _MERGE_THREADS = 512, 256
 _MERGED = 4  # kMerged in topk/general_sort.cu
 _MOST_SCRATCH = 256 << 20  # unless one row needs more
+# A multiprocessor reads so many bytes while the general path's launches go by, and so many times
+# its share of the GPU's bandwidth.
+_LEAST_SPREAD_BYTES, _BUSY_SHARE = 1500 << 10, 2.2
 
 
 class GeneralKernel(NamedTuple):
@@ -38,14 +44,19 @@ def kernels() -> Iterator[GeneralKernel]:
     for source in (_ROWS, _SORT):
         yield from (GeneralKernel(source, size, False, False) for size in (1, 8))
         yield from (GeneralKernel(source, *c) for c in itertools.product((2, 4), both, both))
+    for size, listed in ((1, False), (8, False), *itertools.product((2, 4), both)):
+        yield GeneralKernel(general_filter.SOURCE, size, listed, False)
 
 
 class _Shape:
     """How the rows of a request are worked on."""
 
-    def __init__(self, request: Request, rows: int, limits: Limits, whole: bool = False) -> None:
+    def __init__(
+        self, request: Request, rows: int, limits: Limits, whole: bool = False, capacity: int = 0
+    ) -> None:
         source, ids = request.operands.input, request.operands.ids
-        self.columns, self.most = source.shape[-1], max(1, min(request.k, source.shape[-1]))
+        self.columns = capacity or source.shape[-1]
+        self.most = max(1, min(request.k, source.shape[-1]))
         # Sharing a row costs a launch for each round.
         splits = min(2 * limits.multiprocessors // max(1, rows), self.columns // _LEAST_SHARE)
         self.splits = 1 if whole or request.skips_empty or splits < 4 else splits
@@ -89,16 +100,50 @@ def _stages(shape: _Shape) -> Iterator[tuple[str, int, int, int, int]]:
             yield _SORT, stage, blocks, _MERGE_THREADS, 0
 
 
+def _filter_sizes(request: Request, rows: int, limits: Limits) -> tuple[int, ...] | None:
+    """The sample's shift, and then the arguments of `general_filter.words`."""
+    source, ids = request.operands.input, request.operands.ids
+    if request.is_extended or request.skips_empty or request.operands.counters:
+        return None
+    if not (how := apply(general_filter.choose, rows, columns := source.shape[-1], request.k)):
+        return None
+    parts = apply(general_filter.parts, rows, columns, limits.multiprocessors)
+    sizes = source.item_size, ids.item_size if ids else 0
+    return how.sample_shift, columns, how.capacity, parts, *sizes
+
+
+def _filter_bytes(sizes: tuple[int, ...] | None) -> int:
+    return apply(general_filter.scratch_bytes, *sizes[1:]) if sizes else 0
+
+
+def _filter(call: Call, batch: Request, sizes: tuple[int, ...], own: dict[str, Any]) -> None:
+    """Adds its fields to `own`."""
+    rows, (_, _, capacity, parts, item_size, id_size) = batch.operands.input.shape[0], sizes
+    own |= {"sample_shift": sizes[0], "capacity": capacity, "parts": parts}
+    for name, width in general_filter.words(*sizes[1:]).items():
+        own[name] = call.workspace.rows((rows,), width)
+    kernel = GeneralKernel(general_filter.SOURCE, item_size, bool(id_size), False)
+    for stage, blocks in enumerate((rows, rows * parts, rows * parts)):
+        packed = params.of(kernel.source).pack(own | {"stage": stage})
+        call.launch(Launch(kernel, blocks, general_filter.THREADS, HEADER_BYTES), packed)
+
+
 def select(call: Call, request: Request) -> None:
     source, listed, limits = request.operands.input, bool(request.operands.ids), call.gpu.limits
-    unshared = _Shape(request, 1, limits, whole=True).row_bytes
-    for batch in batches(request, max(1, _MOST_SCRATCH // max(4, unshared))):
+    each = _Shape(request, 1, limits, whole=True).row_bytes
+    each += _filter_bytes(_filter_sizes(request, math.prod(source.shape[:-1]) or 1, limits))
+    for batch in batches(request, apply(max, 1, _MOST_SCRATCH // apply(max, 4, each))):
         rows = batch.operands.input.shape[0]
-        shape = _Shape(request, rows, limits)
+        sizes = _filter_sizes(request, rows, limits)
+        shape = _Shape(request, rows, limits, capacity=sizes[2] if sizes else 0)
+        if sizes and rows * (_filter_bytes(sizes) + shape.row_bytes) > call.workspace.free:
+            sizes, shape = None, _Shape(request, rows, limits)
         own = fields(batch) | request.ranking._asdict()
         own["absent_id"] = request.absent_id
         own |= {"splits": shape.splits, "most": shape.most, "by_rank": request.by_rank}
         with call.workspace.borrowed():
+            if sizes:
+                _filter(call, batch, sizes, own)
             if shape.row_bytes:
                 layout = Layout((rows,), (shape.row_bytes,), "uint8", 1, call.device)
                 own["scratch"] = Tensor(call.workspace.take(rows * shape.row_bytes), layout)
@@ -107,3 +152,15 @@ def select(call: Call, request: Request) -> None:
                 kernel = GeneralKernel(path, source.item_size, listed, request.is_extended)
                 packed = params.of(path).pack(own | {"stage": stage, "plan": geometry})
                 call.launch(Launch(kernel, rows * blocks, threads, shared_bytes), packed)
+
+
+def is_faster(request: Request, limits: Limits) -> bool:
+    """Than the tuned kernels, which give a row one cluster at most."""
+    source = request.operands.input
+    if request.is_windowed or request.is_extended:
+        return False
+    size, rows = source.shape[-1] * source.item_size, math.prod(source.shape[:-1])
+    if size < _LEAST_SPREAD_BYTES * limits.max_cluster:
+        return False
+    idle = 1 - rows * limits.max_cluster * _BUSY_SHARE / limits.multiprocessors
+    return bool(size * idle >= _LEAST_SPREAD_BYTES * limits.max_cluster)

@@ -69,7 +69,7 @@ def select_given(call: Call, request: Request) -> None:
         else:
             own = copies.contiguous(call, tensor)
         request = request.on(**{name: own})
-    select(call, request)
+    (general.select if general.is_faster(request, call.gpu.limits) else select)(call, request)
     for own, given in outputs:
         copies.copy(call, own, given)
 

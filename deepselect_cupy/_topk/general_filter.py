@@ -1,0 +1,49 @@
+"""Whether and how the general path narrows its rows first: topk/general_filter.cu. It is pure."""
+
+import math
+from typing import NamedTuple
+
+from .._core.sizes import divide_up, round_up
+from .._runtime.workspace import row_bytes
+
+SOURCE, THREADS = "topk/general_filter.cu", 256
+_TILE = 1024  # kTile
+_LEAST_SAMPLE_SHIFT, _MOST_SAMPLE_SHIFT = 8, 12
+# These affect only speed.
+_LEAST_ELEMENTS = 1 << 21  # in all rows: fewer are not worth three more launches
+_LEAST_NARROWING = 4
+_LEAST_PART, _BLOCKS = 8 * _TILE, 16  # the latter to a multiprocessor
+
+
+class Filter(NamedTuple):
+    sample_shift: int
+    capacity: int  # for a row's elements that pass
+
+
+def choose(rows: int, columns: int, k: int) -> Filter | None:
+    """The capacity is five standard deviations above what should pass, as that is above k."""
+    shift = min((columns // 16).bit_length() - 1, _MOST_SAMPLE_SHIFT)
+    if shift < _LEAST_SAMPLE_SHIFT or rows * columns < _LEAST_ELEMENTS:
+        return None
+    step = columns / (1 << shift)
+    rank = k / step + 5 * math.sqrt(k / step) + 4
+    capacity = round_up(round((rank + 5 * math.sqrt(rank) + 8) * step) + _TILE, 32)
+    return Filter(shift, capacity) if _LEAST_NARROWING * capacity <= columns else None
+
+
+def parts(rows: int, columns: int, multiprocessors: int) -> int:
+    """The blocks that share a row."""
+    return max(1, min(columns // _LEAST_PART, _BLOCKS * multiprocessors // rows))
+
+
+def words(columns: int, capacity: int, parts: int, item_size: int, id_size: int) -> dict[str, int]:
+    """The size of a row's part of each scratch array in `GeneralParams`."""
+    return {
+        "filtered": 6, "counts": parts, "marks": divide_up(columns, _TILE) * 32,
+        "passed": capacity * item_size // 4, "passed_columns": capacity,
+    } | ({"passed_ids": capacity * id_size // 4} if id_size else {})  # fmt: skip
+
+
+def scratch_bytes(columns: int, capacity: int, parts: int, item_size: int, id_size: int) -> int:
+    """For one row."""
+    return sum(map(row_bytes, words(columns, capacity, parts, item_size, id_size).values()))
