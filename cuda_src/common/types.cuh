@@ -58,3 +58,19 @@ DEVICE void for_each(T (&array)[kCount], F f) {
 #pragma unroll
   for (u32 i = 0; i < kCount; ++i) f(array[i]);
 }
+
+// Calls use(i, load(i)) for every step-th i from `first` to below `stop`, with kAtOnce loads under
+// way together. An unrolled loop would wait for each, since it tests for its end in between.
+template <u32 kAtOnce, class Load, class Use>
+DEVICE void each_loaded(u32 first, u32 stop, u32 step, Load load, Use use) {
+#pragma unroll 1
+  for (; first < stop; first += kAtOnce * step) {
+    decltype(load(0)) held[kAtOnce];
+#pragma unroll
+    for (u32 i = 0; i < kAtOnce; ++i) held[i] = load(lesser(first + i * step, stop - 1));
+#pragma unroll
+    for (u32 i = 0; i < kAtOnce; ++i) {
+      if (first + i * step < stop) use(first + i * step, held[i]);
+    }
+  }
+}

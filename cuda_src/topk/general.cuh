@@ -48,6 +48,11 @@ DEVICE bool is_passed_over(const GeneralParams& p, u32 row) {
   return passed > p.columns || passed < lesser(p.k, ptx::load(&noted->length));
 }
 
+template <class T>
+DEVICE T first_digits(T x, u32 digits) {
+  return digits >= sizeof(T) ? x : x & ~(~T(0) >> 8 * digits);
+}
+
 // Ends a round that has counted a digit. The result's key has it in its second byte.
 DEVICE Cut end_digit(const GeneralParams& p, u32 wanted) {
   const Team unused = {};
@@ -121,29 +126,50 @@ class Elements {
 
   DEVICE Slots<Element> slots() const { return {p_, row_}; }
 
-  DEVICE void output(u32 slot, u32 position) const {
-    slots().put_column(slot, id(position));
-    if (p_.values) slots().put_value(slot, bits(position));
+  struct Whole {
+    Key bits;
+    i64 id;
+  };
+
+  DEVICE Whole whole(u32 position) const { return {bits(position), id(position)}; }
+
+  DEVICE void put(u32 slot, Whole own) const {
+    slots().put_column(slot, own.id);
+    if (p_.values) slots().put_value(slot, own.bits);
+  }
+
+  DEVICE void output(u32 slot, u32 position) const { put(slot, whole(position)); }
+
+  // The whole block.
+  template <class Position>
+  DEVICE void output_all(const Position* positions, u32 count) const {
+    each_loaded<4>(
+        ptx::thread(), count, ptx::threads(), [&](u32 i) { return whole(positions[i]); },
+        [&](u32 slot, Whole own) { put(slot, own); });
   }
 
   // Puts up to kRunLength ascending positions in the output's order, by stable sorts from the least
   // significant word to the most.
-  DEVICE void sort(u32* positions, u32 count, Block& block) const {
+  template <class Position>
+  DEVICE void sort(Position* positions, u32 count, Block& block) const {
     const u32 first = !kListed ? 2 : !p_.ids.is_wide(), stop = p_.by_rank ? 2 + sizeof(Key) / 4 : 2;
     u64* items = sort_items(p_);
     if (count <= kFew) return sort_few(positions, count);
 #pragma unroll 1
     for (u32 word = first; word < stop; ++word) {
-      u32 least = ~0u, most = 0;
-#pragma unroll 2
-      for (u32 i = ptx::thread(); i < count; i += ptx::threads()) {
-        const u64 whole = word < 2 ? id_key(id(positions[i])) : key_at(positions[i]);
-        const u32 part = whole >> 32 * (word % 2);
-        least = lesser(least, part), most = greater(most, part);
-        items[i] = make_item(part, i);
-      }
+      u32 most = 0, descents = 0;
+      const auto load = [&](u32 i) {
+        return word < 2 ? id_key(id(positions[i])) : u64(key_at(positions[i]));
+      };
+      each_loaded<4>(ptx::thread(), count, ptx::threads(), load, [&](u32 i, u64 both) {
+        const u32 part = both >> 32 * (word % 2);
+        most = greater(most, part), items[i] = make_item(part, i);
+      });
       most = ~block.min_threads(~most);
-      if (block.min_threads(least) == most) continue;
+#pragma unroll 1
+      for (u32 i = ptx::thread() + 1; i < count; i += ptx::threads())
+        descents += items[i] < items[i - 1];
+      if (block.total(descents) == 0) continue;
       Sorter(p_, count).sort(most, block, [&](u32 i) { return items[i]; });
 #pragma unroll 1
       for (u32 i = ptx::thread(); i < count; i += ptx::threads())
@@ -151,6 +177,7 @@ class Elements {
       ptx::sync_block();
 #pragma unroll 1
       for (u32 i = ptx::thread(); i < count; i += ptx::threads()) positions[i] = items[i];
+      ptx::sync_block();
     }
   }
 
@@ -159,7 +186,8 @@ class Elements {
   static constexpr u32 kFew = 32;
 
   // Each of the first threads counts the elements before its own.
-  DEVICE void sort_few(u32* positions, u32 count) const {
+  template <class Position>
+  DEVICE void sort_few(Position* positions, u32 count) const {
     const u32 own = ptx::thread(), position = own < count ? positions[own] : 0;
     u64* keys = sort_items(p_);
     i64* ids = shared_at<i64>(p_.plan.counters_at);

@@ -109,11 +109,9 @@ DEVICE void gather(const GeneralParams& p, u32 row, u32 part, const Elements& el
   const Window window = elements.positions(), tiles = tiles_of(p, window, part);
   Block block;
   u32 before = 0, total = 0;
-#pragma unroll 4
-  for (u32 other = ptx::thread(); other < p.parts; other += kThreads) {
-    const u32 count = ptx::load(p.counts.at<u32>(row) + other);
-    total += count, before += other < part ? count : 0;
-  }
+  each_loaded<8>(
+      ptx::thread(), p.parts, kThreads, [&](u32 i) { return ptx::load(p.counts.at<u32>(row) + i); },
+      [&](u32 i, u32 count) { total += count, before += i < part ? count : 0; });
   before = block.total(before), total = block.total(total);
   if (total < p.k || total > p.capacity) return;
   if (part == 0 && ptx::thread() == 0) ptx::store(&p.filtered.at<Filtered>(row)->count, total);
@@ -138,29 +136,17 @@ DEVICE void gather(const GeneralParams& p, u32 row, u32 part, const Elements& el
   }
   ptx::sync_block();
   u32 absent = 0;
-#pragma unroll 1
-  for (u32 first = before + ptx::thread(); first < next; first += 4 * kThreads) {
-    Key bits[4];
-    i64 ids[4];
-    const auto slot = [&](u32 i) { return lesser(first + i * kThreads, next - 1); };
-#pragma unroll
-    for (u32 i = 0; i < 4; ++i) {
-      const u32 column = ptx::load(columns + slot(i));
-      bits[i] = elements.bits(column), ids[i] = elements.id(column);
+  const auto load = [&](u32 slot) { return elements.whole(ptx::load(columns + slot)); };
+  each_loaded<4>(before + ptx::thread(), next, kThreads, load, [&](u32 slot, Elements::Whole own) {
+    ptx::store(p.passed.at<Element>(row) + slot, Element(own.bits));
+    if (!kListed) return;
+    absent += own.id == p.absent_id;
+    if (p.ids.is_wide()) {
+      ptx::store(p.passed_ids.at<i64>(row) + slot, own.id);
+    } else {
+      ptx::store(p.passed_ids.at<i32>(row) + slot, i32(own.id));
     }
-#pragma unroll
-    for (u32 i = 0; i < 4; ++i) {
-      if (first + i * kThreads >= next) break;
-      ptx::store(p.passed.at<Element>(row) + slot(i), Element(bits[i]));
-      if (!kListed) continue;
-      absent += ids[i] == p.absent_id;
-      if (p.ids.is_wide()) {
-        ptx::store(p.passed_ids.at<i64>(row) + slot(i), ids[i]);
-      } else {
-        ptx::store(p.passed_ids.at<i32>(row) + slot(i), i32(ids[i]));
-      }
-    }
-  }
+  });
   if (kListed && (absent = ptx::warp_sum(absent)) && lane() == 0) {
     ptx::global_add(&p.filtered.at<Filtered>(row)->absent, absent);
   }

@@ -7,11 +7,6 @@
 
 constexpr u32 kAtOnce = kListed || sizeof(Element) == 8 ? 4 : 8;  // elements that a thread holds
 
-template <class T>
-DEVICE T first_digits(T x, u32 digits) {
-  return digits >= sizeof(T) ? x : x & ~(~T(0) >> 8 * digits);
-}
-
 class Selection {
  public:
   DEVICE explicit Selection(const GeneralParams& p)
@@ -119,11 +114,10 @@ class Selection {
   DEVICE u32 gather(u32& earlier) const {
     const u32 bin = ptx::thread() % kBins, splits = p_.splits;
     u32 all = 0, nans = 0;
-#pragma unroll 8
-    for (u32 split = ptx::thread() / kBins; split < splits; split += ptx::threads() / kBins) {
-      const u32 theirs = ptx::load(&share(split).bins[(p_.stage - 1) % 2][bin]);
-      all += theirs, earlier += split < split_ ? theirs : 0;
-    }
+    each_loaded<16>(
+        ptx::thread() / kBins, splits, ptx::threads() / kBins,
+        [&](u32 split) { return ptx::load(&share(split).bins[(p_.stage - 1) % 2][bin]); },
+        [&](u32 split, u32 theirs) { all += theirs, earlier += split < split_ ? theirs : 0; });
     ptx::shared_add(header().bins + bin, all);
 #pragma unroll 1
     for (u32 split = ptx::thread(); at_.digits == 0 && split < splits; split += ptx::threads()) {
@@ -184,8 +178,16 @@ class Selection {
       }
       const Sums sums = block_.sum_warps(in_warp = ptx::warp_sum(in_warp));
       const auto taken = [&](u32 counts) { return (counts & 0xffff) + lesser(counts >> 16, ties); };
-#pragma unroll 1
-      for (u32 i = 0, before = sums.before; before < sums.before + in_warp; ++i) {
+      // All loads come before any store, which they could not pass.
+      i64 ids[kAtOnce];
+#pragma unroll
+      for (u32 i = 0; i < kAtOnce; ++i) {
+        if (!needs_sort() && marks & 0x10001 << i) ids[i] = elements_.id(position + 32 * i);
+      }
+      u32 before = sums.before;
+#pragma unroll
+      for (u32 i = 0; i < kAtOnce; ++i) {
+        if (before == sums.before + in_warp) break;
         const bool is_ahead = marks >> i & 1, is_tied = marks >> 16 >> i & 1;
         const u32 ahead = ptx::ballot(is_ahead), tied = ptx::ballot(is_tied);
         const auto among = [&](u32 lanes) {
@@ -197,7 +199,7 @@ class Selection {
         if (needs_sort()) {
           positions[next + taken(counts)] = position + 32 * i;
         } else {
-          elements_.output(next + taken(counts), position + 32 * i);
+          elements_.put(next + taken(counts), {held[i].bits, ids[i]});
         }
       }
       next += taken(sums.total);
@@ -207,8 +209,7 @@ class Selection {
     if (!needs_sort() || !sorts_here()) return;
     ptx::sync_block();
     elements_.sort(positions, next, block_);
-#pragma unroll 1
-    for (u32 i = ptx::thread(); i < next; i += ptx::threads()) elements_.output(i, positions[i]);
+    elements_.output_all(positions, next);
   }
 
   const GeneralParams& p_;

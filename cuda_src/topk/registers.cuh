@@ -68,12 +68,17 @@ class Registers {
     return count >= kPerCodeWord ? word : word & ((1u << 2 * kPerVector * count) - 1);
   }
 
-  // Replaces each 32-bit key by f(key, handle).
+  // Replaces each key by f(key, handle).
   template <class F>
   DEVICE void rewrite(F f) {
     each([&](u32 i) {
+      Vec made = {};
 #pragma unroll
-      for (u32 j = 0; j < 4; ++j) keys_[i].word[j] = f(keys_[i].word[j], 4 * place(i) + j);
+      for (u32 j = 0; j < kPerVector; ++j) {
+        const u32 shift = j % kPerWord * kKeyBits, key = keys_[i].word[j / kPerWord] >> shift;
+        made.word[j / kPerWord] |= f(key & kAbsent, kPerVector * place(i) + j) << shift;
+      }
+      keys_[i] = made;
     });
   }
 

@@ -184,6 +184,6 @@ class Sorter {
   const u32 count_;
   const u32 each_;   // items to a thread; a warp's are consecutive
   const u32 first_;  // this thread's first
-  u32 best_ = kAbsent;
+  u32 best_ = ~0u;
   u64 mine_[kSortItems] = {};
 };

@@ -12,7 +12,7 @@ from .._runtime import params
 from .._runtime.launch import VECTOR_BYTES, Launch, Limits
 from .._runtime.trace import Call
 from . import general_filter
-from .gpu import fields
+from .gpu import fields, ranking_fields
 from .plan import HEADER_BYTES, MAX_K, SORT_ITEMS, Geometry, sort_layout, sort_threads
 from .request import Request, batches
 
@@ -138,9 +138,7 @@ def select(call: Call, request: Request) -> None:
         shape = _Shape(request, rows, limits, capacity=sizes[2] if sizes else 0)
         if sizes and rows * (_filter_bytes(sizes) + shape.row_bytes) > call.workspace.free:
             sizes, shape = None, _Shape(request, rows, limits)
-        own = fields(batch) | request.ranking._asdict()
-        own["absent_id"] = request.absent_id
-        own |= {"splits": shape.splits, "most": shape.most, "by_rank": request.by_rank}
+        own = fields(batch) | ranking_fields(batch) | {"splits": shape.splits, "most": shape.most}
         with call.workspace.borrowed():
             if sizes:
                 _filter(call, batch, sizes, own)

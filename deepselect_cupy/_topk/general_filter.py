@@ -10,8 +10,9 @@ SOURCE, THREADS = "topk/general_filter.cu", 256
 _TILE = 1024  # kTile
 _LEAST_SAMPLE_SHIFT, _MOST_SAMPLE_SHIFT = 8, 12
 # These affect only speed.
-_LEAST_ELEMENTS = 1 << 21  # in all rows: fewer are not worth three more launches
-_LEAST_NARROWING = 4
+_LEAST_ELEMENTS = 1 << 15  # in a row: fewer are not worth three more launches, unless rows are many
+_MANY_ROWS = 128
+_LEAST_NARROWING = 5
 _LEAST_PART, _BLOCKS = 8 * _TILE, 16  # the latter to a multiprocessor
 
 
@@ -23,7 +24,7 @@ class Filter(NamedTuple):
 def choose(rows: int, columns: int, k: int) -> Filter | None:
     """The capacity is five standard deviations above what should pass, as that is above k."""
     shift = min((columns // 16).bit_length() - 1, _MOST_SAMPLE_SHIFT)
-    if shift < _LEAST_SAMPLE_SHIFT or rows * columns < _LEAST_ELEMENTS:
+    if shift < _LEAST_SAMPLE_SHIFT or (columns < _LEAST_ELEMENTS and rows < _MANY_ROWS):
         return None
     step = columns / (1 << shift)
     rank = k / step + 5 * math.sqrt(k / step) + 4

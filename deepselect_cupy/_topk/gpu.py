@@ -1,7 +1,5 @@
 """The launches of the tuned kernels: one for each batch of rows, and one for its outliers."""
 
-import functools
-import operator
 from typing import Any
 
 from .._core.sizes import size_class
@@ -10,7 +8,7 @@ from .._runtime import params
 from .._runtime.launch import VECTOR_BYTES, Launch, Limits
 from .._runtime.trace import Call
 from . import tiny, tuning
-from .plan import LISTS, SLOTS, Epilogue, Plan, Problem
+from .plan import LISTS, MERGES, SLOTS, Epilogue, Plan, Problem
 from .request import Request, batches
 
 _EXACT_ROWS = 1024  # below this, the planner's tables have steps
@@ -59,23 +57,22 @@ def fields(batch: Request) -> dict[str, Any]:
     }
 
 
+def ranking_fields(request: Request) -> dict[str, Any]:
+    """Those of `GeneralParams` in cuda_src/topk/general.cuh."""
+    return request.ranking._asdict() | {"absent_id": request.absent_id, "by_rank": request.by_rank}
+
+
 def _class_plan(limits: Limits, dtype: str, rows: int, columns: int, *rest: Any) -> Plan:
     rows = rows if rows <= _EXACT_ROWS else size_class(rows)
     return tuning.plan(limits, dtype, rows, size_class(columns), *rest)
-
-
-def _is_aligned(batch: Request) -> bool:
-    source = batch.operands.input
-    strides = source.strides[0], *(stride for _, stride in batch.folds)
-    return not functools.reduce(operator.or_, strides, source.address) % VECTOR_BYTES
 
 
 def launch(call: Call, batch: Request, epilogue: Epilogue, **more: Any) -> None:
     """`more` are the fields that the epilogue's kernel adds to `Params`."""
     source = batch.operands.input
     rows, columns = source.shape
-    aligned = _is_aligned(batch)
-    order = batch.by_rank, batch.nan_last
+    aligned = batch.is_aligned
+    order = batch.by_rank and epilogue != MERGES, batch.nan_last  # that one is told at launch
     windowed = batch.is_windowed
     extended = batch.is_extended and epilogue != LISTS  # a list leaves NaN to the dense pass
     options = windowed, extended, batch.block_size > 1
@@ -106,14 +103,22 @@ def _launch_tiny(call: Call, batch: Request) -> None:
     source = batch.operands.input
     rows, columns = source.shape
     made = apply(tiny.plan, call.gpu.limits, source.dtype, rows, columns, batch.k, batch.nan_last)
-    own = {"lane_shift": made.lane_shift, "aligned": _is_aligned(batch), "by_rank": batch.by_rank}
-    call.launch(made.launch, params.of(tiny.SOURCE).pack(fields(batch) | own))
+    whole, pack = fields(batch), params.of(tiny.SOURCE).pack
+    own = {name: whole[name] for name in tiny.REPEATED} | {
+        "lane_shift": made.lane_shift,
+        "aligned": batch.is_aligned and not columns * source.item_size % VECTOR_BYTES,
+        "by_rank": batch.by_rank,
+        "finds_nan": whole["on_nan"] != "rank",
+    }
+    call.launch(made.launch, pack(own | {"all": whole}))
 
 
 def select(call: Call, request: Request) -> None:
     for batch in batches(request):
         if batch.operands.counters:
             launch(call, batch, LISTS, complete=batch.complete_lists)
+        elif batch.operands.ids:
+            launch(call, batch, MERGES, **ranking_fields(batch))
         elif _is_tiny(batch):
             _launch_tiny(call, batch)
         else:

@@ -32,6 +32,7 @@ class Epilogue(NamedTuple):
 
 SLOTS = Epilogue("topk/select_rows.cu")
 LISTS = Epilogue("topk/list_rows.cu")  # its rows come in no order, and so are always sorted somehow
+MERGES = Epilogue("topk/merge_rows.cu")  # likewise
 
 
 class Problem(NamedTuple):
@@ -53,7 +54,7 @@ class Problem(NamedTuple):
 
     @property
     def sorts(self) -> bool:
-        return self.by_rank or self.epilogue == LISTS
+        return self.by_rank or self.epilogue in (LISTS, MERGES)
 
     @property
     def vectors(self) -> int:
@@ -128,6 +129,8 @@ def kernels() -> Iterator[SelectKernel]:
             yield SelectKernel(SLOTS.source, "ragged_rows", *choice, *options)
     for vectors, by_rank, nan_last in itertools.product((1, 4), both, both):
         yield SelectKernel(LISTS.source, "short_rows", "float32", vectors, False, by_rank, nan_last)
+    for dtype, vectors, nan_last in itertools.product(ITEM_SIZES, (1, 4), both):
+        yield SelectKernel(MERGES.source, "short_rows", dtype, vectors, False, False, nan_last)
 
 
 class Geometry(NamedTuple):

@@ -1,7 +1,9 @@
 """A checked selection, as the host path and the GPU path both take it."""
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,7 +12,8 @@ import numpy as np
 from .._core.checks import float_bits
 from .._core.layout import Tensor
 from .._core.sizes import INT32_MAX, divide_up
-from .plan import ITEM_SIZES, MAX_K
+from .._runtime.launch import VECTOR_BYTES
+from .plan import ITEM_SIZES, MAX_K, MAX_LIST
 
 _MAX_ROWS = 1 << 26  # to a batch: times the largest cluster, it still fits a grid
 
@@ -99,11 +102,23 @@ class Request(NamedTuple):
         return self.on_nan == "skip" or self.ranks_by_place
 
     @property
+    def is_aligned(self) -> bool:
+        """Whether every row starts on a vector boundary."""
+        source = self.operands.input
+        strides = *source.strides[:-1], *(stride for _, stride in self.folds)
+        return not functools.reduce(operator.or_, strides, source.address) % VECTOR_BYTES
+
+    @property
     def is_general(self) -> bool:
         """Whether it is beyond the tuned kernels."""
         source = self.operands.input
-        if source.dtype not in ITEM_SIZES or (self.operands.ids and not self.operands.counters):
+        if source.dtype not in ITEM_SIZES:
             return True
+        if self.operands.ids and not self.operands.counters:  # as many vectors as a list, aligned
+            lead = 0 if self.is_aligned else VECTOR_BYTES - source.item_size
+            fits = 0 < source.shape[-1] * source.item_size <= 4 * MAX_LIST - lead
+            if not fits or self.is_extended or self.is_windowed:
+                return True
         return bool(self.k > MAX_K and source.shape[-1] > MAX_K)
 
     @property

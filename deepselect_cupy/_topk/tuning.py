@@ -17,6 +17,7 @@ from .plan import (
     ITEM_SIZES,
     LISTS,
     MAX_SAMPLES,
+    MERGES,
     OUTLIER_UNIT,
     RAGGED_VECTORS,
     Plan,
@@ -234,7 +235,7 @@ def _fits(problem: Problem, limits: Limits, tuning: Tuning) -> bool:
 
 
 def tune(problem: Problem, limits: Limits) -> Tuning:
-    if problem.epilogue == LISTS:
+    if problem.epilogue in (LISTS, MERGES):
         few = problem.rows <= limits.multiprocessors and problem.vectors <= 1024
         return short_tuning(problem, limits, 1, 1 if few else 4)
     if problem.extended or (problem.windowed and problem.vectors > _ONE_BLOCK):
