@@ -66,7 +66,8 @@ struct Window {
 
 // What the launches of a fused selection note about one query. See threshold.cuh.
 struct alignas(16) Counters {
-  u32 passed;    // scores that passed the threshold, whether or not their list had room
-  u32 length;    // of the query's window
-  u32 redo_end;  // the window's end, until the query has its result; then 0
+  u32 passed;      // scores that passed the threshold, whether or not their list had room
+  u32 length;      // of the query's window
+  u32 redo_end;    // the window's end, until the query has its result; then 0
+  u32 direct_end;  // in a search: the window's end if bounds did not narrow it down, and else 0
 };

@@ -1,32 +1,92 @@
-// Stores every direct score. Where a mask forbids one, it is NaN if those are skipped. Otherwise
-// each score is `listed` with its vector, or with -1.
+// Lists the direct scores that pass a threshold, or without one, stores all.
 #include "search/direct.cuh"
 
-static_assert(HEADER_BYTES + sizeof(DirectTile::Memory) <= SHARED_BYTES);
+constexpr u32 kFlip = kMetric == Metric::l2 ? 0x80000000 : 0;  // makes the greater score the better
+
+struct Shared {
+  DirectTile::Memory tile;
+  Threshold thresholds[kQueries];
+  u32 queries[kQueries];  // ~0 if not wanted. From here, their addresses stay out of registers.
+};
+static_assert(HEADER_BYTES + sizeof(Shared) <= SHARED_BYTES);
+
+DEVICE Shared& shared() { return *shared_at<Shared>(HEADER_BYTES); }
+
+// What a mask forbids is the worst in a sample, and else NaN, to be skipped. Or each score is
+// `listed` with its vector, and those with -1.
+DEVICE void store_scores(const SearchParams& p, const DirectTile& tile, u32 i, u32 query,
+                         u32 first) {
+  float* scores = p.scores.at<float>(query);
+#pragma unroll
+  for (u32 j = 0; j < tile.kOwnKeys; ++j) {
+    if (first + tile.key(j) < p.keys.count)
+      ptx::store(scores + first + tile.key(j), tile.score(i, j));
+  }
+  if (!p.mask) return;
+  const float absent = p.step > 1 ? flipped(minus_infinity(), kFlip) : ptx::as_float(0x7fffffff);
+#pragma unroll 1
+  for (u32 j = 0; j < tile.kOwnKeys && first + tile.key(j) < p.keys.count; ++j) {
+    const u32 key = first + tile.key(j);
+    const bool allowed = p.allows(query, p.column(key));
+    if (!allowed) ptx::store(scores + key, p.listed ? 0 : absent);
+    if (p.listed) ptx::store(p.listed.at<u32>(query) + key, allowed ? key : ~0u);
+  }
+}
+
+DEVICE void list_scores(const SearchParams& p, const DirectTile& tile, u32 i, u32 query,
+                        u32 first) {
+  Threshold threshold = shared().thresholds[tile.query(i)];
+  threshold.reach(first);
+  float scores[DirectTile::kOwnKeys];
+  u32 hits = 0;
+#pragma unroll
+  for (u32 j = 0; j < tile.kOwnKeys; ++j) {
+    hits |= threshold.passes(flipped(scores[j] = tile.score(i, j), kFlip)) << j;
+  }
+#pragma unroll 1
+  for (; hits; hits ^= 1 << ptx::highest_bit(hits)) {
+    const u32 j = ptx::highest_bit(hits), key = first + tile.key(j);
+    float score = scores[0];
+#pragma unroll
+    for (u32 other = 1; other < tile.kOwnKeys; ++other) score = j == other ? scores[other] : score;
+    if (key >= p.keys.count || (score != score && p.nans != Nans::first)) continue;
+    if (!p.allows(query, key)) continue;
+    const u32 slot = ptx::global_add(&p.notes_of(query)->counters.passed, 1);
+    if (slot >= p.capacity) continue;
+    ptx::store(p.scores.at<float>(query) + slot, score);
+    ptx::store(p.listed.at<u32>(query) + slot, key);
+  }
+}
 
 BOUNDED_KERNEL(direct_scores, SearchParams, kThreads, RESIDENT) {
   ptx::check_shared_memory();
   ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   const Share<kQueries, kTileKeys> share(p);
-  DirectTile tile(p, *shared_at<DirectTile::Memory>(HEADER_BYTES), share.query,
-                  ptx::cache_policy(p.queries.count <= kQueries));
+  if (!share.tiles) return;
+  if (const u32 i = ptx::thread(); i < kQueries) {
+    const bool wanted = p.is_wanted(share.query + i);
+    shared().queries[i] = wanted ? share.query + i : ~0u;
+    if (wanted && p.threshold) {
+      shared().thresholds[i] = p.threshold_of(share.query + i);
+      shared().thresholds[i].value = flipped(shared().thresholds[i].value, kFlip);
+    }
+  }
+  ptx::sync_block();
+  DirectTile tile(p, shared().tile, share.query, ptx::cache_policy(p.queries.count <= kQueries));
   Block block;
 #pragma unroll 1
   for (u32 number = 0; number < share.tiles; ++number) {
-    const u32 first = share.key(number), count = p.keys.count - first;
-    tile.multiply(count, [&](u32 i) { return first + i; }, block);
+    const u32 first = share.key(number);
+    tile.multiply(p.keys.count - first, [&](u32 i) { return first + i; }, block);
 #pragma unroll
     for (u32 i = 0; i < tile.kOwnQueries; ++i) {
-      const u32 query = share.query + tile.query(i);
-      if (query >= p.queries.count) break;
-#pragma unroll
-      for (u32 j = 0; j < tile.kOwnKeys; ++j) {
-        if (tile.key(j) >= count) break;
-        const u32 column = first + tile.key(j);
-        const bool allowed = p.allows(query, column);
-        const float absent = p.listed ? 0 : ptx::as_float(0x7fffffff);
-        ptx::store(p.scores.at<float>(query) + column, allowed ? tile.score(i, j) : absent);
-        if (p.listed) ptx::store(p.listed.at<u32>(query) + column, allowed ? column : ~0u);
+      const u32 query = shared().queries[tile.query(i)];
+      if (query == ~0u) continue;
+      if (p.threshold) {
+        list_scores(p, tile, i, query, first);
+      } else {
+        store_scores(p, tile, i, query, first);
       }
     }
   }

@@ -31,10 +31,9 @@ BOUNDED_KERNEL(frame, SearchParams, 32 * kSampled, 1) {
   }
   ptx::sync_block();
   u32 extent = 0;
-#pragma unroll 8
-  for (u32 d = lane(); d < dimensions; d += 32) {
-    extent = greater(extent, magnitude_bits(sampled(p, warp(), d) - centres[d]));
-  }
+  each_loaded<12>(
+      lane(), dimensions, 32, [&](u32 d) { return sampled(p, warp(), d); },
+      [&](u32 d, float x) { extent = greater(extent, magnitude_bits(x - centres[d])); });
   extent = ptx::warp_max(extent);
   if (lane() == 0) extents[warp()] = extent;
   ptx::sync_block();

@@ -37,7 +37,7 @@ struct alignas(64) SearchParams {
   u32 lane_shift;       // prepare_keys.cu: a key has 2^lane_shift lanes
   u32 k, capacity;      // the latter are the slots in a list
   u32 sample_step;
-  u32 redoes;           // only the queries whose Counters say so are scored
+  u32 only_if;  // unless 0, the word of its Counters that must not be 0 for a query to be scored
   Strided<2> mask;      // [query, vector]; its first stride is 0 if it is the same for all
   Strided<1> notes;     // Notes
   u8* frame;            // Frame
@@ -45,6 +45,7 @@ struct alignas(64) SearchParams {
   Vectors halves;       // where prepare_keys.cu puts the keys
   Strided<1> operands;  // the queries in the frame, as float16
   Strided<1> threshold, threshold_place;  // the sample's entry that others must reach
+  Strided<1> overflow, overflow_place;    // its entry that stands for more than a list holds
   Strided<1> bounds, candidates;          // lists of upper bounds, and their vectors
   Strided<1> scores, listed;              // all scores or a list of them, and their vectors
   TensorMap key_map, query_map;           // for TMA
@@ -59,7 +60,18 @@ struct alignas(64) SearchParams {
   }
 
   DEVICE bool is_wanted(u32 query) const {
-    return query < queries.count && (!redoes || ptx::load(&notes_of(query)->counters.redo_end));
+    return query < queries.count && (!only_if || ptx::load(notes.at<u32>(query) + only_if)) &&
+           !gives_up(query);
+  }
+
+  // If the sample tells that a query's candidates would overflow, marks them so at once.
+  DEVICE bool gives_up(u32 query) const {
+    if (!overflow) return false;
+    const u32 column = ptx::load(overflow_place.at<u32>(query)) * sample_step;
+    const float least = margin_of(query).lower(threshold_of(query).value, ptx::load(term(column)));
+    if (!(ptx::load(overflow.at<float>(query)) > least)) return false;
+    ptx::store(&notes_of(query)->candidates, capacity + 1);
+    return true;
   }
 
   DEVICE Margin margin_of(u32 query) const {

@@ -6,10 +6,9 @@ constexpr Dtype kType = Dtype::QUERIES;
 // A query's own, unless distances are measured.
 DEVICE u32 extent_of(const SearchParams& p, u32 query) {
   u32 extent = 0;
-#pragma unroll 8
-  for (u32 d = lane(); d < p.queries.dimensions; d += 32) {
-    extent = greater(extent, magnitude_bits(p.queries.element<kType>(query, d)));
-  }
+  each_loaded<24>(
+      lane(), p.queries.dimensions, 32, [&](u32 d) { return p.queries.element<kType>(query, d); },
+      [&](u32, float x) { extent = greater(extent, magnitude_bits(x)); });
   return ptx::warp_max(extent);
 }
 
@@ -18,23 +17,23 @@ KERNEL(prepare_queries, SearchParams) {
   ptx::pdl_launch_dependents();
   const u32 query = ptx::block() * (ptx::threads() / 32) + warp();
   if (query >= p.queries.count) return;
+  for (u32 d = 32 * lane(); d < p.padded(); d += 32 * 32)
+    ptx::prefetch_line(reinterpret_cast<u8*>(Frame::of(p)->shifts() + d));
   const float key_scale = ptx::load(&Frame::of(p)->scale);
   const u32 extent = p.metric == Metric::l2 ? ~0u : extent_of(p, query);
   const float scale = p.metric == Metric::l2 ? key_scale : extent ? scale_for(extent) : 1;
   u32* operand = p.operands.at<u32>(query);
   float squares = 0;
-#pragma unroll 4
-  for (u32 pair = lane(); pair < p.padded() / 2; pair += 32) {
-    float y[2];
-#pragma unroll
-    for (u32 i = 0; i < 2; ++i) {
-      const u32 d = 2 * pair + i;
-      const float own = d < p.queries.dimensions ? p.queries.element<kType>(query, d) : 0;
-      y[i] = ptx::fused(own, scale, ptx::load(Frame::of(p)->shifts() + d));
-      squares += y[i] * y[i];
-    }
-    ptx::store(operand + pair, ptx::pack_halves(y[0], y[1]));
-  }
+  const auto framed = [&](u32 d) {
+    const float own = d < p.queries.dimensions ? p.queries.element<kType>(query, d) : 0;
+    return ptx::fused(own, scale, ptx::load(Frame::of(p)->shifts() + d));
+  };
+  each_loaded<6>(
+      lane(), p.padded() / 2, 32, [&](u32 i) { return Pair{framed(2 * i), framed(2 * i + 1)}; },
+      [&](u32 i, Pair y) {
+        squares += y.first * y.first + y.second * y.second;
+        ptx::store(operand + i, ptx::pack_halves(y.first, y.second));
+      });
   squares = sum_lanes(squares, 5);
 
   // Outside this range of scales, a direct score might overflow, or lose too much to underflow.

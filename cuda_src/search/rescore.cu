@@ -1,5 +1,5 @@
-// Turns a query's candidates into a list of direct scores that is sure to hold its top k, or marks
-// that list as overflowed.
+// Turns a query's candidates into a list of direct scores that is sure to hold its top k, or leaves
+// that list to direct_scores.cu.
 //
 // A key that is no candidate ranks behind the threshold. So it cannot win if k candidates rank no
 // worse than that even by their lower bounds. Nor can a candidate whose upper bound is below k such
@@ -119,7 +119,8 @@ BOUNDED_KERNEL(rescore, SearchParams, kThreads, RESIDENT) {
   const bool fits = candidates.count <= p.capacity;
   const float least = fits ? candidates.least_lead(block) : minus_infinity();
   if (least == minus_infinity() && !(fits && candidates.are_all())) {
-    if (ptx::thread() == 0) ptx::store(&p.notes_of(query)->counters.passed, p.capacity + 1);
+    const Vec unanswered = {{0, p.columns, p.columns, p.columns}};
+    if (ptx::thread() == 0) ptx::store(p.notes.at<Vec>(query), unanswered);
     return;
   }
 

@@ -41,19 +41,20 @@ class Queries {
       const bool has_room = !p.threshold || ptx::load(&p.notes_of(query)->candidates) <= p.capacity;
       Threshold threshold;  // NVRTC 12.8 to 13.0 crash on `Threshold{}` in a conditional
       if (p.threshold) threshold = bounded_threshold(p, query);
-      (*this)[i] = {threshold, p.margin_of(query), query == first + i && has_room};
+      (*this)[i] = {threshold, p.margin_of(query), p.is_wanted(first + i) && has_room};
     }
     const Vec* from = reinterpret_cast<Vec*>(Frame::of(p)->shifts());
     for (u32 i = ptx::thread(); !kPrepared && i < p.padded() / 4; i += ptx::threads()) {
       shifts(0)[i] = ptx::load_vector(from + i);
     }
     const u32 each = p.padded() / 8;
-#pragma unroll 4
-    for (u32 i = ptx::thread(); i < kQueries * each; i += ptx::threads()) {
+    const auto load = [&](u32 i) {
       const u32 query = lesser(first + i / each, p.queries.count - 1);
-      reinterpret_cast<Vec*>(operands(i / each))[i % each] =
-          ptx::load_vector(p.operands.at<Vec>(query) + i % each);
-    }
+      return ptx::load_vector(p.operands.at<Vec>(query) + i % each);
+    };
+    each_loaded<8>(ptx::thread(), kQueries * each, ptx::threads(), load, [&](u32 i, Vec own) {
+      reinterpret_cast<Vec*>(operands(i / each))[i % each] = own;
+    });
     ptx::sync_block();
   }
 
@@ -139,6 +140,11 @@ class Tile {
   }
 
   DEVICE void store_lower_bounds(Bitset competing) const {
+#pragma unroll
+    for (u32 h = 0; h < 2; ++h) {
+      const bool stores = !kPrepared && query(0) == 0 && key_ + 8 * h < p_.keys.count;
+      if (stores) ptx::store(p_.term(column(2 * h)), keys_[h].term);
+    }
 #pragma unroll
     for (u32 i = 0; i < kProducts; ++i) {
       const u32 key = key_ + 8 * half_of(i);
@@ -234,13 +240,13 @@ BOUNDED_KERNEL(sm80_filter, SearchParams, THREADS, RESIDENT) {
 #pragma unroll 1
   for (u32 key = ptx::block() / groups * each + 16 * warp(); key < p.keys.count;
        key += p.splits * each) {
+    if (!ptx::ballot(open != 0)) return;
     Tile tile(p, queries, key);
     const Bitset competing = tile.multiply(bound, scale, policy) & open;
     if (!p.threshold) {
       tile.store_lower_bounds(tile.allowed(competing));
     } else {
       open &= ~tile.list(tile.allowed(competing & tile.passing()));
-      if (!ptx::ballot(open != 0)) return;
     }
   }
 }

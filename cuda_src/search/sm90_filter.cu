@@ -123,7 +123,7 @@ DEVICE void consume(const SearchParams& p, const BlockShare& share, u32 warpgrou
 
 // The launch that scores the sample does it.
 DEVICE void start_counters(const SearchParams& p) {
-  if (!p.notes || p.redoes) return;
+  if (!p.notes || p.only_if) return;
   for (u32 query = ptx::block() * ptx::threads() + ptx::thread(); query < p.queries.count;
        query += ptx::blocks() * ptx::threads()) {
     ptx::store(p.notes.at<Vec>(query), Vec{{0, p.columns, p.columns, 0}});

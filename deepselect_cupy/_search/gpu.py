@@ -43,8 +43,7 @@ class Launches:
         fields = self.fields | {"keys": _vectors(keys), "splits": made.splits} | more
         self._call.launch(made.launch, params.declared("SearchParams").pack(fields))
 
-    def _every(self, step: int) -> Tensor:
-        keys = self._search.halves or self._search.corpus
+    def _every(self, step: int, keys: Tensor) -> Tensor:
         return keys.rows(0, divide_up(self._search.columns, step), 0, step)
 
     def _wgmma(self, keys: Tensor, queries: Tensor, use: str, **more: Any) -> None:
@@ -69,20 +68,18 @@ class Launches:
         more = {"first_key": first, "lane_shift": apply(plan.lane_shift, key_bytes)}
         self._launch(plan.Plan(made.launch), keys, halves=_vectors(halves), **more)
 
-    def store_scores(self, exact: bool, step: int = 1, **more: Any) -> None:
-        search = self._search
+    def score(self, exact: bool, step: int = 1, **more: Any) -> None:
+        """Lists the scores if it is told of a threshold, and else stores them."""
+        search, keys = self._search, self._every(step, self._search.corpus)
         if exact:
-            use = "redo" if more.get("redoes") else "store"
-            self._wgmma(self._every(step), search.queries, use, step=step, **more)
+            use = "list" if "threshold" in more else "redo" if more.get("only_if") else "store"
+            self._wgmma(keys, search.queries, use, step=step, **more)
         else:
-            self._launch(plan.direct(search, self._limits), search.corpus, **more)
-
-    def list_scores(self, **more: Any) -> None:
-        self._wgmma(self._search.corpus, self._search.queries, "list", **more)
+            self._launch(plan.direct(search, keys.shape[0], self._limits), keys, step=step, **more)
 
     def bound(self, step: int = 1, **more: Any) -> None:
         """With mma.sync."""
-        keys = self._every(step)
+        keys = self._every(step, self._search.halves or self._search.corpus)
         made = plan.mma_filter(self._search, keys.shape[0], self._limits)
         self._launch(made, keys, step=step, **more)
 

@@ -5,7 +5,8 @@ from a sample of the corpus, list what passes it, and select in the lists. A den
 the queries whose lists fell short or overflowed; for the others it has nothing to do.
 
 Where tensor cores give the scores themselves, the lists hold those. Otherwise they hold upper
-bounds, and the vectors that may still win are scored directly.
+bounds, and the vectors that may still win are scored directly. For a query whose bounds leave too
+many, a second sample and filter follow, of direct scores.
 """
 
 import functools
@@ -18,7 +19,7 @@ from .._core.symbols import apply
 from .._runtime import copies, tma
 from .._runtime.trace import Call
 from .._runtime.workspace import LINE, row_bytes
-from .._topk.fusion import PASSED, REDO_END, Fusion
+from .._topk.fusion import DIRECT_END, PASSED, REDO_END, Fusion
 from .._topk.request import Operands, Request
 from .._topk.select import scratch_bytes, select
 from . import host, plan
@@ -102,7 +103,7 @@ class Pipeline:
         each = self._dense_bytes(search, wanted)
         most = apply(max, 1, self._memory.free // each) if each else search.rows
         whole = 2 * plan.GROUP_QUERIES if self._exact else plan.direct_queries(search.rows)
-        for part, own, first in self._parts(search, wanted, most, whole):
+        for part, own, first in self._parts(search, wanted, most, 1 if notes else whole):
             rows = functools.partial(self._memory.rows, (part.rows,), part.columns)
             scores, listed = rows(), rows("int32") if self._has_ids(part, own) else None
             own = own._replace(absent_id=-1).on(input=scores, ids=listed)
@@ -112,26 +113,27 @@ class Pipeline:
                 self._call.do(host.score, part, scores, listed)
             elif part.columns:
                 launches = Launches(self._call, part, own.on_nan, notes=noted)
-                launches.store_scores(self._exact, scores=scores, listed=listed, redoes=bool(noted))
+                only_if = REDO_END if noted else 0
+                launches.score(self._exact, scores=scores, listed=listed, only_if=only_if)
             select(self._call, own)
 
     def _search(self, search: Search, wanted: Request) -> None:
         gpu, k = self._call.gpu, wanted.k
         if not (gpu and (how := plan.fused(search, k, self._exact, gpu.limits))):
             return self._dense(search, wanted)
-        step: Callable[..., None] = self._exact_lists
         shared, widths = 0, [_NOTES_WORDS, how.rank, how.rank]
         if not self._exact:
-            step = self._bounded_lists
             how = how._replace(capacity=apply(plan.candidates, how.capacity, k, search.columns))
             shared = frame_bytes(search.dimensions) + row_bytes(search.columns)
             widths += round_up(search.dimensions, PADDING) // 2, how.capacity, how.capacity
+            widths += [self._overflow_rank(search, how)] * 2
+        widths += how.capacity, how.capacity
         sampled = divide_up(search.columns, how.step)
         sample = row_bytes(sampled) + scratch_bytes(
             self._call, wanted._replace(k=how.rank), sampled
         )
-        lists = 2 * row_bytes(how.capacity) + scratch_bytes(self._call, wanted, how.capacity)
-        each = sum(map(row_bytes, widths)) + apply(max, sample, lists)
+        listing = scratch_bytes(self._call, wanted, how.capacity)
+        each = sum(map(row_bytes, widths)) + apply(max, sample, listing)
         # The notes last through the dense pass, which needs room for one query at least.
         noted = (self._memory.free - self._dense_bytes(search, wanted)) // LINE
         if (most := apply(min, (self._memory.free - shared) // each, noted)) <= 0:
@@ -139,45 +141,54 @@ class Pipeline:
         for part, own, _ in self._parts(search, wanted, most, 2 * plan.GROUP_QUERIES):
             notes = self._memory.rows((part.rows,), _NOTES_WORDS, "int32")
             with self._memory.borrowed():
-                step(part, own, how, notes)
+                self._filtered(part, own, how, notes)
             self._dense(part, own, notes)
 
+    @staticmethod
+    def _overflow_rank(search: Search, how: Fusion) -> int:
+        return apply(plan.overflow_rank, how.capacity, how.step, search.columns)
+
     def _threshold(
-        self, search: Search, wanted: Request, how: Fusion, fill: Callable[[Tensor], None]
-    ) -> dict[str, Any]:
-        """The fields that tell a launch of it. `fill` writes the sample."""
-        rows = functools.partial(self._memory.rows, (search.rows,))
-        best, places = rows(how.rank), rows(how.rank, "int32")
-        ranking = wanted._replace(largest=True).interim(best, places)
-        on_nan = "last" if self._exact and wanted.nan_last else "first"
+        self, search: Search, ranking: Request, how: Fusion, fill: Callable[[Tensor], None],
+        **ranks: int,
+    ) -> dict[str, Any]:  # fmt: skip
+        """The fields that tell a launch of it, and of any lower ranks. `fill` writes the sample."""
+        ranks = {"threshold": how.rank} | ranks
+        rows, (*_, k) = functools.partial(self._memory.rows, (search.rows,)), ranks.values()
+        best, places = rows(k), rows(k, "int32")
+        ranking = ranking._replace(k=k, by_rank=True).on(output_val=best, output_idx=places)
         with self._memory.borrowed():
             fill(sample := rows(divide_up(search.columns, how.step)))
-            ranking = ranking._replace(k=how.rank, by_rank=True, on_nan=on_nan)
             select(self._call, ranking.on(input=sample))
-        last = {
-            "threshold": best.column(how.rank - 1),
-            "threshold_place": places.column(how.rank - 1),
-        }
-        return last | {"sample_step": how.step}
+        fields: dict[str, Any] = {"sample_step": how.step}
+        for name, rank in ranks.items():
+            fields |= {name: best.column(rank - 1), f"{name}_place": places.column(rank - 1)}
+        return fields
 
     def _lists(self, search: Search, how: Fusion) -> tuple[Tensor, Tensor]:
         rows = functools.partial(self._memory.rows, (search.rows,), how.capacity)
         return rows(), rows("int32")
 
-    def _select(self, wanted: Request, scores: Tensor, listed: Tensor, notes: Tensor) -> None:
+    def _filtered(self, search: Search, wanted: Request, how: Fusion, notes: Tensor) -> None:
+        scores, listed = self._lists(search, how)
+        ranking, only_if = wanted.interim(scores, listed), 0 if self._exact else DIRECT_END
+        if only_if:
+            with self._memory.borrowed():
+                launches = self._bound(search, wanted, ranking, how, notes)
+                launches.rescore(how.rank * how.step, scores=scores, listed=listed)
+            ranking = ranking._replace(skips_empty=True).on(end=notes.column(only_if))
+        fields = {"notes": notes, "capacity": how.capacity}
+        launches = Launches(self._call, search, wanted.on_nan, **fields)
+        score = functools.partial(launches.score, self._exact, only_if=only_if)
+        threshold = self._threshold(search, ranking, how, lambda to: score(how.step, scores=to))
+        score(scores=scores, listed=listed, **threshold)
         lists = wanted.on(input=scores, ids=listed, end=notes.column(PASSED), counters=notes)
         select(self._call, lists._replace(absent_id=-1))
 
-    def _exact_lists(self, search: Search, wanted: Request, how: Fusion, notes: Tensor) -> None:
-        launches = Launches(self._call, search, wanted.on_nan, notes=notes, capacity=how.capacity)
-        launches.fields |= self._threshold(
-            search, wanted, how, lambda sample: launches.store_scores(True, how.step, scores=sample)
-        )
-        scores, listed = self._lists(search, how)
-        launches.list_scores(scores=scores, listed=listed)
-        self._select(wanted, scores, listed, notes)
-
-    def _bounded_lists(self, search: Search, wanted: Request, how: Fusion, notes: Tensor) -> None:
+    def _bound(
+        self, search: Search, wanted: Request, ranking: Request, how: Fusion, notes: Tensor
+    ) -> Launches:
+        """Lists each query's candidates. The result knows where they are."""
         memory, by_wgmma = self._memory, plan.filters_by_wgmma(search, self._call.gpu.limits)
         if is_new := not search.halves or (by_wgmma and search.mask):
             frame = memory.take(frame_bytes(search.dimensions))
@@ -188,17 +199,20 @@ class Pipeline:
         if is_new:
             launches.frame()
         launches.prepare_queries()
+        ranking = ranking._replace(largest=True, on_nan="first")
         launches.fields |= self._threshold(
-            search, wanted, how, lambda sample: launches.bound(how.step, bounds=sample)
+            search,
+            ranking,
+            how,
+            lambda sample: launches.bound(how.step, bounds=sample),
+            **({"overflow": rank} if (rank := self._overflow_rank(search, how)) else {}),
         )
         launches.fields["bounds"], launches.fields["candidates"] = self._lists(search, how)
         if by_wgmma and search.halves:
             launches.bound_halves(0, search.halves, operands)
         elif not (by_wgmma and self._prepare_and_bound(search, launches, operands)):
             launches.bound()
-        scores, listed = self._lists(search, how)
-        launches.rescore(how.rank * how.step, scores=scores, listed=listed)
-        self._select(wanted, scores, listed, notes)
+        return launches
 
     def _prepare_and_bound(self, search: Search, launches: Launches, operands: Tensor) -> bool:
         """Copies the corpus a piece at a time. False if there is no room for that."""

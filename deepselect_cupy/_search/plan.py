@@ -1,6 +1,7 @@
 """Chooses how a search is done, its kernels and their grids. It is pure."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,8 +18,7 @@ _WGMMA_SHARED_BYTES = 225 << 10
 _HALVES = ("bfloat16", "float16")
 # For each number of queries in a block: threads, and blocks on a multiprocessor.
 _MMA_BLOCKS = {16: (256, 2), 64: (384, 1), 128: (384, 1)}
-_DIRECT_RESIDENT = {1: 3, 4: 3, 64: 2}
-_FEW_QUERIES = 12  # up to here, direct blocks take 4 queries
+_DIRECT_RESIDENT = {1: 3, 4: 3, 16: 2, 64: 2}
 _MOST_DIMENSIONS = 1 << 16  # for which the bound holds
 
 # These affect only speed. Direct scores keep up with memory for so many queries; beyond that, the
@@ -54,8 +54,8 @@ def _kernel(name: str, **settings: int | str) -> SearchKernel:
 
 
 def _direct_bytes(queries: int) -> int:
-    """`DirectTile::Memory`, and for one query, the queue of search/rescore.cu."""
-    return HEADER_BYTES + round_up((TILE_KEYS + queries) * 148, 16) + (2048 if queries == 1 else 0)
+    """`Shared` in search/direct_scores.cu and search/rescore.cu."""
+    return HEADER_BYTES + round_up((TILE_KEYS + queries + 8) * 148, 16) + 2048
 
 
 def _direct_kernel(keys: str, metric: str, queries: int) -> SearchKernel:
@@ -126,15 +126,16 @@ def _split(
 
 
 def direct_queries(rows: int) -> int:
-    return 4 if rows <= _FEW_QUERIES else 64
+    return 4 if rows <= 4 else 16 if rows <= 32 else 64
 
 
-def direct(search: Search, limits: Limits) -> Plan:
+def direct(search: Search, count: int, limits: Limits) -> Plan:
+    """For so many of its keys."""
     each = direct_queries(search.rows)
     kernel = _direct_kernel(search.corpus.dtype, search.metric, each)
     blocks = Blocks(256, _DIRECT_RESIDENT[each], TILE_KEYS, 0.1, INT32_MAX)
     groups = divide_up(search.rows, each)
-    return _split(kernel, groups, search.columns, blocks, _direct_bytes(each), limits)
+    return _split(kernel, groups, count, blocks, _direct_bytes(each), limits)
 
 
 def rescore(search: Search, expected: int, limits: Limits) -> Plan:
@@ -226,3 +227,9 @@ def candidates(capacity: int, k: int, columns: int) -> int:
     """The slots in a list of upper bounds, of which more pass than scores would."""
     wanted = max(_LEAST_CANDIDATES, 2 * capacity)
     return min(wanted if k > MAX_K else min(wanted, MAX_LIST), round_up(columns, 32))
+
+
+def overflow_rank(capacity: int, step: int, columns: int) -> int:
+    """If so many of a sample pass, all but surely more than `capacity` of the corpus do; or 0."""
+    rank = round(capacity / step + 4 * math.sqrt(capacity / step)) + 4
+    return rank if rank <= min(MAX_K, columns // step) else 0

@@ -13,8 +13,10 @@ from scoring import exact_scores
 
 import deepselect_cupy as ds
 from deepselect_cupy._runtime import sources as _sources
+from deepselect_cupy._search import plan as _plan
 
 METRICS = pytest.mark.parametrize("metric", ["ip", "cosine", "l2"])
+SMALL_GPU = backends.H100._replace(multiprocessors=2)  # each block reads the queries
 
 
 def scales(random, x, most):
@@ -67,6 +69,8 @@ def direct_scores(backend, queries, corpus, metric):
 def assert_filtered_rightly(backend, queries, corpus, k, metric):
     scores = direct_scores(backend, queries, corpus, metric)
     wanted = reference.topk(scores, k, sorted=True, largest=metric != "l2")
+    with backends.replaced(_plan, _LEAST_CANDIDATES=0):  # so that a small corpus overflows too
+        assert_same(backend.call(ds.knn, queries, corpus, k, metric=metric), wanted)
     assert_same(backend.call(ds.knn, queries, corpus, k, metric=metric), wanted)
     assert_same(backend.search(corpus, metric, queries, k), wanted)
 
@@ -154,7 +158,7 @@ def test_a_search_reads_the_corpus_once_and_an_index_half(kind, metric):
     random = np.random.default_rng(0)
     corpus = np.float32(KINDS.get(kind, KINDS["normal"])(random, random.normal(size=(4000, 128))))
     corpus[7::50] *= np.nan if kind == "nan" else 1
-    backend = backends.Emulator(device := emulator.Device(backends.H100))
+    backend = backends.Emulator(device := emulator.Device(SMALL_GPU))
     with backends.fused("sized"):
         backend.call(ds.knn, corpus[:4], corpus, 10, metric=metric, nan_rank="skip")
         assert 1 < device.bytes_read / corpus.nbytes < 1.4
@@ -164,4 +168,18 @@ def test_a_search_reads_the_corpus_once_and_an_index_half(kind, metric):
             index.search(corpus[:4], 10)
 
         backend.call(search, corpus)
-    assert 0.5 < device.bytes_read / corpus.nbytes < 0.85
+    assert 0.5 < device.bytes_read / corpus.nbytes < 0.8
+
+
+@NEEDS_COMPILER
+@pytest.mark.parametrize("metric", ["ip", "cosine"])
+def test_data_that_defeats_the_bounds_is_read_once_too(metric):
+    """The sample shows that they would not help, and one pass of direct scores answers."""
+    random = np.random.default_rng(0)
+    corpus = np.float32(100 + random.normal(size=(4000, 128)))
+    backend = backends.Emulator(device := emulator.Device(SMALL_GPU))
+    with backends.fused("sized"), backends.replaced(_plan, _LEAST_CANDIDATES=0):
+        got = backend.call(ds.knn, corpus[:4], corpus, 10, metric=metric)
+        assert 1 < device.bytes_read / corpus.nbytes < 1.5
+    with backends.fused("dense"):
+        assert_same(got, backend.call(ds.knn, corpus[:4], corpus, 10, metric=metric))
