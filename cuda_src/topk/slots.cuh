@@ -39,6 +39,13 @@ class Slots {
     ptx::store(of<Value>(p_.values) + slot, bits);
   }
 
+  // An index that is no column.
+  DEVICE void put_mark(u32 slot, i64 index, Value bits) const {
+    put_index(p_.indices, slot, index);
+    if (p_.translated && p_.raw_indices) put_index(p_.raw_indices, slot, index);
+    if (p_.values) put_value(slot, bits);
+  }
+
   // This and the next are for one whole block of the row.
   DEVICE void fill_from(u32 first) const {
 #pragma unroll 1
@@ -72,12 +79,6 @@ class Slots {
     } else {
       ptx::store(of<i32>(array) + slot, i32(index == i32(index) ? index : p_.index_fill));
     }
-  }
-
-  DEVICE void put_mark(u32 slot, i64 index, Value bits) const {
-    put_index(p_.indices, slot, index);
-    if (p_.translated && p_.raw_indices) put_index(p_.raw_indices, slot, index);
-    if (p_.values) put_value(slot, bits);
   }
 
   DEVICE i64 paged(i64 index) const {

@@ -63,7 +63,7 @@ def config(launch: Launch, stream: int, limits: Limits) -> Any:
         size = cluster.value.clusterDim
         size.x, size.y, size.z = launch.cluster, 1, 1
         attributes.append(cluster)
-    if limits.capability >= 90:
+    if limits.capability >= 90 and launch.overlaps:
         pdl = driver.CUlaunchAttribute()
         pdl.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         pdl.value.programmaticStreamSerializationAllowed = 1

@@ -27,6 +27,7 @@ class Launch(NamedTuple):
     threads: int
     shared_bytes: int
     cluster: int = 1
+    overlaps: bool = True  # by PDL, which adds 0.2 microseconds after a kernel that does not use it
 
     def __str__(self) -> str:
         constants = " ".join(f"{name}={value}" for name, value in self.kernel.constants().items())

@@ -10,15 +10,19 @@ from .plan import HEADER_BYTES, ITEM_SIZES
 
 SOURCE = "topk/tiny_rows.cu"
 MAX_K = 32
-_VECTORS = (1, 2, 4)  # to a lane
+REPEATED = ("input", "indices", "values", "rows", "columns", "k", "largest", "folds")
+# Vectors to a lane, or 0 for one column; and whether in two steps.
+_SHAPES = ((0, False), (1, False), (2, False), (4, False), (4, True), (8, True))
+_MOST_VECTORS = _SHAPES[-1][0]
 _THREADS = 128
-_HELD = 16  # elements to a lane: fewer would spend more of the time across lanes
+_LEAST_COUNTED = 8  # kLeastCounted
 _BUSY_THREADS = 512  # to a multiprocessor: up to here, more lanes only shorten a row's time
 
 
 class TinyKernel(NamedTuple):
     dtype: str
     vectors: int
+    two_steps: bool
     nan_last: bool
     source: str = SOURCE
 
@@ -33,12 +37,13 @@ class TinyPlan(NamedTuple):
 
 
 def kernels() -> Iterator[TinyKernel]:
-    return itertools.starmap(TinyKernel, itertools.product(ITEM_SIZES, _VECTORS, (False, True)))
+    for dtype, shape, nan_last in itertools.product(ITEM_SIZES, _SHAPES, (False, True)):
+        yield TinyKernel(dtype, *shape, nan_last)
 
 
 def serves(dtype: str, columns: int, k: int) -> bool:
     """For whole rows, whose indices are their columns."""
-    most = 32 * _VECTORS[-1] * VECTOR_BYTES // ITEM_SIZES[dtype]
+    most = 32 * _MOST_VECTORS * VECTOR_BYTES // ITEM_SIZES[dtype]
     return bool(columns <= most and k <= MAX_K and k <= columns)
 
 
@@ -46,10 +51,22 @@ def _shift_for(count: int) -> int:
     return min(5, (count - 1).bit_length())
 
 
+def _shape(busy: int, rows: int, columns: int, vectors: int, k: int) -> tuple[int, int, bool]:
+    """The lane shift, and one of _SHAPES. `busy` are the threads that keep the GPU so."""
+    if columns <= 32 and rows << (shift := _shift_for(max(columns, _LEAST_COUNTED))) <= 4 * busy:
+        return shift, 0, False
+    shift = _shift_for(max(k, divide_up(vectors, _MOST_VECTORS)))
+    while shift < _shift_for(vectors) and rows << shift < busy:
+        shift += 1
+    each = next(each for each, _ in _SHAPES if each << shift >= vectors)
+    # Two steps do less, but wait more.
+    return shift, each, (each, False) not in _SHAPES or (each > 2 and rows << shift > busy)
+
+
 def plan(limits: Limits, dtype: str, rows: int, columns: int, k: int, nan_last: bool) -> TinyPlan:
     vectors = divide_up(columns * ITEM_SIZES[dtype], VECTOR_BYTES)
-    shift = _shift_for(max(k, divide_up(columns, _HELD)))
-    while shift < _shift_for(vectors) and rows << shift < limits.multiprocessors * _BUSY_THREADS:
-        shift += 1
-    kernel = TinyKernel(dtype, next(v for v in _VECTORS if v << shift >= vectors), nan_last)
-    return TinyPlan(Launch(kernel, divide_up(rows << shift, _THREADS), _THREADS, 0), shift)
+    busy = limits.multiprocessors * _BUSY_THREADS
+    shift, each, two_steps = _shape(busy, rows, columns, vectors, k)
+    kernel = TinyKernel(dtype, each, two_steps, nan_last)
+    blocks = divide_up(rows << shift, _THREADS)
+    return TinyPlan(Launch(kernel, blocks, _THREADS, 0, overlaps=False), shift)

@@ -8,6 +8,7 @@ import pytest
 from deepselect_cupy._topk import tiny
 
 SHAPES = [(1, 1), (8, 2), (8, 8), (23, 3), (64, 6), (128, 8), (250, 32), (256, 1), (512, 10)]
+SHAPES += [(61, 2), (1001, 17)]
 
 
 @pytest.fixture(params=[0, 512], ids=["few lanes", "many lanes"])
@@ -40,7 +41,7 @@ def test_keys_at_any_distance(kernels, largest):
         kernels.check(x[:, :n], k, sorted=True, largest=largest, nan_rank="first")
 
 
-@pytest.mark.parametrize(("dtype", "n"), [("float32", 512), ("bfloat16", 1024)])
+@pytest.mark.parametrize(("dtype", "n"), [("float32", 1024), ("bfloat16", 2048)])
 def test_both_sides_of_its_limits(kernels, dtype, n):
     x = inputs.normal((5, n + 1), dtype)
     for columns, k, served in ((n, 32, True), (n + 1, 32, False), (n, 33, False), (5, 6, False)):
