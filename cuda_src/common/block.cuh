@@ -33,6 +33,7 @@ struct Header {
   u32 tied_rank;  // how many of the last round's bin the team selects
   u64 mbarriers[kMbarriers];
   i64 offset, table;  // the row's output_idx_offset and row of the page table
+  u32 origin;         // the column from which its indices count
 };
 
 static_assert(sizeof(Header) <= HEADER_BYTES);

@@ -54,7 +54,7 @@ struct Params {
   Strided<1> raw_indices;  // [rows, k], int32 or int64: before the page table
   Strided<1> offset;       // [rows], int32 or int64
   i64 base;                // the offset of rows without their own
-  Strided<1> origin;       // [rows], int32 or int64: the column whose index is the offset
+  Strided<1> origin;       // [rows], int32 or int64: the column from which indices count
   Strided<1> page_rows;    // [rows], int32 or int64
   Strided<2> page_table;   // [tables, table_width], int32
   i64 tables, table_width, page_size;

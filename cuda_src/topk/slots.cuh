@@ -11,9 +11,10 @@ DEVICE bool finds_nan(const Params& p) { return !kNanLast && p.on_nan != OnNan::
 // A barrier must come between this and any Slots::put_column.
 DEVICE void prepare_slots(const Params& p, i64 row) {
   if (ptx::thread() != ptx::threads() - 1 || !p.translated) return;
-  const i64 offset = u64(p.offset.integer(p.base, row)) - p.origin.clamped(0, ~0u >> 1, row);
+  const i64 offset = p.offset.integer(p.base, row);
+  const u32 origin = p.origin.clamped(0, ~0u >> 1, row);
   header().table = p.page_rows.integer(p.first_row + row * p.row_step, row);
-  header().offset = offset;
+  header().offset = offset, header().origin = origin;
 }
 
 template <class Value>
@@ -29,6 +30,7 @@ class Slots {
   // After the row's offset and page table. A column that has no such index gets the fill.
   DEVICE void put_column(u32 slot, i64 column) const {
     if (!p_.translated) return put_index(p_.indices, slot, column);
+    column -= header().origin;
     const i64 offset = header().offset, index = u64(offset) + column;
     const bool exists = (index < offset) == (column < 0);
     if (p_.raw_indices) put_index(p_.raw_indices, slot, exists ? index : p_.index_fill);

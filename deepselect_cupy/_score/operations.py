@@ -59,6 +59,8 @@ def top(check_operands: Check, call: Call, topk: Any, workspace_bytes: Any, **op
 
     def fill(_: Call, request: Request) -> None:
         operands = Operands._make(t and _by_sequence(t, scoring, rows) for t in request.operands)
+        if options["relative"] and request.block_size == 1:
+            operands = operands._replace(origin=scoring.begin)
         Pipeline(call).run(scoring, request._replace(operands=operands))
 
     return with_outputs(call, request, fill)

@@ -46,6 +46,8 @@ def topk(
     keep_first: int = 0,
     keep_last: int = 0,
     block_size: int = 1,
+    lengths: Any = None,
+    relative: bool = False,
     stream: Any = None,
 ) -> TopK:
     """Selects the `topk` best elements of each row, exactly. Equal values rank by lowest column.
@@ -76,6 +78,8 @@ def topk(
             other numbers, among themselves by column. Together they may not exceed `topk`.
         block_size: A power of two up to 128. Above 1, selects blocks of so many columns, each
             worth its best. Indices and `keep_*` then count blocks, from the window's start.
+        lengths: In place of `end`: each window's length, from its start.
+        relative: Indices count from the window's start, before any offset.
         stream: The CUDA stream to run on. The default is the input library's current stream.
 
     Returns:
@@ -87,6 +91,7 @@ def topk(
         "input": input,
         "begin": begin,
         "end": end,
+        "lengths": lengths,
         "output_idx": output_idx,
         "output_val": output_val,
         "output_raw_idx": output_raw_idx,
@@ -109,6 +114,7 @@ def topk(
         "keep_first": keep_first,
         "keep_last": keep_last,
         "block_size": block_size,
+        "relative": relative,
     }
     result: TopK = run(_TOPK, arrays, scalars, stream)
     return result
@@ -118,4 +124,6 @@ def _topk(call: Call, topk: Any, **options: Any) -> TopK:
     return with_outputs(call, checked(call, Role(), call.arrays, topk, options), select_given)
 
 
-_TOPK = selection(rows, None, name="topk", operation=_topk, by_row=("input", "begin", "end"))
+_TOPK = selection(
+    rows, None, name="topk", operation=_topk, by_row=("input", "begin", "end", "lengths")
+)

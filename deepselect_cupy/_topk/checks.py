@@ -81,6 +81,10 @@ def checked(call: Call, role: Role, arrays: dict[str, Tensor], topk: Any, option
     per_row = {
         name: check.per_row(name, arrays[name], leading) for name in _PER_ROW if name in arrays
     }
+    if lengths := arrays.get("lengths"):
+        if "end" in arrays:
+            raise ValueError("end and lengths were both given; drop one of them")
+        per_row["end"] = check.per_row("lengths", lengths, leading)
     if raw := arrays.get("output_raw_idx"):
         check.output("output_raw_idx", raw.layout, INTEGERS, indices.shape)
     most = min(_INDEX_MAX[each.dtype] for each in (indices, raw or indices))
@@ -98,4 +102,6 @@ def checked(call: Call, role: Role, arrays: dict[str, Tensor], topk: Any, option
         check.block_size("block_size", options["block_size"]),
     )
     call.will_write(OUTPUTS)
-    return request
+    request = request._replace(end_is_length=bool(lengths))
+    relative = check.flag("relative", options["relative"]) and request.block_size == 1
+    return request.on(origin=per_row.get("begin")) if relative else request

@@ -35,12 +35,15 @@ class _Rows:
         self.numbers = request.first_row + (part.start + np.arange(count)) * request.row_step
         self.bits, self._request = source.view(f"u{source.itemsize}"), request
         self.unsigned, self._ranking = self.bits.dtype, request.ranking
-        self._columns = self._begin, self._end = [
+        self.origin, self._begin, self._end = (
             np.full((count, 1), absent)
             if bound is None
             else bound[:, None].astype(int).clip(0, columns)
-            for bound, absent in ((own.begin, 0), (own.end, columns))
-        ]
+            for bound, absent in ((own.origin, 0), (own.begin, 0), (own.end, columns))
+        )
+        if request.end_is_length:
+            self._end = np.minimum(self._begin + self._end, columns)
+        self._columns = self._begin, self._end
         if request.block_size > 1:
             self._end = -((self._begin - self._end) // request.block_size)
             self._begin = np.zeros_like(self._begin)
@@ -163,6 +166,8 @@ def _write(rows: _Rows, positions: np.ndarray, request: Request) -> None:
         values[marked, 0] = ~sign_of(values)
 
     indices = positions if rows.ids is None else take(rows.ids, positions).astype(np.int64)
+    if request.operands.origin:
+        indices = indices - rows.origin
     if request.base or rows.offset is not None:
         offset = (request.base or 0) if rows.offset is None else rows.offset[:, None]
         valid &= (indices + offset < offset) == (indices < 0)  # otherwise the sum overflows

@@ -40,6 +40,7 @@ class IndexerOptions(Options, total=False):
     keep_first: int
     keep_last: int
     block_size: int
+    relative: bool
 
 
 OUTPUTS = ("output_idx", "output_val", "output_raw_idx")
@@ -59,6 +60,7 @@ SCALARS: dict[str, Any] = {
     "keep_first": 0,
     "keep_last": 0,
     "block_size": 1,
+    "relative": False,
 }
 
 

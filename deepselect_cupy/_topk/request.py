@@ -29,6 +29,7 @@ class Operands(NamedTuple):
     end: Tensor | None = None
     output_idx_offset: Tensor | None = None
     page_rows: Tensor | None = None
+    origin: Tensor | None = None  # the column from which the indices count
     ids: Tensor | None = None  # each element's own index, in place of its column
     counters: Tensor | None = None  # if the rows are lists: see topk/list_rows.cu
 
@@ -54,6 +55,7 @@ class Request(NamedTuple):
     keep_first: int = 0
     keep_last: int = 0
     block_size: int = 1
+    end_is_length: bool = False  # it counts from `begin`
     # If these are only some of the caller's rows, row r is its `first_row + r * row_step`.
     first_row: int = 0
     row_step: int = 1
@@ -88,7 +90,8 @@ class Request(NamedTuple):
     @property
     def is_translated(self) -> bool:
         """Whether its indices are more than one array of columns."""
-        arrays = self.operands.output_idx_offset, self.operands.output_raw_idx, self.page_table
+        own = self.operands
+        arrays = own.output_idx_offset, own.output_raw_idx, own.origin, self.page_table
         return self.base is not None or any(arrays)
 
     @property

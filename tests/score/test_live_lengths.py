@@ -45,6 +45,8 @@ def test_packed_requests_on_both_sides_of_the_break_even(fusing):
     scores = fusing.call(ds.indexer_scores, q, k, weights, **scale)
     got = fusing.call(ds.indexer_topk, q, k, weights, 1, **scale, **window)
     assert_same(got, reference.topk(scores, 1, **window))
+    got = fusing.call(ds.indexer_topk, q, k, weights, 1, **scale, **window, relative=True)
+    assert_same(got, reference.topk(scores, 1, **window, output_idx_offset=-window["begin"]))
 
 
 @pytest.mark.parametrize(("batch", "queries"), [(9, 2), (2, 150)])

@@ -125,3 +125,25 @@ def test_positional_order_is_deepselects():
     assert result.indices is out
     assert (result.values.tolist(), out.tolist()) == ([[1, 9, 6, 0.5]], [[11, 12, 13, -1]])
     assert all(stride % 16 == 0 for stride in ds.get_stride_requirement())
+
+
+@pytest.mark.parametrize(("n", "k"), [(300, 9), (20_000, 40), (9000, 4100)])
+def test_lengths_and_relative_indices(backend, n, k):
+    x = inputs.normal((6, n), "float32")
+    begin, lengths = (
+        np.array([0, 7, -5, n - 3, n + 9, 50]),
+        np.int32([n, 100, 20, 2**31 - 1, 4, -1]),
+    )
+    start, offset = begin.clip(0, n), np.arange(6) * 1000
+    window = {"begin": start, "end": start + lengths}
+    got = backend.topk(x, k, begin=begin, lengths=lengths)
+    reference.assert_same(got, reference.topk(x, k, **window))
+    got = backend.topk(x, k, begin=begin, lengths=lengths, relative=True, output_idx_offset=offset)
+    reference.assert_same(got, reference.topk(x, k, **window, output_idx_offset=offset - start))
+    got = backend.topk(x, k, **window, relative=True, block_size=4)
+    reference.assert_same(got, reference.topk(x, k, **window, block_size=4))
+
+
+def test_lengths_take_the_place_of_end():
+    with pytest.raises(ValueError, match="end and lengths were both given"):
+        ds.topk(np.zeros((1, 5), np.float32), 1, end=np.ones(1, int), lengths=np.ones(1, int))
