@@ -40,7 +40,7 @@ struct Draw {
 
   static DEVICE u32 k(const DrawParams& p, u32 row) {
     const u32 name = ptx::thread();
-    if (name < kSettings) sample_header().settings[name] = p.settings[name].of(row);
+    if (name < kSettings) sample_header().settings[name] = p.setting(name, row);
     ptx::sync_block();
     const u32 k = own_rule(p).k();
     return k > 1 && k <= p.k ? k : 0;

@@ -14,6 +14,7 @@ struct Setting {
   Strided<1> array;
   double real;
   u64 integer;
+  u32 entries;  // unless 0, the array has so many: one for each request
 
   // It goes word by word, so that lanes can read settings of any dtypes at once.
   DEVICE Number of(u32 row) const {
@@ -40,6 +41,12 @@ struct DrawParams : Params {
   Setting settings[7];
   FilterOrder order;
   Source source;
+  Strided<1> requests;  // [rows], int32 or int64
+
+  DEVICE Number setting(u32 name, u32 row) const {
+    const Setting& own = settings[name];
+    return own.of(requests && own.entries ? requests.clamped(0, own.entries - 1, row) : row);
+  }
 };
 
 // Which of a row's tokens pass the filters: those up to `last` that weigh at least `least`.

@@ -40,6 +40,7 @@ def sample(
     seed: Any = None,
     position: Any = None,
     filter_order: FilterOrder = "top_k_first",
+    requests: Any = None,
     stream: Any = None,
 ) -> Any:
     """Draws a token from each row of `logits`, among those that pass all three filters.
@@ -59,6 +60,8 @@ def sample(
             nor `uniform`, they come from fresh entropy.
         filter_order: Whose mass `top_p` is a share of: what `top_k` keeps (transformers), what
             `top_k` and `min_p` keep ("min_p_first", vLLM), or the whole row ("joint", SGLang).
+        requests: One integer a row: its entry in the arrays from `top_k` to `temperature` and in
+            `seed`, which then have one for each request.
         stream: As for `topk`.
 
     Returns:
@@ -74,7 +77,7 @@ def sample(
         "position": position,
     }
     arrays, scalars = _split(logits, settings)
-    scalars["filter_order"] = filter_order
+    arrays["requests"], scalars["filter_order"] = requests, filter_order
     return run(_SAMPLE, arrays, scalars, stream)
 
 
@@ -95,7 +98,7 @@ def _source(arrays: dict[str, Any], scalars: dict[str, Any]) -> str:
 
 def _sample(call: Call, filter_order: Any, **scalars: Any) -> Any:
     draw = checked(call, _source(call.arrays, scalars), filter_order, scalars)
-    if draw.source == "entropy" and not is_greedy(draw):
+    if draw.source == "entropy" and not is_greedy(draw.top_k, draw.temperature):
         draw = draw._replace(seed=call.do(_fresh_seed, call.gpu, call.stream, stand_in=0))
     tokens = call.output("out", Layout.contiguous(draw.logits.shape[:-1], "int32", call.device))
     if call.gpu:
@@ -115,7 +118,7 @@ def _fresh_seed(device: Any, stream: int | None) -> int:
 
 
 def _draws_entropy(arrays: dict[str, Any], scalars: dict[str, Any]) -> bool:
-    greedy = scalars["top_k"] == 1 or scalars["temperature"] == 0
+    greedy = is_greedy(scalars["top_k"], scalars["temperature"])
     return _source(arrays, scalars) == "entropy" and not greedy
 
 
@@ -129,6 +132,7 @@ def filter_logits(
     filter_order: FilterOrder = "top_k_first",
     probs: bool = False,
     out: Any = None,
+    requests: Any = None,
     stream: Any = None,
 ) -> Any:
     """Applies the temperature and the filters of `sample`, which documents them, and draws nothing.
@@ -144,6 +148,7 @@ def filter_logits(
     settings = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "temperature": temperature}
     arrays, scalars = _split(logits, settings)
     arrays["out"], scalars["filter_order"], scalars["probs"] = out, filter_order, probs
+    arrays["requests"] = requests
     return run(_FILTER_LOGITS, arrays, scalars, stream)
 
 
@@ -213,6 +218,7 @@ _SAMPLE = Function(
     operation=_sample,
     results=lambda arrays, _: {"out": (tuple(arrays["logits"].shape[:-1]), "int32")},
     by_row=("logits", *SETTINGS),
+    tables=("requests",),
     numbers=SETTINGS,
     words=("filter_order",),
     joins=lambda *call: _source(*call) != "lone_seed",  # its numbers depend on the row's own
@@ -223,6 +229,7 @@ _FILTER_LOGITS = Function(
     operation=_filter_logits,
     results=lambda arrays, _: {"out": (tuple(arrays["logits"].shape), "float32")},
     by_row=("logits", *SETTINGS[:4]),
+    tables=("requests",),
     numbers=(*SETTINGS[:4], "probs"),
     words=("filter_order",),
 )

@@ -5,11 +5,11 @@ from typing import Any
 
 from .._core import checks as check
 from .._core.layout import Layout, Tensor
-from .._core.sizes import divide_up
 from .._core.symbols import apply
 from .._runtime import copies, params
 from .._runtime.trace import Call
 from .._topk import gpu
+from .._topk.plan import cluster_inverse
 from .._topk.request import Operands, Request, batches
 from .._topk.select import select
 from . import plan
@@ -36,11 +36,24 @@ def _setting(call: Call, name: str, given: Any, first_row: int = 0) -> dict[str,
 
 def _draw(call: Call, draw: Draw, logits: Tensor, results: Tensor) -> None:
     """Both arrays have one leading axis."""
-    top_k = 1 if is_greedy(draw) else None if isinstance(draw.top_k, Tensor) else draw.top_k
+    top_k = (
+        1
+        if is_greedy(draw.top_k, draw.temperature)
+        else None
+        if isinstance(draw.top_k, Tensor)
+        else draw.top_k
+    )
     k, epilogue = plan.selection(top_k, logits.shape[1])
     for batch in batches(Request(Operands(logits, results), k, True, True, "mark")):
-        settings = [_setting(call, n, getattr(draw, n), batch.first_row) for n in SETTINGS]
-        gpu.launch(call, batch, epilogue, settings=settings, order=draw.order, source=draw.source)
+        settings = [
+            {"array": getattr(draw, name), "entries": getattr(draw, name).shape[0]}
+            if draw.requests_for(name)
+            else _setting(call, name, getattr(draw, name), batch.first_row)
+            for name in SETTINGS
+        ]
+        requests = draw.requests and _flat(call, draw.requests).rows(batch.first_row, 1, 0)
+        own = {"order": draw.order, "source": draw.source, "requests": requests}
+        gpu.launch(call, batch, epilogue, settings=settings, **own)
 
 
 def sample(call: Call, draw: Draw, tokens: Tensor) -> None:
@@ -82,10 +95,9 @@ def logprobs(
     none = check.float_bits("", -math.inf, logits.dtype)
     select(call, Request(Operands(logits, indices, values), k, True, True, "first", -1, none))
     launch = apply(plan.reduction, call.gpu.limits, logits.dtype, rows, columns)
-    inverse = divide_up(2**32, launch.cluster) % 2**32
     fields = {
         "input": logits, "columns": columns, "k": n, "indices": indices, "values": values,
-        "plan": {"cluster": launch.cluster, "cluster_inverse": inverse},
+        "plan": {"cluster": launch.cluster, "cluster_inverse": cluster_inverse(launch.cluster)},
         "temperature": _setting(call, "temperature", temperature),
         "token": _setting(call, "tokens", tokens),
         "logprob": _flat(call, logprob), "rank": _flat(call, rank),

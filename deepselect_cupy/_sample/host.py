@@ -23,9 +23,12 @@ class _Rows(NamedTuple):
     best: np.ndarray
     valid: np.ndarray
 
-    def setting(self, name: str, given: Any) -> np.ndarray:
+    def setting(self, name: str, given: Any, requests: Tensor | None = None) -> np.ndarray:
         own = given.numpy() if isinstance(given, Tensor) else np.asarray(given)
-        own = (own[None][self.at] if own.ndim else own.repeat(len(self.numbers)))[:, None]
+        if requests:
+            own = own.take(self.setting("requests", requests), mode="clip")
+        else:
+            own = (own[None][self.at] if own.ndim else own.repeat(len(self.numbers)))[:, None]
         if name not in REALS:
             return own.astype(np.int64)
         own = own.astype(np.float32)
@@ -81,7 +84,7 @@ class _Filtered:
     """Some rows' best tokens in rank order, and where the filters cut them."""
 
     def __init__(self, draw: Draw, rows: _Rows) -> None:
-        own = {name: rows.setting(name, getattr(draw, name)) for name in SETTINGS}
+        own = {n: rows.setting(n, getattr(draw, n), draw.requests_for(n)) for n in SETTINGS}
         self._draw, self._rows, self._own = draw, rows, own
         self.temperature, top_k, columns = own["temperature"], own["top_k"], rows.logits.shape[1]
         k = np.where((top_k > 0) & (top_k < columns), top_k, columns)

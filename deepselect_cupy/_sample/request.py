@@ -12,6 +12,7 @@ from .._runtime.trace import Call
 
 # In the order of `Name` in cuda_src/sample/settings.cuh.
 SETTINGS = ("top_k", "top_p", "min_p", "temperature", "uniform", "seed", "position")
+BY_REQUEST = ("top_k", "top_p", "min_p", "temperature", "seed")
 FilterOrder = Literal["top_k_first", "min_p_first", "joint"]
 # The settings that are no integers: the most that a scalar may be, and its range in words.
 REALS = {
@@ -35,6 +36,12 @@ class Draw(NamedTuple):
     uniform: Any = 0.0
     seed: Any = 0
     position: Any = 0
+    requests: Tensor | None = None  # with it, an array of BY_REQUEST has one axis, of any length
+
+    def requests_for(self, name: str) -> Tensor | None:
+        given = getattr(self, name)
+        is_table = name in BY_REQUEST and isinstance(given, Tensor) and given.shape
+        return self.requests if is_table else None
 
 
 def logits_of(call: Call) -> Tensor:
@@ -49,6 +56,13 @@ def setting(call: Call, name: str, scalar: Any) -> Any:
         integers = (*check.INTEGERS, "uint64") if name == "seed" else check.INTEGERS
         dtypes = ("float32", "float64") if name in REALS else integers
         if not check.array(name, tensor.layout, dtypes).shape:
+            return tensor
+        if "requests" in call.arrays and name in BY_REQUEST:
+            if len(tensor.shape) > 1 or not 0 < tensor.shape[0] <= INT32_MAX:
+                raise ValueError(
+                    f"{name} has shape {tensor.shape}; with requests, it must have one axis, "
+                    "and an entry for each request"
+                )
             return tensor
         return check.per_row(name, tensor, call.arrays["logits"].shape[:-1], dtypes)
     if scalar is None and name not in ("top_p", "min_p", "temperature"):
@@ -69,10 +83,13 @@ def setting(call: Call, name: str, scalar: Any) -> Any:
 def checked(call: Call, source: str, filter_order: Any, scalars: dict[str, Any]) -> Draw:
     logits = logits_of(call)
     order = check.choice("filter_order", filter_order, get_args(FilterOrder))
-    return Draw(logits, order, source, **{n: setting(call, n, x) for n, x in scalars.items()})
+    settings = {name: setting(call, name, scalar) for name, scalar in scalars.items()}
+    if requests := call.arrays.get("requests"):
+        settings["requests"] = check.per_row("requests", requests, logits.shape[:-1])
+    return Draw(logits, order, source, **settings)
 
 
-def is_greedy(draw: Draw) -> bool:
+def is_greedy(top_k: Any, temperature: Any) -> bool:
     """Whether the scalars alone say so."""
-    pairs = (draw.top_k, 1), (draw.temperature, 0)
+    pairs = (top_k, 1), (temperature, 0)
     return any(not isinstance(given, Tensor) and given == value for given, value in pairs)

@@ -165,6 +165,10 @@ class Plan(NamedTuple):
         return self._replace(geometry=self.geometry._replace(ragged=ragged), helper=None)
 
 
+def cluster_inverse(cluster: int) -> int:
+    return divide_up(2**32, cluster) % 2**32
+
+
 def share(problem: Problem, cluster: int) -> int:
     """The most vectors that one block gets, as `Team` in topk/cluster.cuh deals them."""
     return problem.vectors if cluster == 1 else round_up(divide_up(problem.vectors, cluster), 8)
@@ -207,7 +211,7 @@ def build(problem: Problem, tuning: Tuning) -> Plan:
 
     geometry = Geometry(
         cluster=cluster,
-        cluster_inverse=divide_up(2**32, cluster) % 2**32,
+        cluster_inverse=cluster_inverse(cluster),
         ragged=tuning.ragged,
         capacity=tuning.capacity,
         wave=max(1, tuning.resident // cluster),

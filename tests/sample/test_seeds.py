@@ -142,3 +142,16 @@ def test_a_narrow_nucleus_among_many_that_outrun_it(kernels, how):
         tokens = kernels.call(ds.sample, logits, **options)
     assert tokens.tolist() == ds.sample(logits, **options).tolist()
     assert ds.filter_logits(logits, top_p=options["top_p"], probs=True)[np.arange(16), tokens].all()
+
+
+def test_settings_by_request(backend):
+    logits, settings = mixed_batch(600, "float32")
+    seeds, rows = np.arange(len(logits)) + 5, np.array([[3, 3, 0], [-1, 99, 2]])
+    logits, position, own = logits[:6].reshape(2, 3, -1), rows + 7, rows.clip(0, len(logits) - 1)
+    gathered = {name: array[own] for name, array in settings.items()}
+    got = backend.call(ds.sample, logits, **settings, seed=seeds, position=position, requests=rows)
+    assert (got == ds.sample(logits, **gathered, seed=seeds[own], position=position)).all()
+    got = backend.call(ds.filter_logits, logits, **settings, requests=rows)
+    np.testing.assert_array_equal(got, backend.call(ds.filter_logits, logits, **gathered))
+    with pytest.raises(ValueError, match=r"seed has shape \(0,\); with requests"):
+        ds.sample(logits, seed=seeds[:0], requests=rows)
