@@ -16,7 +16,7 @@ from . import rivals, scores, timing
 
 _CHECKED_ROWS = 4
 _MOST_UNFUSED_SCORES = 1 << 31
-_HEAD_DIMENSION, _PAGE_KEYS = 128, 64
+HEAD_DIMENSION, PAGE_KEYS = 128, 64
 
 
 class Shape(NamedTuple):
@@ -52,10 +52,10 @@ def _normal(shape: tuple[int, ...], dtype: str, seed: int) -> np.ndarray:
     return np.asarray(table[np.random.default_rng(seed).integers(0, 256, shape, np.uint8)])
 
 
-def _indexer_operands(xp: Any, shape: Shape, keys: int) -> tuple[Any, ...]:
+def indexer_operands(xp: Any, shape: Shape, keys: int) -> tuple[Any, ...]:
     random = np.random.default_rng(0)
     q, k = (
-        _normal((*leading, _HEAD_DIMENSION), shape.dtype, seed)
+        _normal((*leading, HEAD_DIMENSION), shape.dtype, seed)
         for seed, leading in enumerate(((shape.rows, shape.heads), (keys,)))
     )
     q, k = (a.view(np.uint8) if a.itemsize == 1 else a for a in (q, k))
@@ -64,7 +64,7 @@ def _indexer_operands(xp: Any, shape: Shape, keys: int) -> tuple[Any, ...]:
 
 
 def prefill(xp: Any, shape: Shape) -> Job:
-    q, k, weights, scale = _indexer_operands(xp, shape, shape.length)
+    q, k, weights, scale = indexer_operands(xp, shape, shape.length)
     out = {"output_idx": xp.empty((shape.rows, shape.k), "int32"), "return_value": False}
     some = slice(None, None, divide_up(shape.rows, _CHECKED_ROWS))
 
@@ -88,11 +88,11 @@ def prefill(xp: Any, shape: Shape) -> Job:
 
 
 def decode(xp: Any, shape: Shape) -> Job:
-    pages = divide_up(shape.length, _PAGE_KEYS)
-    q, k, weights, scale = _indexer_operands(xp, shape, shape.rows * pages * _PAGE_KEYS)
-    k, scale = k.reshape(-1, _PAGE_KEYS, _HEAD_DIMENSION), scale.reshape(-1, _PAGE_KEYS)
+    pages = divide_up(shape.length, PAGE_KEYS)
+    q, k, weights, scale = indexer_operands(xp, shape, shape.rows * pages * PAGE_KEYS)
+    k, scale = k.reshape(-1, PAGE_KEYS, HEAD_DIMENSION), scale.reshape(-1, PAGE_KEYS)
     cache = xp.hstack([k.reshape(len(k), -1), scale.view("uint8")]).reshape(
-        len(k), _PAGE_KEYS, 1, -1
+        len(k), PAGE_KEYS, 1, -1
     )
     table = xp.asarray(np.random.default_rng(0).permutation(len(k)).reshape(-1, pages), "int32")
     lengths = xp.full((shape.rows, 1), shape.length, "int32")

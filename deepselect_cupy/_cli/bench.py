@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._bench import report, scores, timing, workloads
+from .._bench import decode_step, report, scores, timing, workloads
 from .._bench.workloads import Job, Shape
 from .._core.checks import FLOATS
 from .._runtime import cuda, driver
@@ -54,6 +54,9 @@ WORKLOADS = {
     ),
     "sampler": _Workload(
         FLOATS[::-1], 50, ((1, 64, 256), (129280,)), ((8,), (32000,)), workloads.sampler
+    ),
+    "step": _Workload(
+        ("bfloat16",), 2048, ((1, 16, 64), (1 << 15,)), ((2,), (1 << 12,)), decode_step.job
     ),
 }
 

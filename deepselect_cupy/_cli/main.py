@@ -46,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--batch", type=_count, nargs="+", metavar="ROWS")
     add("--length", type=_count, nargs="+", metavar="COLUMNS", help="such as 16K 128K 1M")
     add("-k", "--k", "--topk", type=_count, nargs="+", help="default: the workload's")
-    add("--heads", type=_count, default=64, help="for prefill and decode; default: 64")
+    add("--heads", type=_count, default=64, help="for prefill, decode and step; default: 64")
     add("--dimension", type=_count, default=128, help="for knn; default: 128")
     add("--distribution", choices=list(scores.DISTRIBUTIONS), help="default: normal")
     add("--scores", type=Path, metavar="FILE", help="your own scores: a .npy of shape [..., n]")

@@ -10,7 +10,7 @@ import pytest
 from conftest import NO_GPU
 
 import deepselect_cupy as ds
-from deepselect_cupy._bench import rivals, scores, workloads
+from deepselect_cupy._bench import decode_step, rivals, scores, workloads
 from deepselect_cupy._cli import bench
 from deepselect_cupy._cli.main import main
 from deepselect_cupy._runtime import cuda, driver
@@ -76,6 +76,7 @@ def test_a_wrong_result_fails_the_benchmark(deepselect, alone, monkeypatch):
         "sample": {"temperature": 0},
     }.items():
         monkeypatch.setattr(workloads, name, functools.partial(getattr(workloads, name), **fault))
+    monkeypatch.setattr(decode_step, "paged_indexer_topk", workloads.paged_indexer_topk)
     status, table, _ = deepselect("bench", "--workload", "all", *SMALL)
     assert status == 1 and table.count("WRONG") == len(bench.WORKLOADS)
 
