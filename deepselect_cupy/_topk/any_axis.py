@@ -33,12 +33,13 @@ def _along_axis(axis_name: str, call: Call, k: Any, axis: Any, **options: Any) -
     if given := call.arrays.get("output_idx"):  # by an operator
         options["indices_type"] = given.dtype
     request = checked(call, Role(name, "k", check.REALS), arrays, k, options)
+    select = functools.partial(select_given, spreads=True)
     if is_last:
-        return with_outputs(call, request, select_given)
+        return with_outputs(call, request, select)
 
     names = "output_val", "output_idx"
     rows = {n: copies.scratch(call, getattr(request.operands, n).layout) for n in names}
-    select_given(call, request.on(**rows))
+    select(call, request.on(**rows))
     for each, tensor in rows.items():
         found = tensor.swapped(axis)
         wanted = Layout.contiguous(found.shape, found.dtype, call.device)

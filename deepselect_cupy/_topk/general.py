@@ -153,10 +153,8 @@ def select(call: Call, request: Request) -> None:
 
 
 def is_faster(request: Request, limits: Limits) -> bool:
-    """Than the tuned kernels, which give a row one cluster at most."""
+    """For whole rows, than the tuned kernels, which give a row one cluster at most."""
     source = request.operands.input
-    if request.is_windowed or request.is_extended:
-        return False
     size, rows = source.shape[-1] * source.item_size, math.prod(source.shape[:-1])
     if size < _LEAST_SPREAD_BYTES * limits.max_cluster:
         return False

@@ -49,8 +49,11 @@ def _folds(source: Tensor) -> list[tuple[int, int]]:
     return folds
 
 
-def select_given(call: Call, request: Request) -> None:
-    """Selects among the caller's own arrays, in as many launches whatever their strides."""
+def select_given(call: Call, request: Request, spreads: bool = False) -> None:
+    """Selects among the caller's own arrays, in as many launches whatever their strides.
+
+    If it `spreads`, a few huge rows get the whole GPU, for which it takes scratch memory.
+    """
     source, outputs = request.operands.input, []
     if not call.gpu or 0 in source.shape[:-1]:
         return select(call, request)
@@ -63,13 +66,16 @@ def select_given(call: Call, request: Request) -> None:
             continue
         if name in OUTPUTS:
             outputs.append((own := copies.scratch(call, tensor.layout), tensor))
-        elif name == "input" and has_rows and _can_fold(folds := _folds(source)):
+        elif name == "input" and has_rows:
+            if not _can_fold(folds := _folds(source)):
+                continue
             request = request._replace(folds=tuple(folds))
             own = source.viewed(source.shape, (*[0] * axes, source.strides[-1]))
         else:
             own = copies.contiguous(call, tensor)
         request = request.on(**{name: own})
-    (general.select if general.is_faster(request, call.gpu.limits) else select)(call, request)
+    spreads = spreads and general.is_faster(request, call.gpu.limits)
+    (general.select if spreads else select)(call, request)
     for own, given in outputs:
         copies.copy(call, own, given)
 

@@ -15,6 +15,7 @@ import deepselect_cupy as ds
 from benchmarks import adversary
 from deepselect_cupy._topk import general as _general
 from deepselect_cupy._topk import plan as _plan
+from deepselect_cupy._topk import request as _request
 
 
 @pytest.mark.parametrize("how", PATHS)
@@ -90,15 +91,24 @@ def test_every_filter(filtering, indexed):
     assert_same(got, ds.knn(queries, corpus, 20, metric="l2"))
 
 
-@pytest.mark.parametrize(("dtype", "n"), [("float32", 256), ("float32", 23), ("bfloat16", 8)])
+@pytest.mark.parametrize(
+    ("dtype", "n"), [("float32", 256), ("float32", 23), ("bfloat16", 8), ("float32", 1000)]
+)
 def test_tiny_rows(kernels, dtype, n):
     kernels.check(inputs.every_kind(n, dtype), 6, abort_when_nan_found=False)
+
+
+@pytest.mark.parametrize("n", [3001, 30_001, 50_001])
+def test_merges_in_registers_and_behind_a_filter(kernels, n):
+    x, indices = inputs.normal((1, n), "bfloat16"), np.arange(n, dtype=np.int32)[None]
+    merged = kernels.call(ds.merge_topk, x[:, ::-1].copy(), indices[:, ::-1].copy(), 300)
+    assert_same(merged, reference.topk(x, 300))
 
 
 @pytest.mark.parametrize("share", [1000, 1 << 30])
 def test_every_general_stage(kernels, share):
     x = inputs.row("few values", 9001, "float32")[None]
-    with backends.replaced(_general, _LEAST_SHARE=share):
+    with backends.replaced(_general, _LEAST_SHARE=share), backends.replaced(_request, MAX_LIST=0):
         for k in (7, 300, 8500):
             merged = kernels.call(ds.merge_topk, x, np.arange(9001)[None], k, sorted=True)
             assert_same(merged, reference.topk(x, k, sorted=True))

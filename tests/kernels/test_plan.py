@@ -10,14 +10,17 @@ from backends import GPUS
 from inputs import DTYPES
 
 from deepselect_cupy._catalog import KERNELS
+from deepselect_cupy._core.layout import Layout, Tensor
 from deepselect_cupy._runtime import compiler, driver, sources
 from deepselect_cupy._runtime.launch import H100, Launch
 from deepselect_cupy._sample.plan import selection
 from deepselect_cupy._score import plan as _score_plan
 from deepselect_cupy._score.tensor_plan import MAX_HEADS, GatherKernel
+from deepselect_cupy._search import plan as _search_plan
+from deepselect_cupy._search.operands import Search
 from deepselect_cupy._topk import fusion as _fusion
 from deepselect_cupy._topk import tuning
-from deepselect_cupy._topk.plan import LISTS, SORT_ITEMS, Problem
+from deepselect_cupy._topk.plan import ITEM_SIZES, LISTS, MAX_LIST, MERGES, SORT_ITEMS, Problem
 
 ROWS = (1, 7, 8, 16, 17, 31, 37, 57, 67, 133, 265, 600, 5000, 1 << 26)
 COLUMNS = (0, 1, 100, 1024, 4097, 16384, 16385, 33000, 65537, 129280, 262145, 1 << 20, 2**31 - 1)
@@ -39,7 +42,7 @@ def test_every_plan_fits_its_gpu(gpu):
 
 
 @pytest.mark.parametrize("gpu", GPUS)
-def test_every_draw_and_list_fits_its_gpu(gpu):
+def test_every_draw_list_and_merge_fits_its_gpu(gpu):
     limits, compiled = GPUS[gpu], set(KERNELS)
     problems = [
         Problem(*shape, k, True, epilogue=epilogue)
@@ -49,6 +52,9 @@ def test_every_draw_and_list_fits_its_gpu(gpu):
     for rows, keys, k in itertools.product((64, 5000), COLUMNS, KS):
         if fusion := _fusion.choose(rows, keys, k, _fusion.Costs(1, _fusion.LISTED, 0)):
             problems.append(Problem("float32", rows, fusion.capacity, k, epilogue=LISTS))
+    for dtype, rows, k in itertools.product(DTYPES, ROWS, KS):
+        for columns in (1, 4097, 4 * MAX_LIST // ITEM_SIZES[dtype]):
+            problems.append(Problem(dtype, rows, columns, k, epilogue=MERGES))
     for problem in problems:
         plan = tuning.plan(limits, *problem)
         assert plan.shared_bytes <= limits.shared_bytes and plan.kernel in compiled, problem
@@ -58,8 +64,23 @@ def test_every_scorer_fits_every_gpu_that_runs_it():
     for kernel in _score_plan.kernels():
         gpus = [GPUS["sm_90"]] if sources.needs_hopper(kernel) else GPUS.values()
         gathers = isinstance(kernel, GatherKernel)
-        least = kernel.shared_bytes(1, MAX_HEADS) if gathers else kernel.shared_bytes
+        least = kernel.shared_bytes(1, MAX_HEADS) if gathers else kernel.constants()["shared_bytes"]
         assert least <= min(gpu.shared_bytes for gpu in gpus), kernel
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_every_search_fits_its_gpu(gpu):
+    limits = GPUS[gpu]
+    for rows, dimensions in itertools.product((1, 5, 33, 5000), (1, 300, 768, 2600, 6000, 10**5)):
+        queries, corpus = (
+            Tensor(0, Layout.contiguous((n, dimensions), "float32", 0)) for n in (rows, 1 << 20)
+        )
+        search = Search(queries, corpus, "l2")
+        plans = [_search_plan.direct(search, 1 << 20, limits)]
+        if _search_plan.can_bound(dimensions, limits):
+            plans += _search_plan.frame(search), _search_plan.mma_filter(search, 1 << 20, limits)
+        for launch, _ in plans:
+            assert launch.shared_bytes <= limits.shared_bytes and launch.kernel in KERNELS, launch
 
 
 @pytest.mark.parametrize(

@@ -13,13 +13,18 @@ import deepselect_cupy as ds
 from deepselect_cupy._core.checks import REALS
 from deepselect_cupy._runtime import trace
 from deepselect_cupy._topk import general as _general
+from deepselect_cupy._topk import request as _request
+from deepselect_cupy._topk.plan import MAX_LIST
 from deepselect_cupy.array_api import top_k
 
 
-@pytest.fixture(params=["whole rows", "shared rows"])
+@pytest.fixture(params=["whole rows", "shared rows", "merges in registers"])
 def general(request, backend):
     """With rows of a few thousand either left to one block each, or shared among several."""
-    with backends.replaced(_general, _LEAST_SHARE=700 if "shared" in request.param else 1 << 30):
+    with (
+        backends.replaced(_general, _LEAST_SHARE=700 if "shared" in request.param else 1 << 30),
+        backends.replaced(_request, MAX_LIST=MAX_LIST if "registers" in request.param else 0),
+    ):
         yield backend
 
 
@@ -105,6 +110,20 @@ def test_merging_shards_gives_the_whole_rows_top(general, dtype, index_type, by_
     values, indices = shards_of(x, 900, cuts, index_type, sorted=True, **options)
     got = general.call(ds.merge_topk, values, indices, 900, sorted=by_rank, **options)
     assert_same(got, reference.topk(x, 900, sorted=by_rank, **options))
+
+
+@pytest.mark.parametrize("index_type", ["int32", "int64"])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_ties_among_any_indices(general, dtype, index_type):
+    """Negative and repeated ones, that differ in any byte. Both zeros tell the repeats apart."""
+    random, bits = np.random.default_rng(0), 8 * np.dtype(index_type).itemsize
+    values = inputs.placed(random.choice([-1, -0.0, 0.0, 2], (4, 3001)).astype(dtype), 1, 2)
+    shifts = np.array([[0], [8], [bits - 16], [bits - 9]])
+    indices = (random.integers(-200, 200, values.shape) << shifts).astype(index_type)
+    for k in (5, 1200):
+        best = np.lexsort((indices, -values))[:, :k]
+        wanted = [np.take_along_axis(a, best, 1) for a in (values, indices.astype(np.int64))]
+        assert_same(general.call(ds.merge_topk, values, indices, k, sorted=True), wanted)
 
 
 def test_merge_of_more_than_4096(general):

@@ -12,6 +12,7 @@ from reference import assert_same
 import deepselect_cupy as ds
 from deepselect_cupy._topk import general as _general
 from deepselect_cupy._topk import general_filter as _filter
+from deepselect_cupy._topk import request as _request
 from deepselect_cupy.array_api import top_k
 
 N = 41_003
@@ -28,7 +29,8 @@ def filtered(request, kernels):
     own = {"choose": overflowing} if request.param == "overflowing" else {}
     with (
         backends.replaced(_filter, _LEAST_ELEMENTS=0, **own),
-        backends.replaced(_general, is_faster=lambda *_: True, _LEAST_SHARE=700),
+        backends.replaced(_general, _LEAST_SHARE=700),
+        backends.replaced(_request, MAX_K=0),
     ):
         yield kernels
 
@@ -74,7 +76,9 @@ def test_a_row_is_read_once(kind):
     assert 1 < device.bytes_read / x.nbytes < 1.3
 
 
-def test_one_huge_row_gets_the_whole_gpu(backend):
-    x = inputs.normal((1, 9_000_001 if backend.name == "gpu" else N), "float32")
+def test_one_huge_row_gets_the_whole_gpu(kernels, monkeypatch, capsys):
+    x = inputs.normal((1, 9_000_001 if kernels.name == "gpu" else N), "float32")
+    monkeypatch.setenv("DEEPSELECT_PRINT_PLAN", "1")
     with backends.replaced(_general, _LEAST_SPREAD_BYTES=x.nbytes // 32):
-        backend.check(x, 100, sorted=True)
+        assert_same(kernels.call(top_k, x, 100), reference.topk(x, 100, sorted=True))
+    assert "general_filter" in capsys.readouterr().err
