@@ -14,7 +14,7 @@ constexpr u32 kThreads = 256, kTileKeys = kThreads, kSlab = 32;
 
 class DirectTile {
  public:
-  // A thread's scores. With many queries, each warp has its own; with few, all share them.
+  // A thread's scores. With few queries, it has all of them and one key.
   static constexpr u32 kOwnQueries = kQueries < 64 ? kQueries : 8,
                        kOwnKeys = kQueries / kOwnQueries;
   static_assert(kOwnKeys == 1 || kOwnKeys == kThreads / 32);
@@ -34,8 +34,13 @@ class DirectTile {
   DEVICE DirectTile(const SearchParams& p, Memory& memory, u32 first_query, u64 policy)
       : p_(p), memory_(memory), first_query_(first_query), policy_(policy) {}
 
-  static DEVICE u32 query(u32 i) { return (kOwnKeys == 1 ? 0 : warp() * kOwnQueries) + i; }
-  static DEVICE u32 key(u32 j) { return kOwnKeys == 1 ? ptx::thread() : lane() + 32 * j; }
+  // Two lanes that read the same 16 bytes of shared memory take half the time.
+  static DEVICE u32 query(u32 i) {
+    return (kOwnKeys == 1 ? 0 : (warp() / 2 * 2 + lane() % 2) * kOwnQueries) + i;
+  }
+  static DEVICE u32 key(u32 j) {
+    return kOwnKeys == 1 ? ptx::thread() : warp() % 2 * 128 + lane() / 2 + 16 * j;
+  }
 
   // The whole block scores `count` keys, of which key i is the row number(i) of p.keys.
   //
@@ -149,7 +154,7 @@ class DirectTile {
 
   DEVICE void add(u32 slab) {
     const u32 keys = slab << key_shift_;
-#pragma unroll kQueries <= 4 ? 8 : 1
+#pragma unroll
     for (u32 d = 0; d < kSlab; d += 4) {
       const auto* queries = memory_.queries + slab * kSlab + d;
       Four ys[kOwnQueries];  // the queries of one dimension, and then of the next
