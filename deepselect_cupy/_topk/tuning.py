@@ -226,6 +226,8 @@ def _ragged(problem: Problem, limits: Limits) -> Iterator[Tuning]:
     (cluster,) = _by_rows(_RAGGED_CLUSTERS, problem, limits)
     halves = problem.dtype != "float32"  # 256 threads hold 16K of those
     threads = 256 if halves and _streams_in_quarters(problem, limits) else 512
+    if cluster == 1:  # idle warps would keep other rows waiting
+        threads = min(threads, short_tuning(problem, limits, 1, RAGGED_VECTORS // 2).threads)
     for shape in ((cluster, threads, 2), (1, 512, 2), (1, 256, 1)):
         yield _with_helper(problem, limits, ragged_tuning(problem, limits, *shape))
 

@@ -55,6 +55,16 @@ def test_kept_columns_and_blocks(backend, how, rule, dtype, block_size):
         )
 
 
+@pytest.mark.parametrize(("dtype", "n"), [("float32", 50), ("bfloat16", 1025), ("float32", 1500)])
+@pytest.mark.parametrize("block_size", [1, 8])
+def test_many_short_rows(backend, dtype, n, block_size):
+    """They get blocks of a few warps."""
+    x = np.tile(with_nans(dtype, n), (12, 1))
+    options = {"block_size": block_size, "nan_rank": "skip", "keep_first": 2}
+    backend.check(x, 10, sorted=True, begin=np.arange(len(x)) % 5, **options)
+    backend.check(x, 300, **options)
+
+
 @pytest.mark.parametrize("rule", RULES[1:], ids=lambda rule: str(*rule.values()))
 @pytest.mark.parametrize("block_size", [1, 2])
 def test_the_general_path(backend, rule, block_size):
