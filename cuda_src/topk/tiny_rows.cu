@@ -198,7 +198,7 @@ DEVICE u32 slot_by_column(const TinyParams& p, Group group, Winner own) {
   return slot;
 }
 
-BOUNDED_KERNEL(tiny_rows, TinyParams, 128, 1) {
+BOUNDED_KERNEL(tiny_rows, TinyParams, kVectors ? 128 : 512, 1) {
   const Group group(p);
   const u32 row = (ptx::block() * ptx::threads() + ptx::thread()) >> p.lane_shift;
   const u32 read = lesser(row, p.rows - 1);

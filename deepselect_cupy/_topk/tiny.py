@@ -14,7 +14,7 @@ REPEATED = ("input", "indices", "values", "rows", "columns", "k", "largest", "fo
 # Vectors to a lane, or 0 for one column; and whether in two steps.
 _SHAPES = ((0, False), (1, False), (2, False), (4, False), (4, True), (8, True))
 _MOST_VECTORS = _SHAPES[-1][0]
-_THREADS = 128
+_THREADS, _COUNTING_THREADS = 128, 512  # counting is so brief that starting many blocks shows
 _LEAST_COUNTED = 8  # kLeastCounted
 _BUSY_THREADS = 512  # to a multiprocessor: up to here, more lanes only shorten a row's time
 
@@ -68,5 +68,6 @@ def plan(limits: Limits, dtype: str, rows: int, columns: int, k: int, nan_last: 
     busy = limits.multiprocessors * _BUSY_THREADS
     shift, each, two_steps = _shape(busy, rows, columns, vectors, k)
     kernel = TinyKernel(dtype, each, two_steps, nan_last)
-    blocks = divide_up(rows << shift, _THREADS)
-    return TinyPlan(Launch(kernel, blocks, _THREADS, 0, overlaps=False), shift)
+    threads = _COUNTING_THREADS if not each and rows << shift > busy else _THREADS
+    blocks = divide_up(rows << shift, threads)
+    return TinyPlan(Launch(kernel, blocks, threads, 0, overlaps=False), shift)

@@ -41,6 +41,12 @@ def test_keys_at_any_distance(kernels, largest):
         kernels.check(x[:, :n], k, sorted=True, largest=largest, nan_rank="first")
 
 
+@pytest.mark.parametrize("rows", [16, 65, 67])
+def test_counting_in_small_blocks_in_large_ones_and_not_at_all(kernels, rows):
+    with backends.replaced(tiny, _BUSY_THREADS=1):
+        kernels.check(inputs.normal((rows, 7), "bfloat16"), 3, sorted=True)
+
+
 @pytest.mark.parametrize(("dtype", "n"), [("float32", 1024), ("bfloat16", 2048)])
 def test_both_sides_of_its_limits(kernels, dtype, n):
     x = inputs.normal((5, n + 1), dtype)
