@@ -161,7 +161,9 @@ def _knn(cell: Cell) -> _Contest:
     ours: Callable[[], Any] = functools.partial(ds.knn, queries, corpus, cell.k, metric=metric)
     if cell.option:
         ours = functools.partial(ds.Index(corpus, metric=metric).search, queries, cell.k)
-    every: Any = ds.knn(queries[:2], corpus, cell.length, metric=metric, sorted=False).values
+    every: Any = ds.knn(
+        queries[:2], corpus, cell.length, metric=metric, sorted=False, sorted_index=True
+    ).values
     wider = {} if corpus.dtype == torch.float32 else {"out_dtype": torch.float32}
     torch.backends.cuda.matmul.allow_tf32 = True
 
