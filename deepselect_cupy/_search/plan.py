@@ -21,9 +21,9 @@ _MMA_BLOCKS = {16: (256, 2), 64: (384, 1), 128: (384, 1)}
 _DIRECT_RESIDENT = {1: 3, 4: 3, 16: 2, 64: 2}
 _MOST_DIMENSIONS = 1 << 16  # for which the bound holds
 
-# These affect only speed. The filter's launches pay off where direct scores would take so many
-# multiplications, or from a prepared copy of so many bytes.
-_LEAST_PRODUCTS, _LEAST_PREPARED_BYTES = 1 << 29, 100 << 20
+# These affect only speed. Direct scores keep up with memory for so many queries; beyond that, the
+# filter's launches pay off from so many multiplications, or from a prepared copy of so many bytes.
+_STREAMED_QUERIES, _LEAST_PRODUCTS, _LEAST_PREPARED_BYTES = 4, 1 << 29, 100 << 20
 _LEAST_EXACT_SCORES = 1 << 22
 _WGMMA_QUERIES = 33  # from here on, it filters a prepared copy faster than mma.sync
 _PREPARING_READS = 2  # mma.sync reads the corpus for each block of queries; a copy costs this many
@@ -203,7 +203,8 @@ def can_bound(dimensions: int, limits: Limits) -> bool:
 
 
 def _least_bounded_scores(rows: int, dimensions: int, prepared: bool) -> int:
-    least = rows * _LEAST_PRODUCTS // (round_up(rows, direct_queries(rows)) * dimensions)
+    products = round_up(rows, direct_queries(rows)) * dimensions  # for each key
+    least = rows * _LEAST_PRODUCTS // products if rows > _STREAMED_QUERIES else 1 << 62
     return min(least, rows * _LEAST_PREPARED_BYTES // (2 * dimensions)) if prepared else least
 
 
