@@ -53,7 +53,8 @@ def _shift_for(count: int) -> int:
 
 def _shape(busy: int, rows: int, columns: int, vectors: int, k: int) -> tuple[int, int, bool]:
     """The lane shift, and one of _SHAPES. `busy` are the threads that keep the GPU so."""
-    if columns <= 32 and rows << (shift := _shift_for(max(columns, _LEAST_COUNTED))) <= 4 * busy:
+    shift = _shift_for(max(columns, _LEAST_COUNTED))
+    if columns <= 32 and rows << 2 * shift <= 32 * busy:  # each lane compares with each
         return shift, 0, False
     shift = _shift_for(max(k, divide_up(vectors, _MOST_VECTORS)))
     while shift < _shift_for(vectors) and rows << shift < busy:
