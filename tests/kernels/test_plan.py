@@ -131,7 +131,7 @@ def compiled(kernel, gpu):
     return cubin, log.getvalue()
 
 
-STACK_BYTES = {"direct": 512, "draw": 256, "general": 128, "gather": 128}
+STACK_BYTES = {"direct": 512, "draw": 256, "general": 128, "gather": 128, "sm80_filter": 128}
 SOURCES = [name for name in sources.TEXTS if name.endswith(".cu")]
 
 
