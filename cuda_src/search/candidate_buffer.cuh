@@ -93,6 +93,7 @@ class CandidateBuffer {
 
   // Call it before the next `take`, and as late as can be: it waits for L2's answer.
   DEVICE void finish_listing() {
+    ptx::sync_warp();  // other lanes may still be reading a query that this one closes
     if (passed_) {
       const Examined run = examine();
       float* values = (kBounded ? p_.bounds : p_.scores).at<float>(first_query_ + run.number);
