@@ -1,11 +1,11 @@
 """`topk` in NumPy, a bounded part of the input at a time."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .host_keys import Mask, keys_of, lowest, sign_of, stable_order, take
+from .host_keys import Mask, any_nan, is_nan, keys_of, lowest, sign_of, stable_order, take
 from .request import Operands, Request, batches
 
 _AT_ONCE = 1 << 18  # elements
@@ -19,7 +19,7 @@ def select(request: Request) -> None:
             if (found := np.flatnonzero(rows.has_nan())).size:
                 raise ValueError(_nan_message(rows, found[0], request))
     for rows in _parts(request):
-        _write(rows, _ordered(rows, *_best(rows, request.k), request.by_rank), request)
+        _write(rows, _ordered(rows, _best(rows, request.k), request.by_rank), request)
 
 
 class _Rows:
@@ -81,7 +81,8 @@ class _Rows:
     def keys(self, span: slice) -> tuple[np.ndarray, Mask]:
         """What is no element has the highest."""
         (bits, present), request = self.read(span), self._request
-        keys, first, last = keys_of(bits, self._ranking), request.keep_first, request.keep_last
+        keys = keys_of(bits, self._ranking, may_be_nan=request.on_nan != "abort")
+        first, last = request.keep_first, request.keep_last
         if first or last:
             kept = (np.r_[span] < self._begin + first) | (np.r_[span] >= self._end - last)
             keys[kept & ~self._is_nan(bits)] = _KEPT_KEY
@@ -90,12 +91,13 @@ class _Rows:
         return keys, present
 
     def _is_nan(self, bits: np.ndarray) -> np.ndarray:
-        return np.asarray(bits & ~sign_of(bits) > self._ranking.infinity)
+        return is_nan(bits, self._ranking)
 
     def has_nan(self) -> np.ndarray:
         found = np.zeros(len(self.bits), bool)
         for bits, present in map(self.read, self.spans(_AT_ONCE)):
-            if (nan := self._is_nan(bits)).any():
+            if any_nan(bits, self._ranking):
+                nan = self._is_nan(bits)
                 found |= (nan if present is None else nan & present).any(1)
         return found
 
@@ -122,37 +124,45 @@ def _parts(request: Request) -> Iterator[_Rows]:
             yield _Rows(batch, slice(first, first + step))
 
 
-def _best(rows: _Rows, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's best keys, and their positions: at most k, ascending, and then -1."""
-    keys, positions = (np.empty((len(rows.numbers), 0), kind) for kind in (rows.unsigned, int))
+class _Best(NamedTuple):
+    """Each row's winners so far: at most k, by ascending position, and then -1."""
+
+    among: np.ndarray  # keys
+    places: np.ndarray  # in those
+    positions: np.ndarray
+
+    def keys(self) -> np.ndarray:
+        """What is no element has the highest."""
+        keys = take(self.among, self.places)
+        keys[self.places < 0] = ~keys.dtype.type(0)
+        return keys
+
+
+def _best(rows: _Rows, k: int) -> _Best:
+    none = np.empty((len(rows.numbers), 0), int)
+    best = _Best(none.astype(rows.unsigned), none, none)
     for span in rows.spans(max(_AT_ONCE, k)):
-        own, present = rows.keys(span)
-        places = lowest(own, k, present, None if rows.ids is None else rows.ids[:, span])
-        new = _chosen(own, places, places + span.start)
-        if not keys.size:
-            keys, positions = new
-            continue
-        keys, positions = (np.hstack(pair) for pair in zip((keys, positions), new, strict=True))
-        ids = None if rows.ids is None else take(rows.ids, positions)
-        places = lowest(keys, k, positions >= 0, ids)
-        keys, positions = _chosen(keys, places, take(positions, places))
-    return keys, positions
+        keys, present = rows.keys(span)
+        places = lowest(keys, k, present, None if rows.ids is None else rows.ids[:, span])
+        positions = np.where(places < 0, -1, places + span.start) if span.start else places
+        new = _Best(keys, places, positions)
+        best = _merged(rows, best, new, k) if best.places.size else new
+    return best
 
 
-def _chosen(
-    keys: np.ndarray, places: np.ndarray, positions: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The keys at some places, and their positions, with the marks of no element at -1."""
-    keys = take(keys, places)
-    if places[:, -1].min() < 0:
-        keys[places < 0], positions[places < 0] = ~keys.dtype.type(0), -1
-    return keys, positions
+def _merged(rows: _Rows, first: _Best, second: _Best, k: int) -> _Best:
+    keys = np.hstack((first.keys(), second.keys()))
+    positions = np.hstack((first.positions, second.positions))
+    ids = None if rows.ids is None else take(rows.ids, positions)
+    places = lowest(keys, k, positions >= 0, ids)
+    return _Best(keys, places, np.where(places < 0, -1, take(positions, places)))
 
 
-def _ordered(rows: _Rows, keys: np.ndarray, positions: np.ndarray, by_rank: bool) -> np.ndarray:
+def _ordered(rows: _Rows, best: _Best, by_rank: bool) -> np.ndarray:
+    positions = best.positions
     if rows.ids is None:
-        return take(positions, stable_order(keys)) if by_rank else positions
-    by = take(rows.ids, positions), *[keys] * by_rank, positions < 0
+        return take(positions, stable_order(best.keys())) if by_rank else positions
+    by = take(rows.ids, positions), *[best.keys()] * by_rank, positions < 0
     return take(positions, np.lexsort(by))
 
 
@@ -179,7 +189,8 @@ def _write(rows: _Rows, positions: np.ndarray, request: Request) -> None:
     ):
         if out is not None:
             narrowed = indices.astype(out.dtype, copy=False)
-            _put(out, narrowed, valid & (narrowed == indices), request.index_fill)
+            fits = valid if narrowed is indices else valid & (narrowed == indices)
+            _put(out, narrowed, fits, request.index_fill)
             out[marked, 0] = _NAN_MARK
 
 

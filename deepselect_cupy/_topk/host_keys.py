@@ -14,19 +14,31 @@ def sign_of(bits: np.ndarray) -> Any:
     return bits.dtype.type(1 << 8 * bits.itemsize - 1)
 
 
-def keys_of(bits: np.ndarray, ranking: Ranking) -> np.ndarray:
+def _signed(bits: np.ndarray) -> np.ndarray:
+    return bits.view(f"i{bits.itemsize}")
+
+
+def is_nan(bits: np.ndarray, ranking: Ranking) -> np.ndarray:
+    return np.asarray(bits & ~sign_of(bits) > ranking.infinity)
+
+
+def any_nan(bits: np.ndarray, ranking: Ranking) -> bool:
+    """Of either sign. It makes no array."""
+    positive, negative = int(_signed(bits).max(initial=0)), int(bits.max(initial=0))
+    return max(positive, negative - int(sign_of(bits))) > ranking.infinity
+
+
+def keys_of(bits: np.ndarray, ranking: Ranking, may_be_nan: bool = True) -> np.ndarray:
     """A new array."""
     infinity, flip, nan_key = map(bits.dtype.type, ranking)
     if not infinity:
         return np.asarray(bits ^ flip)
-    keys = bits & ~sign_of(bits)
-    nan = keys > infinity if keys.max(initial=0) > infinity else None
-    negative = (bits.view(f"i{bits.itemsize}") >> 8 * bits.itemsize - 1).view(bits.dtype)
-    keys ^= negative
-    keys -= negative
+    # These two turn a sign and a magnitude into two's complement, which has one zero.
+    keys = np.abs(_signed(bits)).view(bits.dtype)
+    keys ^= bits & sign_of(bits)
     keys ^= flip ^ sign_of(bits)
-    if nan is not None:
-        keys[nan] = nan_key
+    if may_be_nan and any_nan(bits, ranking):
+        keys[is_nan(bits, ranking)] = nan_key
     return np.asarray(keys)
 
 
