@@ -57,7 +57,7 @@ DEVICE void sync_warps(u32 number, u32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + number), "r"(threads) : "memory");
 }
 
-// Makes this thread's shared stores visible to the tensor cores and TMA.
+// Orders this thread's shared loads and stores before later accesses by the tensor cores and TMA.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // ---- Barriers in shared memory. A phase ends with its last arrival and expected byte. ----
@@ -239,6 +239,8 @@ class Ring {
     ptx::mbarrier_wait_phase(&full_[stage], lap_parity);
   }
 
+  // The warp's products from the stage must be complete. If its own loads read what TMA wrote, each
+  // lane must have called publish_shared, since an arrival does not wait for them.
   DEVICE void release(u32 stage, u32 arrivals = 1) {
     ptx::sync_warp();
     if (ptx::thread() % 32 == 0) ptx::mbarrier_arrive(&empty_[stage], arrivals);

@@ -80,6 +80,7 @@ DEVICE void consume(const ScoreParams& p, u32 group) {
       place.column |= key & ((1 << p.run_shift) - 1);
       Fragments keys;
       raw.to_fragments(keys);
+      ptx::publish_shared();  // or the next copy could overtake this thread's loads
       shared().rings[group].release(turn % kStages);
       heads.score(keys, first + key, place, raw.scale());
     }

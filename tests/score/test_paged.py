@@ -170,6 +170,27 @@ def test_a_cache_beyond_4_gb(how):
         case.assert_scores(ds.paged_indexer_scores(*arguments).get())
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "heads", "keys"), [(4, 32, 65536), (64, 64, 16384)])
+def test_many_calls_in_a_row_are_all_right(batch, heads, keys):
+    """A stage of the ring that is refilled too early spoils one row, in few of the calls."""
+    cupy = pytest.importorskip("cupy")
+    q, cache, weights, _ = map(
+        cupy.asarray, Case("fp8", batch, 1, 2048, heads, 128, False).paged(64)
+    )
+    random, steps = np.random.default_rng(0), []
+    for _ in range(4):
+        table = cupy.asarray(random.integers(0, len(cache), (batch, keys // 64), np.int32))
+        lengths = cupy.asarray(random.integers(2048, keys, batch, np.int32))
+        scores = ds.paged_indexer_scores(q, cache, weights, table, lengths).get()
+        wanted = reference.topk(scores, 2048, end=lengths.get())[1]
+        steps.append(((q, cache, weights, table, lengths), cupy.asarray(wanted)))
+    wrong = cupy.zeros((), int)
+    for arguments, wanted in steps * 300:
+        wrong += (ds.paged_indexer_topk(*arguments, 2048).indices != wanted).any()
+    assert wrong == 0
+
+
 Q, CACHE, WEIGHTS, TABLE = Case("fp8", 3, 2, 64, 2, 128).paged(32)
 BLOCKS = np.zeros((6, 1), np.int32)
 
