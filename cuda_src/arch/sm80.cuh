@@ -15,7 +15,7 @@ namespace ptx {
 // ---- Position ----
 
 DEVICE u32 thread() { return threadIdx.x; }
-DEVICE u32 threads() { return blockDim.x; }
+DEVICE u32 threads() { return FIXED_THREADS ? FIXED_THREADS : blockDim.x; }
 DEVICE u32 block() { return blockIdx.x; }
 DEVICE u32 blocks() { return gridDim.x; }
 
@@ -30,6 +30,12 @@ DEVICE u8* shared_memory() { return static_cast<u8*>(__cvta_shared_to_generic(kS
 DEVICE void check_shared_memory() {
   if (shared_address(dynamic_shared) != kSharedStart) __trap();
 }
+#elif __CUDA_ARCH__ >= 900 && FIXED_THREADS
+// Adding a zero that it cannot know makes the compiler keep the address in a register.
+DEVICE u8* shared_memory() {
+  return static_cast<u8*>(__cvta_shared_to_generic(shared_address(dynamic_shared) + blockIdx.z));
+}
+DEVICE void check_shared_memory() {}
 #else
 DEVICE u8* shared_memory() { return reinterpret_cast<u8*>(dynamic_shared); }
 DEVICE void check_shared_memory() {}
@@ -62,9 +68,22 @@ DEVICE u32 add_lane_below(u32 x, u32 distance) {
 
 DEVICE u32 popcount(u32 x) { return __popc(x); }
 DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
+// The 32 bits of high:low from bit `first` on, which is taken modulo 32.
+DEVICE u32 bits_from(u32 low, u32 high, u32 first) { return __funnelshift_r(low, high, first); }
 DEVICE u32 add_halves(u32 a, u32 b) { return __vadd2(a, b); }
 DEVICE u32 min_halves(u32 a, u32 b) { return __vminu2(a, b); }
 DEVICE u32 max_halves(u32 a, u32 b) { return __vmaxu2(a, b); }
+
+// a + b in each signed half, clamped to [0, most]. It is one instruction on sm_90.
+DEVICE u32 add_halves_clamped(u32 a, u32 b, u32 most) { return __viaddmin_s16x2_relu(a, b, most); }
+
+// count + (a < b), in three instructions.
+DEVICE u32 add_if_below(u32 count, u64 a, u64 b) {
+  asm("{ .reg .pred p; setp.lt.u64 p, %1, %2; @p add.u32 %0, %0, 1; }"
+      : "+r"(count)
+      : "l"(a), "l"(b));
+  return count;
+}
 
 // The position of the highest set bit; x is not 0.
 DEVICE u32 highest_bit(u32 x) {
@@ -98,7 +117,14 @@ DEVICE u32 pack_halves(float low, float high) {
   return word;
 }
 
-// a * b + c, rounded once, with denormals kept.
+// The same, rounded toward zero. A finite float stays finite.
+DEVICE u32 pack_halves_toward_zero(float low, float high) {
+  u32 word;
+  asm("cvt.rz.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+// a * b + c, rounded once, with denormals kept. Any NaN comes out as `canonical` gives it.
 DEVICE float fused(float a, float b, float c) {
   asm("fma.rn.f32 %0, %1, %2, %3;" : "=f"(c) : "f"(a), "f"(b), "f"(c));
   return c;
@@ -213,8 +239,59 @@ DEVICE void count_at(u32* base, u32 word, u32 weights) {
   asm volatile("red.shared.add.u32 [%0], 1;" ::"r"(address) : "memory");
 }
 
+// A place in a list of u16 or u32 in shared memory. A pointer would be moved on in 64 bits.
+template <class T>
+class Cursor {
+ public:
+  DEVICE explicit Cursor(T* list, u32 place) : address_(shared_address(list) + sizeof(T) * place) {}
+
+  DEVICE void skip(u32 count) { address_ += sizeof(T) * count; }
+
+  DEVICE void append_if(u32 wanted, u32 x) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p st.shared.u%4 [%0], %2; @p add.u32 %0, %0, %3; }"
+        : "+r"(address_)
+        : "r"(wanted), "r"(x), "n"(u32(sizeof(T))), "n"(u32(8 * sizeof(T)))
+        : "memory");
+  }
+
+  DEVICE void prepend(u32 x) {
+    asm volatile("sub.u32 %0, %0, %2; st.shared.u%3 [%0], %1;"
+                 : "+r"(address_)
+                 : "r"(x), "n"(u32(sizeof(T))), "n"(u32(8 * sizeof(T)))
+                 : "memory");
+  }
+
+ private:
+  u32 address_;
+};
+
+// Adds 1 to each of the two counters that the halves of `word` number.
+DEVICE void count_halves(u32* counters, u32 word) {
+  const u32 base = shared_address(counters);
+  asm volatile(
+      "{ .reg .u32 low, high; dp2a.lo.u32.u32 low, %0, 4, %1; dp2a.lo.u32.u32 high, %0, 0x400, %1;"
+      "  red.shared.add.u32 [low], 1; red.shared.add.u32 [high], 1; }"
+      :
+      : "r"(word), "r"(base)
+      : "memory");
+}
+
 // ---- Global memory. Nothing is read through the non-coherent path: with PDL, the
 // kernel before may still be writing when this one starts. ----
+
+// Keeps the compiler from moving a computation from a time of waiting to where it is needed.
+DEVICE u32 computed_now(u32 x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
+// Keeps the compiler from computing an address again for each load that is offset from it.
+template <class T>
+DEVICE T* computed_once(T* address) {
+  asm("" : "+l"(address));
+  return address;
+}
 
 template <class T>
 DEVICE T load(const T* address) {

@@ -13,18 +13,19 @@ namespace ptx {
 DEVICE void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 
+// In place of pdl_wait, where the kernel before did that before it launched this one. It sees to it
+// that nothing older is read from L1.
+DEVICE void pdl_inherit_wait() { asm volatile("fence.acquire.gpu;" ::: "memory"); }
+
 DEVICE void prefetch(const Vec* address, u32 vectors) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(vectors * 16));
 }
 #else
 DEVICE void pdl_wait() {}
 DEVICE void pdl_launch_dependents() {}
+DEVICE void pdl_inherit_wait() {}
 DEVICE void prefetch(const Vec*, u32) {}
 #endif
-
-// In place of pdl_wait, where the kernel before did that before it launched this one. It sees to it
-// that nothing older is read from L1.
-DEVICE void pdl_inherit_wait() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 // ---- Clusters: sm_90 and later. Their mbarriers count arriving bytes. ----
 
@@ -52,17 +53,19 @@ DEVICE void mbarrier_expect(u64* mbarrier, u32 bytes) {
                : "memory");
 }
 
-// Waits for the mbarrier's delivery number `delivery`, counted from 0.
+// Waits for the mbarrier's delivery number `delivery`, counted from 0. It acquires shared memory
+// only, because a full acquire would empty L1, from which the row is read again.
 DEVICE void mbarrier_wait(u64* mbarrier, u32 delivery) {
   u32 done;
   do {
     asm volatile(
-        "{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [%1], %2;"
+        "{ .reg .pred p; mbarrier.try_wait.parity.relaxed.cluster.shared.b64 p, [%1], %2;"
         "  selp.u32 %0, 1, 0, p; }"
         : "=r"(done)
         : "r"(shared_address(mbarrier)), "r"(delivery & 1)
         : "memory");
   } while (!done);
+  asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
 }
 
 DEVICE u32 address_in(u32 rank, const void* pointer) {
@@ -88,6 +91,10 @@ DEVICE void store_remote(u32 rank, u32* slot, u32 value, u64* mbarrier) {
                :
                : "r"(address_in(rank, slot)), "r"(address_in(rank, mbarrier)), "r"(value)
                : "memory");
+}
+
+DEVICE void store_remote(u32 rank, Words<1>* slot, Words<1> value, u64* mbarrier) {
+  store_remote(rank, slot->word, value.word[0], mbarrier);
 }
 
 DEVICE void store_remote(u32 rank, u64* slot, u64 value, u64* mbarrier) {

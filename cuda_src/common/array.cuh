@@ -9,6 +9,11 @@ DEVICE i64 load_integer(const u8* address, bool wide) {
               : ptx::load(reinterpret_cast<const i32*>(address));
 }
 
+// The halves of an int64, or an int32 in the low one.
+struct Halves {
+  i32 low, high;
+};
+
 // The first kAxes axes of an array.
 template <u32 kAxes>
 struct Strided {
@@ -39,10 +44,19 @@ struct Strided {
   // way to a kernel's first load.
   template <class... Index>
   DEVICE u32 clamped(u32 absent, u32 most, Index... index) const {
-    const i32* words = at<i32>(index...);
-    const i32 low = ptx::load_if(bool(*this), words, absent);
-    const i32 wide = ptx::load_if(is_wide(), words + 1, 0), high = is_wide() ? wide : low >> 31;
-    return lesser(high ? ~0u : low, most) & ~(high >> 31);
+    return clamp(words(absent, index...), most);
+  }
+
+  // The two steps of that, for a caller that has work to do between them.
+  template <class... Index>
+  DEVICE Halves words(u32 absent, Index... index) const {
+    const i32* address = at<i32>(index...);
+    return {ptx::load_if(bool(*this), address, absent), ptx::load_if(is_wide(), address + 1, 0)};
+  }
+
+  DEVICE u32 clamp(Halves words, u32 most) const {
+    const i32 high = is_wide() ? words.high : words.low >> 31;
+    return lesser(high ? ~0u : words.low, most) & ~(high >> 31);
   }
 };
 

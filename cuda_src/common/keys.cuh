@@ -35,6 +35,10 @@ DEVICE u32 best_key(const Vec& v) {
   return best_key(min_keys(min_keys(min_keys(v.word[0], v.word[1]), v.word[2]), v.word[3]));
 }
 
+DEVICE u32 key_in(const Vec& keys, u32 i) {
+  return keys.word[i / kPerWord] >> i % kPerWord * kKeyBits & kAbsent;
+}
+
 // An item is a key above a column.
 DEVICE u64 make_item(u32 key, u32 column) { return u64(key) << 32 | column; }
 DEVICE u32 key_of(u64 item) { return item >> 32; }
@@ -64,6 +68,11 @@ class Codec {
 
   DEVICE Vec draft(const Vec& v) const {
     return each_word(v, [&](u32 word) { return draft(word); });
+  }
+
+  // A float32's draft plus a number, rounded.
+  DEVICE u32 draft_plus(u32 word, float x) const {
+    return ptx::as_bits(ptx::fused(ptx::as_float(word), ptx::as_float(kOne | sign_), x));
   }
 
   static DEVICE u32 finish(u32 drafts) {

@@ -1,6 +1,11 @@
 // The types that every source shares. No system header is included: each would slow compilation.
 #pragma once
 
+// The threads of a block, in a kernel that has that as a constant. Those count a wide histogram.
+#ifndef FIXED_THREADS
+#define FIXED_THREADS 0
+#endif
+
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
@@ -31,10 +36,14 @@ struct UnsignedOf<8> {
 template <u32 kBytes>
 using Unsigned = typename UnsignedOf<kBytes>::Type;
 
-// Sixteen bytes of a row: the unit of loading, filtering and storage.
-struct alignas(16) Vec {
-  u32 word[4];
+// Words that are loaded and stored together.
+template <u32 kCount>
+struct alignas(4 * kCount) Words {
+  u32 word[kCount];
 };
+
+// Sixteen bytes of a row: the unit of loading, filtering and storage.
+using Vec = Words<4>;
 
 struct alignas(8) Pair {
   float first, second;

@@ -63,6 +63,8 @@ u32 by_halves(u32 a, u32 b, F f) {
 
 inline u32 popcount(u32 x) { return __builtin_popcount(x); }
 inline u32 highest_bit(u32 x) { return 31 - __builtin_clz(x); }
+inline u32 bits_from(u32 low, u32 high, u32 first) { return (u64(high) << 32 | low) >> first % 32; }
+inline u32 add_if_below(u32 count, u64 a, u64 b) { return count + (a < b); }
 inline u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
 inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 as_bits(float x) { return __builtin_bit_cast(u32, x); }
@@ -78,7 +80,10 @@ inline float relu(float x) { return x <= 0 ? 0 : x; }
 inline bool not_below(float x, float y) { return !(x < y); }
 inline bool at_least(float x, float y) { return x >= y; }
 inline float greater_number(float x, float y) { return __builtin_fmaxf(x, y); }
-inline float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float fused(float a, float b, float c) {
+  const float x = __builtin_fmaf(a, b, c);
+  return x == x ? x : as_float(0x7fffffff);
+}
 inline float rounded_root(float x) { return __builtin_sqrtf(x); }
 inline float across_lanes(float x, u32 mask) {
   return as_float(machine::exchange(as_bits(x))[thread() % 32 ^ mask]);
@@ -103,6 +108,14 @@ inline u32 pack_halves(float low, float high) {
   return half(low) | half(high) << 16;
 }
 
+inline u32 pack_halves_toward_zero(float low, float high) {
+  const auto half = [](float x) {
+    const u32 nearest = pack_halves(x, 0);
+    return nearest - (magnitude(widen<Dtype::float16>(nearest)) > magnitude(x));
+  };
+  return half(low) | half(high) << 16;
+}
+
 inline float divide(float a, float b) { return a / b; }
 inline float square_root(float x) { return __builtin_sqrtf(x); }
 inline u32 add_halves(u32 a, u32 b) {
@@ -110,6 +123,10 @@ inline u32 add_halves(u32 a, u32 b) {
 }
 inline u32 min_halves(u32 a, u32 b) { return by_halves(a, b, lesser<u32>); }
 inline u32 max_halves(u32 a, u32 b) { return by_halves(a, b, greater<u32>); }
+inline u32 add_halves_clamped(u32 a, u32 b, u32 most) {
+  const auto positive = [](u32 x, u32) { return x >> 15 ? 0 : x; };
+  return min_halves(by_halves(add_halves(a, b), 0, positive), most);
+}
 inline u32 spread_half_signs(u32 x) { return (x >> 15 & 0x10001) * 0xffff; }
 
 template <Dtype kType>
@@ -159,6 +176,31 @@ inline void count_at(u32* base, u32 word, u32 weights) {
   for (u32 at = 0; at < 32; at += 8)
     offset += u8(word >> at) * static_cast<signed char>(weights >> at);
   ++*reinterpret_cast<u32*>(reinterpret_cast<u8*>(base) + offset);
+}
+
+template <class T>
+class Cursor {
+ public:
+  Cursor(T* list, u32 place) : next_(list + place) {}
+  void skip(u32 count) { next_ += count; }
+  void append_if(u32 wanted, u32 x) {
+    if (wanted) *next_++ = x;
+  }
+  void prepend(u32 x) { *--next_ = x; }
+
+ private:
+  T* next_;
+};
+
+inline u32 computed_now(u32 x) { return x; }
+
+inline void count_halves(u32* counters, u32 word) {
+  ++counters[word & 0xffff], ++counters[word >> 16];
+}
+
+template <class T>
+T* computed_once(T* address) {
+  return address;
 }
 
 template <class T>
