@@ -25,7 +25,7 @@ import deepselect_cupy as ds
 from deepselect_cupy._bench import scores, timing
 from deepselect_cupy._cli import info
 from deepselect_cupy._runtime import driver
-from deepselect_cupy._topk import tuning
+from deepselect_cupy._topk import planner
 
 from . import adversary, bundle, operations
 from .report import FIGURES
@@ -43,7 +43,7 @@ def _scores(cell: Cell) -> Any:
     if cell.kind in scores.DISTRIBUTIONS:
         x = scores.make(cell.kind, cell.batch, cell.length, cell.dtype)
     else:
-        plan = tuning.plan(driver.current_gpu().limits, *cell[:4])
+        plan = planner.plan(driver.current_gpu().limits, *cell[:4])
         x = scores.make(
             "ascending" if "ascending" in cell.kind else "normal", 2, cell.length, cell.dtype
         )

@@ -1,4 +1,4 @@
-"""Times every plausible tuning of some shapes, to set the tables in _topk/tuning.py.
+"""Times every plausible tuning of some shapes, to set the planner's tables.
 
 python -m benchmarks.sweep --dtype bfloat16 --batch 6 64 --length 16384 131072 -k 512
 """
@@ -17,20 +17,28 @@ from deepselect_cupy._bench import scores, timing
 from deepselect_cupy._runtime import call, driver
 from deepselect_cupy._runtime.launch import Limits
 from deepselect_cupy._topk import plan as _plan
-from deepselect_cupy._topk import tuning as _planner
+from deepselect_cupy._topk import planner, ragged
+from deepselect_cupy._topk import tuning as whole
 from deepselect_cupy._topk.plan import Plan, Problem, Tuning
 
 
-def _plans(problem: Problem, limits: Limits) -> Iterator[tuple[Tuning, Plan]]:
+def _tunings(problem: Problem, limits: Limits) -> Iterator[Tuning]:
     """The planner's own first."""
-    tunings = [_planner.tune(problem, limits)]
+    yield planner.tune(problem, limits)
+    yield from (whole.short_tuning(problem, vectors) for vectors in (1, 2, 4, 8))
+    two = _plan.paired(problem.dtype)
     for cluster in (c for c in (1, 2, 3, 4, 6, 8, 12, 16) if c <= limits.max_cluster):
         if cluster == 1 or problem.rows * cluster <= 10 * limits.multiprocessors:
-            tunings += [_planner.short_tuning(problem, limits, cluster, v) for v in (1, 2, 4, 8)]
             for threads in (256, 512, 1024):
-                tunings.append(_planner.long_tuning(problem, limits, cluster, threads, 2))
-                tunings.append(_planner.ragged_tuning(problem, limits, cluster, threads, 2))
-    for tuning in dict.fromkeys(tunings):
+                yield whole.long_tuning(problem, limits, cluster, threads, 2)
+            for binning in (_plan.SMALL, two, _plan.ROOMY, _plan.LARGE):
+                yield whole.binned_tuning(problem, cluster, binning)
+            for shape in ((_plan.SMALL, 2), (two, 2), (_plan.ROOMY, 4)) * problem.windowed:
+                yield ragged.ragged_tuning(problem, limits, *shape, cluster)
+
+
+def _plans(problem: Problem, limits: Limits) -> Iterator[tuple[Tuning, Plan]]:
+    for tuning in dict.fromkeys(_tunings(problem, limits)):
         with contextlib.suppress(AssertionError):
             if (plan := _plan.build(problem, tuning)).shared_bytes <= limits.shared_bytes:
                 yield tuning, plan
@@ -49,7 +57,7 @@ def _sweep(problem: Problem, live: int | None) -> list[tuple[float, Tuning]]:
         got = cupy.zeros_like(want)
         steps = [functools.partial(select, output_idx=got)] * timing.steps_for(x.nbytes)
         call.programs.clear()
-        with mock.patch.object(_planner, "plan", return_value=plan):
+        with mock.patch.object(planner, "plan", return_value=plan):
             span = timing.step_microseconds(steps, write)
         if not (got == want).all():
             raise AssertionError(f"{tuning} selects differently on {problem}")
@@ -67,15 +75,15 @@ def main() -> None:
     parser.add_argument("--sorted", action="store_true")
     parser.add_argument("--live", type=int, help="each row's length, given as `end`")
     arguments = parser.parse_args()
-    print(
-        "batch length k: the planner's choice | the fastest, as us method threads vectors cluster"
-    )
+    print("batch length k: the planner's choice | the fastest, as")
+    print("us method threads vectors cluster bits")
     for shape in itertools.product(arguments.batch, arguments.length, arguments.k):
         windowed = arguments.live is not None
-        problem = Problem(arguments.dtype, *shape, arguments.sorted, windowed=windowed)
+        problem = Problem(arguments.dtype, *shape, arguments.sorted, windowed=windowed, plain=True)
         times = _sweep(problem, arguments.live)
         cells = (
-            "{:.1f} {} {} {} {}".format(span, *t) for span, t in [times[0], *sorted(times)[:3]]
+            "{:.1f} {} {} {} {} {}".format(span, *t[:4], t.binning.bits)
+            for span, t in [times[0], *sorted(times, key=lambda each: each[0])[:3]]
         )
         print(*shape, end=": ")
         print(*cells, sep=" | ", flush=True)

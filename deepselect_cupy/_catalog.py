@@ -5,11 +5,11 @@ from ._runtime.sources import Kernel
 from ._sample import plan as sample
 from ._score import plan as score
 from ._search import plan as search
-from ._topk import general, plan, tiny
+from ._topk import catalog, general, tiny
 
 KERNELS: tuple[Kernel, ...] = (
     *copies.KERNELS,
-    *plan.kernels(),
+    *catalog.kernels(),
     *tiny.kernels(),
     *general.kernels(),
     *sample.kernels(),

@@ -14,8 +14,9 @@ from deepselect_cupy._score import tensor_plan as _tensor_plan
 from deepselect_cupy._search import plan as _search_plan
 from deepselect_cupy._topk import fusion as _fusion
 from deepselect_cupy._topk import plan as _plan
+from deepselect_cupy._topk import planner as _planner
 from deepselect_cupy._topk import tiny as _tiny
-from deepselect_cupy._topk import tuning as _planner
+from deepselect_cupy._topk import tuning as _tunings
 from deepselect_cupy._topk.plan import Tuning
 
 GPUS = {
@@ -32,13 +33,8 @@ def _threads(problem, least):
     return max(-(-least // 32) * 32, _plan.least_threads(problem))
 
 
-def _short(vectors, cluster):
-    def tune(problem):
-        each = _plan.share(problem, cluster)
-        threads = _threads(problem, max(-(-each // vectors), 128 if cluster > 1 else 1))
-        return Tuning("short_rows", threads, vectors, cluster)
-
-    return tune
+def _short(vectors):
+    return lambda problem: _tunings.short_tuning(problem, vectors)
 
 
 def _long(vectors, cluster, spare):
@@ -50,43 +46,60 @@ def _long(vectors, cluster, spare):
     return tune
 
 
-def _ragged(vectors, cluster, helper_cluster=0):
-    def tune(problem):
-        def of(cluster, *ragged):
-            tuning = _long(vectors, cluster, 400)(problem)
-            return tuning._replace(method="ragged_rows", ragged=_plan.Ragged(SOLO_COLUMNS, *ragged))
+def _enough(problem, binning):
+    """The binning, or the paired one if there is none or it has too few threads to sort."""
+    suits = binning and binning.threads >= _plan.least_threads(problem)
+    return binning if suits else _plan.paired(problem.dtype)
 
+
+def _binned(cluster, binning):
+    return lambda problem: _tunings.binned_tuning(problem, cluster, _enough(problem, binning))
+
+
+def ragged(binning, vectors, cluster=1, rows=1, helper_cluster=0):
+    def tune(problem):
+        own, team = _enough(problem, binning), _plan.divisor(cluster // rows)
+        capacity = -(-(problem.need + own.threads * vectors + 400) // 4) * 4
+        limits = SOLO_COLUMNS, EIGHT_COLUMNS * (team.value > 8), BORROWING_COLUMNS
+        shape = own.threads, vectors, cluster, 1500, capacity, 16, 2 * cluster
+        binned = BINNED_COLUMNS * _plan.ITEM_SIZES[problem.dtype] // 16
+        tuning = Tuning("ragged_rows", *shape, own, binned, _plan.Ragged(rows, team, *limits))
         if not (helper_cluster and problem.windowed):
-            return of(cluster)
-        outliers = OUTLIER_WEIGHT, MOST_OUTLIERS
-        return of(cluster, *outliers)._replace(helper=of(helper_cluster, *outliers, True))
+            return tuning
+        helping = _plan.Helping(OUTLIER_WEIGHT, MOST_OUTLIERS)
+        helper = ragged(None, 2, helper_cluster)(problem)._replace(helping=helping, helps=True)
+        return tuning._replace(helping=helping, helper=helper)
 
     return tune
 
 
-SOLO_COLUMNS, OUTLIER_WEIGHT, MOST_OUTLIERS = 1200, 1, 2
+SOLO_COLUMNS, EIGHT_COLUMNS, BORROWING_COLUMNS, BINNED_COLUMNS = 1200, 10_000, 2000, 4608
+OUTLIER_WEIGHT, MOST_OUTLIERS = 1, 2
 # Small tunings, with which rows of PATH_COLUMNS reach every part of the kernels.
 PATHS = {
-    "registers": _short(8, 1),
-    "registers-cluster-3": _short(4, 3),
-    "registers-cluster-8": _short(1, 8),
-    "registers-cluster-16": _short(2, 16),
+    "binned": _binned(1, None),
+    "binned-small": _binned(1, _plan.SMALL),
+    "binned-cluster-3": _binned(3, _plan.LARGE),
+    "binned-cluster-16": _binned(16, _plan.ROOMY),
+    "registers": _short(8),
     "streamed": _long(2, 1, 400),
     "streamed-cluster": _long(2, 2, 400),
     "streamed-tight": _long(1, 1, 0),
-    "ragged": _ragged(2, 1, 8),
-    "ragged-cluster": _ragged(1, 3, 4),
+    "ragged": ragged(_plan.SMALL, 2, helper_cluster=3),
+    "ragged-cluster": ragged(_plan.ROOMY, 4, 7, 2),
 }
 PATH_COLUMNS = 20_000
 
 
 def _tuning(how, problem):
-    """Only `topk` has ragged kernels, and only those are extended: others take the nearest path."""
+    """Only `topk` has ragged kernels, and few others are extended: some take the nearest path."""
     tuning = PATHS[how](problem)
+    if problem.extended and tuning.method == "short_rows" and problem.vectors <= 4096:
+        return _short(4)(problem)
     if problem.extended and tuning.method != "ragged_rows":
-        return _ragged(1, tuning.cluster)(problem)
+        return ragged(None, 2, tuning.cluster)(problem)
     if problem.epilogue != _plan.SLOTS and tuning.method == "ragged_rows":
-        return tuning._replace(method="long_rows", ragged=_plan.Ragged(), helper=None)
+        return _long(2, tuning.cluster, 400)(problem)
     return tuning
 
 

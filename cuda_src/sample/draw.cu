@@ -69,7 +69,7 @@ struct Draw {
   }
 };
 
-KERNEL(draw, DrawParams) {
+SELECTING_KERNEL(draw, DrawParams) {
   Passes::open();
   METHOD<Draw>(p);
 }

@@ -50,7 +50,7 @@ class Passes {
   DEVICE explicit Passes(const Params& p)
       : team(Team::whole_cluster(p)), columns(p.columns), data_(p.input_row<Bits>(team.row)) {
     const u32 lines = divide_up(columns + kPerVector, kPerLine);
-    run_ = divide_up(lines, team.blocks * (ptx::threads() / 32)) * kPerLine;
+    run_ = divide_up(lines, team.blocks.value * (ptx::threads() / 32)) * kPerLine;
   }
 
   // Calls f(bits, column) for this thread's tokens. A pass starts where the one before has ended,
@@ -98,12 +98,13 @@ class Passes {
     if constexpr (kClustered) {
       u64* mbarrier = &sample_header().mbarriers[state.trades % 2];
       Vec* notes = sample_header().notes[state.trades % 2];
-      if (ptx::thread() == 0) ptx::mbarrier_expect(mbarrier, bytes + team.blocks * sizeof(Vec));
-      if (ptx::thread() < team.blocks)
+      if (ptx::thread() == 0)
+        ptx::mbarrier_expect(mbarrier, bytes + team.blocks.value * sizeof(Vec));
+      if (ptx::thread() < team.blocks.value)
         ptx::store_remote(ptx::thread(), notes + team.rank, note, mbarrier);
       send(mbarrier);
       ptx::mbarrier_wait(mbarrier, state.trades++ / 2);
-      return lane() < team.blocks ? notes[lane()] : absent;
+      return lane() < team.blocks.value ? notes[lane()] : absent;
     }
     return lane() == 0 ? note : absent;
   }

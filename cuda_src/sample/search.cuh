@@ -59,7 +59,7 @@ DEVICE void histogram(Passes& passes, u64* masses, Classify classify) {
 
   const auto own = [&](u32 bin) { return u64(high[bin]) << 32 | low[bin]; };
   if constexpr (kClustered) {
-    const u32 blocks = passes.team.blocks, each = divide_up(kMassBins, blocks);
+    const u32 blocks = passes.team.blocks.value, each = divide_up(kMassBins, blocks);
     const u32 first = passes.team.rank * each, count = lesser(each, kMassBins - first);
     passes.trade({}, {}, blocks * count * sizeof(u64), [&](u64* mbarrier) {
 #pragma unroll 1
@@ -183,7 +183,7 @@ DEVICE u32 list_tokens(Passes& passes, Block& block, LogitBins bins, u32 bin, Br
     u64* slots = memory.sorted + ptx::warp_sum(lane() < passes.team.rank ? notes.word[0] : 0);
     passes.trade({}, {}, count * sizeof(u64), [&](u64* mbarrier) {
 #pragma unroll 1
-      for (u32 to = warp(); to < passes.team.blocks; to += ptx::threads() / 32) {
+      for (u32 to = warp(); to < passes.team.blocks.value; to += ptx::threads() / 32) {
 #pragma unroll 1
         for (u32 i = lane(); i < own; i += 32)
           ptx::store_remote(to, slots + i, memory.listed[i], mbarrier);

@@ -9,8 +9,9 @@
 
 class Candidates {
  public:
+  using Handle = u16;
   static constexpr bool kGuesses = true;
-  static constexpr u32 kCodeWords = 2;
+  static constexpr u32 kKeysPerVector = kPerVector, kCodeWords = 2;
   static constexpr bool kHasMoreCodes = true;
 
   DEVICE Candidates(const Params& p, const Row& row) : p_(p), row_(row) {}
@@ -81,13 +82,18 @@ class Candidates {
     return {first, lesser(length, count_ - first)};
   }
 
-  DEVICE u32 code_word(u32 first, u32 count, u32 key) const {
+  DEVICE u32 code_word(Run run, u32 at, u32 key) const {
     u32 word = 0;
 #pragma unroll
     for (u32 i = 0; i < kPerCodeWord; ++i) {
-      if (i < count) word |= compare(vectors()[first + i], key) << 2 * kPerVector * i;
+      if (at + i < run.count)
+        word |= compare(vectors()[run.first + at + i], key) << 2 * kPerVector * i;
     }
     return word;
+  }
+
+  DEVICE u32 further_code_word(Run run, u32 at, u32 key, bool) const {
+    return code_word(run, at, key);
   }
 
   DEVICE u32 column(u32 handle) const {

@@ -8,24 +8,23 @@
 
 constexpr bool kClustered = CLUSTERED;  // blocks come in clusters, and may share a row
 
-constexpr u32 kBinsPerLane = kBins / 32;
-
-constexpr u32 kMaxFinalists = 512;
+constexpr u32 kMaxTeam = 16, kListWords = 512;
 // Counts travel as 16 bits, cut off here: beyond any rank plus the finalists, yet eight add up.
 constexpr u32 kCountCeiling = 8191;
 
-// The blocks that share a row: a whole cluster, or its first block alone.
+// The blocks that share a row, which are neighbours in a cluster.
 struct Team {
-  u32 row, rank, blocks;
-  bool shared = false;  // there are several: apart from `blocks`, since the compiler can know it
+  u32 row, rank;
+  Divisor blocks = Divisor::of<1>();
+  bool shared = false;  // they exchange: apart from `blocks`, since the compiler can know it
+  u32 first = 0;        // the first one's rank in the cluster
 
   static DEVICE Team whole_cluster(const Params& p) {
     if constexpr (kClustered) {  // %clusterid would be compiled to a division
       const u32 rank = ptx::cluster_rank();
-      return {ptx::multiply_high(ptx::block() - rank, p.plan.cluster_inverse), rank, p.plan.cluster,
-              true};
+      return {(ptx::block() - rank) / p.plan.cluster, rank, p.plan.cluster, true};
     }
-    return {ptx::block(), 0, 1};
+    return {ptx::block(), 0};
   }
 
   DEVICE bool is_shared() const { return kClustered && shared; }
@@ -33,101 +32,142 @@ struct Team {
 
   // The most vectors that a block gets: an equal part, in whole cache lines.
   DEVICE u32 share(u32 vectors) const {
-    if (!is_shared()) return vectors;
-    const u32 lines = divide_up(vectors, 8);
-    const bool by_shift = (blocks & (blocks - 1)) == 0;  // a division takes a hundred cycles more
-    return 8 *
-           (by_shift ? (lines + blocks - 1) >> ptx::highest_bit(blocks) : divide_up(lines, blocks));
+    return is_shared() ? 8 * ((divide_up(vectors, 8) + blocks.value - 1) / blocks) : vectors;
   }
 };
 
 class Cluster {
  public:
-  DEVICE Cluster(const Params& p, const Team& team) : p_(p), team_(team) {}
+  static constexpr u32 kGroup = 4;  // blocks whose counts are added up at a time
+
+  // What a block has done so far, for a function that takes over.
+  struct State {
+    u32 rounds;  // of the warps that call `locate`
+    u32 gathers;
+    bool open;
+  };
+
+  DEVICE Cluster(const Params& p, const Team& team, State state = {})
+      : p_(p), team_(team), state_(state) {}
+
+  DEVICE State state() const { return state_; }
 
   // No block may send before all have done this or left: see await_open.
   static DEVICE void open() {
     if constexpr (kClustered) {
-      if (ptx::thread() == 0)
-        for_each(header().mbarriers, [](u64& each) { ptx::mbarrier_init(&each); });
+      // A warp opens each mbarrier. In a loop, that is a branch which the other warps skip.
+#pragma unroll 1
+      for (u32 i = ptx::threads() - 1 - ptx::thread(); i < 32 * kMbarriers; i += ptx::threads()) {
+        if (i % 32 == 0) ptx::mbarrier_init(header().mbarriers + i / 32);
+      }
       ptx::cluster_arrive();
     }
   }
 
-  // Only the first warp needs it, but racecheck hangs unless the whole block calls it.
+  // The whole block must call it, or racecheck hangs.
   DEVICE void await_open() {
     if constexpr (kClustered) {
-      if (!open_) ptx::cluster_wait();
-      open_ = true;
+      if (!state_.open) ptx::cluster_wait();
+      state_.open = true;
     }
   }
 
-  // One warp trades its block's cumulative histogram, eight bins to a lane, for the team's.
+  // Zeroes the slots of the blocks that the team's last group lacks.
+  // A barrier must follow.
+  DEVICE void pad_slots() const {
+    const u32 blocks = team_.blocks.value;
+    if (!team_.is_shared() || blocks % kGroup == 0 || warp() > 0) return;
+#pragma unroll 1
+    for (u32 i = 32 * blocks + lane(); i < 32 * divide_up(blocks, kGroup) * kGroup; i += 32) {
+      histograms(0)[i] = histograms(1)[i] = Vec{};
+      if (FIXED_THREADS) list(0)[i] = 0;
+    }
+  }
+
+  // The first warp finds the bin that holds a rank in the sum of the team's cumulative histograms,
+  // of which a lane has two or eight bins. The first kSenders warps call it, and share the sending.
   //
   // Two buffers used in turn are enough: a block can send round r + 2 only once it has everyone's
   // round r + 1, which each sends after it has finished with round r.
-  DEVICE void sum_histograms(u32 (&counts)[kBinsPerLane]) {
-    const u32 round = rounds_++;
+  template <u32 kSenders, u32 kPerLane>
+  DEVICE Bin locate(const u32 (&counts)[kPerLane], u32 rank) {
+    constexpr u32 kWords = kPerLane / 2, kCount = 32 * kPerLane;
+    using Slot = Words<kWords>;
+    const u32 round = state_.rounds++;
     u64* mbarrier = &header().mbarriers[round % 2];
-    Vec* slots = histograms(round % 2) + lane();
-    Vec mine;
+    const auto slots = [&](u32 block) {
+      return reinterpret_cast<Slot*>(histograms(round % 2) + 32 * block);
+    };
+    Slot mine;
 #pragma unroll
-    for (u32 i = 0; i < 4; ++i) {
-      mine.word[i] = lesser(counts[2 * i], kCountCeiling) | lesser(counts[2 * i + 1], kCountCeiling)
-                                                                << 16;
+    for (u32 i = 0; i < kWords; ++i) {
+      const u32 low = lesser(counts[2 * i], kCountCeiling);
+      mine.word[i] = lesser(counts[2 * i + 1], kCountCeiling) << 16 | low;
     }
     const Team team = team_;
-    if (lane() == 0) ptx::mbarrier_expect(mbarrier, team.blocks * 32 * sizeof(Vec));
-#pragma unroll 4
-    for (u32 to = 0; to < team.blocks; ++to) {
-      ptx::store_remote(to, slots + 32 * team.rank, mine, mbarrier);
+#pragma unroll 1
+    for (u32 to = kSenders > 1 ? warp() : 0; to < team.blocks.value; to += kSenders) {
+      ptx::store_remote(team.first + to, slots(team.rank) + lane(), mine, mbarrier);
     }
+    if (kSenders > 1 && warp() > 0) return {};
+    if (lane() == 0) ptx::mbarrier_expect(mbarrier, team.blocks.value * 32 * sizeof(Slot));
     ptx::mbarrier_wait(mbarrier, round / 2);
 
-    const auto sum_group = [&](u32 first) {
-      Vec sum = {};
+    const auto cut_off = [](u32 pair) { return ptx::min_halves(pair, kCountCeiling * 0x10001); };
+    Slot sum = {};
+#pragma unroll
+    for (u32 first = 0; first < kMaxTeam; first += kGroup) {
+      if (first && first >= team.blocks.value) break;
+      if (first >= 2 * kGroup) for_each(sum.word, [&](u32& pair) { pair = cut_off(pair); });
 #pragma unroll
       for (u32 i = first; i < first + kGroup; ++i) {
-        const Vec theirs = i < team.blocks ? slots[32 * i] : Vec{};
+        const Slot theirs = slots(i)[lane()];
 #pragma unroll
-        for (u32 j = 0; j < 4; ++j) sum.word[j] += theirs.word[j];
+        for (u32 j = 0; j < kWords; ++j) sum.word[j] += theirs.word[j];
       }
-      return sum;
-    };
-    const Vec low = sum_group(0), high = team.blocks > kGroup ? sum_group(kGroup) : Vec{};
-#pragma unroll
-    for (u32 i = 0; i < 4; ++i) {
-      counts[2 * i] = (low.word[i] & 0xffff) + (high.word[i] & 0xffff);
-      counts[2 * i + 1] = (low.word[i] >> 16) + (high.word[i] >> 16);
     }
+    u32 reaching = 0;  // bins whose count is at least the rank, in two halves
+    for_each(sum.word, [&](u32 pair) {
+      reaching += ptx::add_halves_clamped(cut_off(pair), (1 - rank & 0xffff) * 0x10001, 0x10001);
+    });
+    reaching = ptx::warp_sum(reaching);
+    const u32 bin = kCount - (reaching & 0xffff) - (reaching >> 16);
+
+    // Now a lane stands for a block.
+    const u16* theirs = reinterpret_cast<const u16*>(slots(lane()));
+    const bool exists = lane() < team.blocks.value, earlier = lane() < team.rank;
+    const u32 ahead = exists && bin > 0 ? theirs[bin - 1] : 0;
+    const u32 within = exists && bin < kCount ? theirs[bin] - ahead : 0;
+    return {bin, rank - ptx::warp_sum(ahead), ptx::warp_sum(within),
+            ptx::warp_sum(earlier ? ahead : 0), ptx::warp_sum(earlier ? within : 0)};
   }
 
-  // The earlier blocks' counts in the last sum_histograms: before a bin, and through it.
-  DEVICE Sums earlier_counts(u32 bin) const {
-    const u16* counts = reinterpret_cast<const u16*>(histograms((rounds_ - 1) % 2)) +
-                        lesser(lane(), team_.rank) * kBins;
-    const u32 before = counts[greater(bin, 1u) - 1], through = counts[bin];
-    const bool earlier = lane() < team_.rank;
-    return {ptx::warp_sum(earlier && bin > 0 ? before : 0), ptx::warp_sum(earlier ? through : 0)};
+  // One of two lists of kListWords, to gather into.
+  DEVICE u32* list(u32 which) const {
+    return shared_at<u32>(p_.plan.lists_at) + which * kListWords;
   }
 
-  DEVICE u32* own_finalists() const { return shared_at<u32>(p_.plan.finalists_at); }
-
-  // Gives every block's first warp all blocks' finalists. There is a histogram round between any
-  // two calls.
-  DEVICE const u32* share_finalists(u32 own, u32 earlier, u32 total) {
-    u64* mbarrier = &header().mbarriers[kFinalistMbarrier];
-    u32* all = own_finalists() + kMaxFinalists;
+  // Sends this block's `count` words to a list in every block of the team, which has `earlier`
+  // words before them and `total` in all. There is a `locate` between any two calls.
+  template <class Word>
+  DEVICE void all_gather(u32* list, u32 count, u32 earlier, u32 total, Word word) {
+    u64* mbarrier = &header().mbarriers[kGatherMbarrier];
+    ++state_.gathers;
+    // A warp sends to one block, so that its lanes share packets.
+    const u32 warps = ptx::threads() / 32;
+#pragma unroll 1
+    for (u32 to = warps - 1 - warp(); to < team_.blocks.value; to += warps) {
+#pragma unroll 1
+      for (u32 i = lane(); i < count; i += 32) {
+        ptx::store_remote(team_.first + to, list + earlier + i, word(i), mbarrier);
+      }
+      if (FIXED_THREADS >= 32 * kMaxTeam) break;
+    }
     if (ptx::thread() == 0) ptx::mbarrier_expect(mbarrier, total * sizeof(u32));
-#pragma unroll 1
-    for (u32 to = warp(); to < team_.blocks; to += ptx::threads() / 32) {
-#pragma unroll 1
-      for (u32 i = lane(); i < own; i += 32) {
-        ptx::store_remote(to, all + earlier + i, own_finalists()[i], mbarrier);
-      }
-    }
-    if (warp() == 0) ptx::mbarrier_wait(mbarrier, finals_++);
-    return all;
+  }
+
+  DEVICE void await_gathered() const {
+    ptx::mbarrier_wait(&header().mbarriers[kGatherMbarrier], state_.gathers - 1);
   }
 
   // Collects `total` items in the first block, which alone may go on to read them. Once a launch.
@@ -135,7 +175,7 @@ class Cluster {
   DEVICE void gather(u64* items, u32 first_slot, u32 count, u32 total, Fetch fetch) const {
     u64* mbarrier = &header().mbarriers[kWinnerMbarrier];
     for (u32 i = ptx::thread(); i < count; i += ptx::threads()) {
-      ptx::store_remote(0, items + first_slot + i, fetch(i), mbarrier);
+      ptx::store_remote(team_.first, items + first_slot + i, fetch(i), mbarrier);
     }
     if (!team_.leads()) return;
     if (ptx::thread() == 0) ptx::mbarrier_expect(mbarrier, total * sizeof(u64));
@@ -143,14 +183,12 @@ class Cluster {
   }
 
  private:
-  static constexpr u32 kGroup = 8;  // this many counts cannot overflow 16 bits
-
   DEVICE Vec* histograms(u32 buffer) const {
-    return shared_at<Vec>(p_.plan.histograms_at) + buffer * 32 * p_.plan.cluster;
+    return shared_at<Vec>(p_.plan.histograms_at) +
+           buffer * 32 * divide_up(p_.plan.cluster.value, kGroup) * kGroup;
   }
 
   const Params& p_;
   const Team& team_;
-  u32 rounds_ = 0, finals_ = 0;  // the first warp's
-  bool open_ = false;
+  State state_;
 };

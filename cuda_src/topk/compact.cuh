@@ -1,4 +1,4 @@
-// Lists the winners of a radix select in column order. See radix_select.cuh for what a `Held` is.
+// Lists a selection's winners in column order. See radix_select.cuh for what a `Held` is.
 #pragma once
 
 #include "common/block.cuh"
@@ -24,63 +24,123 @@ DEVICE u32 compare(const Vec& keys, u32 key) {
   return kPerWord == 2 ? (code | code >> 14) & 0xffff : code;
 }
 
-// Lists the handles of this block's winners in `winners`, ascending, and returns their number.
-template <class Held>
-DEVICE u32 compact(const Held& held, const Cut& cut, u16* winners, Block& block) {
-  constexpr u32 kTieShift = 14, kAheadMask = (1 << kTieShift) - 1;  // two counts in one sum
-  const Run run = held.run(cut.key);
-  const auto read = [&](u32 at) { return held.code_word(run.first + at, run.count - at, cut.key); };
-  u32 words[Held::kCodeWords];
+// Appends the handles of the keys whose low bits are set in `marks`. If they are `dense`, testing
+// every key is faster than finding each.
+template <class Handle>
+DEVICE void append_marked(u32 marks, u32 handle, bool dense, ptx::Cursor<Handle>& next) {
+  if (!marks) return;
+  if (dense) {
 #pragma unroll
-  for (u32 i = 0; i < Held::kCodeWords; ++i) {
-    words[i] = i * kPerCodeWord < run.count ? read(i * kPerCodeWord) : 0;
+    for (u32 i = 0; i < 16; ++i) {
+      if (i == 8 && !(marks >> 16)) break;
+      next.append_if(marks & 1u << 2 * i, handle + i);
+    }
+    return;
   }
-  const auto each_word = [&](auto f) {
+  next.skip(ptx::popcount(marks));
+  ptx::Cursor<Handle> slot = next;
+#pragma unroll 1
+  do {
+    const u32 bit = ptx::highest_bit(marks);
+    marks ^= 1u << bit;
+    slot.prepend(handle + bit / 2);
+  } while (marks);
+}
+
+// A rule for which of a block's ties win. Here, it is the first few.
+struct FirstTies {
+  u32 count;
+
+  // How many win of those before number `tie`.
+  DEVICE u32 won_before(u32 tie) const { return lesser(tie, count); }
+
+  // The bits of `tied` that win, where the lowest is tie number `tie`.
+  DEVICE u32 winners_among(u32 tied, u32 tie) const {
+    if (tie >= count) return 0;
+#pragma unroll 1
+    for (u32 stop = tie + ptx::popcount(tied); stop > count; --stop) {
+      tied ^= 1u << ptx::highest_bit(tied);
+    }
+    return tied;
+  }
+};
+
+// A block's keys, compared with one key and counted in column order. Those equal to it are the
+// ties, which are numbered from 0. The whole block takes part in every call.
+template <class Held>
+class Codes {
+ public:
+  using Handle = typename Held::Handle;
+
+  DEVICE Codes(const Held& held, u32 key, Block& block)
+      : held_(held), key_(key), run_(held.run(key)) {
 #pragma unroll
-    for (u32 i = 0; i < Held::kCodeWords; ++i) f(words[i], i * kPerCodeWord);
+    for (u32 i = 0; i < Held::kCodeWords; ++i) {
+      words_[i] = i * kStep < run_.count ? held.code_word(run_, i * kStep, key) : 0;
+    }
+    u32 own = 0;
+    each_word</* kAgain */ false>([&](u32 codes, u32) {
+      own += ptx::popcount(codes & kAheadBits) + (ptx::popcount(codes & kTieBits) << kTieShift);
+    });
+    dense_ = ptx::ballot(4 * (own & kAheadMask) > run_.count * Held::kKeysPerVector);
+    sums_ = block.sum_threads(own);
+  }
+
+  DEVICE u32 ties() const { return sums_.total >> kTieShift; }
+
+  // Lists the handles of the ties. A barrier must follow.
+  DEVICE void list_ties(Handle* handles) const {
+    ptx::Cursor<Handle> next(handles, sums_.before >> kTieShift);
+    each_word([&](u32 codes, u32 handle) { append_marked(codes & kTieBits, handle, false, next); });
+  }
+
+  // Lists the handles of the winners, and returns their number. Every key ahead wins, and the ties
+  // that `rule` names: see FirstTies.
+  template <class Rule>
+  DEVICE u32 list_winners(const Rule& rule, Handle* winners) const {
+    u32 tie = sums_.before >> kTieShift;
+    ptx::Cursor<Handle> next(winners, (sums_.before & kAheadMask) + rule.won_before(tie));
+    each_word([&](u32 codes, u32 handle) {
+      u32 marks = codes >> 1 & kTieBits;
+      if (const u32 tied = codes & kTieBits) {
+        marks |= rule.winners_among(tied, tie);
+        tie += ptx::popcount(tied);
+      }
+      append_marked(marks, handle, dense_, next);
+    });
+    const u32 count = (sums_.total & kAheadMask) + rule.won_before(ties());
+    ptx::sync_block();
+    return count;
+  }
+
+ private:
+  static constexpr u32 kStep = 16 / Held::kKeysPerVector;                  // vectors to a word
+  static constexpr u32 kTieShift = 14, kAheadMask = (1 << kTieShift) - 1;  // two counts in one sum
+
+  // Calls f(codes, the first one's handle) for each of this thread's words.
+  template <bool kAgain = true, class F>
+  DEVICE void each_word(F f) const {
+    const auto handle = [&](u32 at) { return (run_.first + at) * Held::kKeysPerVector; };
+#pragma unroll
+    for (u32 i = 0; i < Held::kCodeWords; ++i) f(words_[i], handle(i * kStep));
     if constexpr (Held::kHasMoreCodes) {
 #pragma unroll 1
-      for (u32 at = Held::kCodeWords * kPerCodeWord; at < run.count; at += kPerCodeWord) {
-        f(read(at), at);
+      for (u32 at = Held::kCodeWords * kStep; at < run_.count; at += kStep) {
+        f(held_.further_code_word(run_, at, key_, kAgain), handle(at));
       }
     }
-  };
+  }
 
-  u32 mine = 0;
-  each_word([&](u32 codes, u32) {
-    mine += ptx::popcount(codes & kAheadBits) + (ptx::popcount(codes & kTieBits) << kTieShift);
-  });
-  const Sums sums = block.sum_threads(mine);
-  const u32 count = (sums.total & kAheadMask) + lesser(sums.total >> kTieShift, cut.ties);
-  const bool dense = 10 * count > held.size() * kPerVector;
+  const Held& held_;
+  const u32 key_;
+  const Run run_;
+  u32 words_[Held::kCodeWords];
+  bool dense_;  // a thread of this warp has so many winners that testing every code is faster
+  Sums sums_;
+};
 
-  const u32 earlier_ties = lesser(sums.before >> kTieShift, cut.ties);
-  u32 ties_left = cut.ties - earlier_ties;
-  u16* next = winners + (sums.before & kAheadMask) + earlier_ties;
-  each_word([&](u32 codes, u32 at) {
-    u32 marks = ties_left ? codes : codes & kAheadBits;
-    if (!marks) return;
-    u32 ties = ptx::popcount(marks & kTieBits);
-#pragma unroll 1
-    for (; ties > ties_left; --ties) marks ^= 1u << ptx::highest_bit(marks & kTieBits);
-    ties_left -= ties;
-    const u32 handle = (run.first + at) * kPerVector;
-    if (dense) {
-#pragma unroll
-      for (u32 i = 0; i < 16; ++i) {
-        if (marks & 3u << 2 * i) *next++ = handle + i;
-      }
-      return;
-    }
-    next += ptx::popcount(marks);
-    u16* slot = next;
-#pragma unroll 1
-    do {
-      const u32 bit = ptx::highest_bit(marks);
-      marks ^= 1u << bit;
-      *--slot = handle + bit / 2;
-    } while (marks);
-  });
-  ptx::sync_block();
-  return count;
+// Lists the handles of this block's winners in `winners`, ascending, and returns their number.
+template <class Held>
+DEVICE u32 compact(const Held& held, const Cut& cut, typename Held::Handle* winners, Block& block) {
+  return Codes<Held>(held, cut.key, block).list_winners(FirstTies{cut.ties}, winners);
 }

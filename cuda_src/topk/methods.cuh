@@ -2,5 +2,12 @@
 #pragma once
 
 #include "topk/long_rows.cuh"
-#include "topk/ragged_rows.cuh"
 #include "topk/short_rows.cuh"
+
+#if FIXED_THREADS
+#include "topk/binned_rows.cuh"
+#include "topk/ragged_rows.cuh"
+#endif
+
+#define SELECTING_KERNEL(name, Params) \
+  BOUNDED_KERNEL(name, Params, FIXED_THREADS ? FIXED_THREADS : 1024, RESIDENT)

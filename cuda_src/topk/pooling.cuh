@@ -48,29 +48,33 @@ COLD Vec block_drafts(const Bits* data, u32 columns, u32 shift, u32 vector, Code
   return made;
 }
 
-// The same for `count` vectors of whole, aligned blocks, each of which is `each` vectors of `data`.
-// All threads read them side by side. A barrier must follow.
-DEVICE void pool_blocks(const Vec* data, u32 each, u32 count, Codec codec, Bits* drafts) {
-  constexpr u32 kAtOnce = 8;
-  const u32 total = count * kPerVector * each, shift = ptx::highest_bit(each);
+// Calls f(i, key) for each of `count` aligned blocks, of `each` vectors of `data`. All threads read
+// side by side, each lane two neighbouring vectors where a block has that many.
+template <class F>
+DEVICE void pool_blocks(const Vec* data, u32 each, u32 count, Codec codec, F f) {
+  constexpr u32 kAtOnce = 4;
+  const u32 own = lesser(each, 2u), lanes = divide_up(each, 2), total = count * lanes;
 #pragma unroll 1
   for (u32 first = ptx::thread(); first - lane() < total; first += kAtOnce * ptx::threads()) {
-    Vec raw[kAtOnce];
+    Vec raw[kAtOnce][2];
     u32 keys[kAtOnce];
 #pragma unroll
     for (u32 i = 0; i < kAtOnce; ++i) {
-      raw[i] = ptx::load_vector(data + lesser(first + i * ptx::threads(), total - 1));
+      const Vec* from = data + own * lesser(first + i * ptx::threads(), total - 1);
+      raw[i][0] = ptx::load_vector(from), raw[i][1] = ptx::load_vector(from + own - 1);
     }
 #pragma unroll
-    for (u32 i = 0; i < kAtOnce; ++i) keys[i] = best_key(codec.keys(raw[i]));
+    for (u32 i = 0; i < kAtOnce; ++i) {
+      keys[i] = lesser(best_key(codec.keys(raw[i][0])), best_key(codec.keys(raw[i][1])));
+    }
 #pragma unroll 1
-    for (u32 bit = 1; bit < each; bit *= 2) {
+    for (u32 bit = 1; bit < lanes; bit *= 2) {
       for_each(keys, [&](u32& key) { key = lesser(key, ptx::from_lane(key, lane() ^ bit)); });
     }
 #pragma unroll
     for (u32 i = 0; i < kAtOnce; ++i) {
       const u32 at = first + i * ptx::threads();
-      if (at < total && !(at & (each - 1))) drafts[at >> shift] = Codec::canonical_bits(keys[i]);
+      if (at < total && !(at & (lanes - 1))) f(at >> ptx::highest_bit(lanes), keys[i]);
     }
   }
 }

@@ -1,14 +1,15 @@
-// The one way to find the k-th key: a radix select, a byte to a round.
+// Finds the k-th key by a radix select, a byte to a round.
 //
 // It works on any `Held`, a set of keys spread over a block's threads, which offers:
 //   kGuesses        whether its radix select may have a guess
 //   each_vector(f)  calls f(words) for this thread's keys, an array of words at a time
-// and, for `compact` and the epilogue, where a handle numbers a key in column order:
-//   size()          its vectors
-//   run(key)        this thread's Run; they rise with the thread. Every thread calls it.
-//   code_word(first, count, key)  the codes of up to kPerCodeWord of those `count` vectors
-//   kCodeWords, kHasMoreCodes     how many such words to keep in registers, and if there can be
-//   more column(handle), key(handle)
+// and, for compact.cuh and the epilogue, where a Handle numbers a key in column order:
+//   kKeysPerVector            in the vectors that a Run counts
+//   run(key)                  this thread's Run; they rise with the thread. Every thread calls it.
+//   code_word(run, at, key)   the codes of up to 16 keys, from the run's vector `at` on
+//   kCodeWords                how many such words to keep in registers
+//   kHasMoreCodes             if there can be more: further_code_word(run, at, key, again)
+//   column(handle), key(handle)
 #pragma once
 
 #include "topk/cluster.cuh"
@@ -26,34 +27,32 @@ struct RadixSelect {
   bool together;  // select among the whole team's keys
 };
 
-// The bin of a histogram that holds a wanted rank.
-struct alignas(16) Bin {
-  u32 index;  // kBins if all hold too few
-  u32 rank;   // within it
-  u32 size;
-  u32 earlier_ahead, earlier_within;  // what a team's earlier blocks have before it, and in it
-};
-
-// One warp finds it, and clears the histogram. `together`: that is the sum of the team's.
-DEVICE Bin locate(u32 rank, bool together, Cluster& cluster) {
-  Vec* bins = reinterpret_cast<Vec*>(header().bins) + 2 * lane();
-  const Vec own[2] = {bins[0], bins[1]};
-  bins[0] = bins[1] = Vec{};
-  u32 counts[kBinsPerLane], sum = 0;
+// The first warp finds the bin that holds a rank, among 32 * kPerLane counters. `together`: the
+// counts are the sums of the team's, and the first kSenders warps call it. With just one, it can
+// clear the counters.
+template <u32 kPerLane, u32 kSenders, bool kClears = false>
+DEVICE Bin locate(u32* counters, u32 rank, bool together, Cluster& cluster) {
+  using Load = Words<lesser(kPerLane, 4u)>;
+  Load* own = reinterpret_cast<Load*>(counters + kPerLane * lane());
+  u32 counts[kPerLane], sum = 0;
 #pragma unroll
-  for (u32 i = 0; i < kBinsPerLane; ++i) counts[i] = sum += own[i / 4].word[i % 4];
+  for (u32 i = 0; i < kPerLane; i += 4) {
+    const Load some = own[i / 4];
+    if (kClears) own[i / 4] = {};
+#pragma unroll
+    for (u32 j = 0; j < lesser(kPerLane, 4u); ++j) counts[i + j] = sum += some.word[j];
+  }
   const u32 below = inclusive_warp_sum(sum) - sum;
-#pragma unroll
-  for (u32 i = 0; i < kBinsPerLane; ++i) counts[i] += below;
+  for_each(counts, [&](u32& count) { count += below; });
   if constexpr (kClustered) {
-    if (together) cluster.sum_histograms(counts);
+    if (together) return cluster.locate<kSenders>(counts, rank);
   }
 
   // A count short of the rank wraps around. So the least gap is that of the wanted bin, and the
   // greatest is that of the bin before it.
   u32 short_bins = 0, least = ~0u, greatest = 0;
 #pragma unroll
-  for (u32 i = 0; i < kBinsPerLane; ++i) {
+  for (u32 i = 0; i < kPerLane; ++i) {
     const u32 gap = counts[i] - rank;
     short_bins += gap >> 31;
     least = lesser(least, gap);
@@ -61,18 +60,14 @@ DEVICE Bin locate(u32 rank, bool together, Cluster& cluster) {
   }
   const u32 bin = ptx::warp_sum(short_bins), excess = ptx::warp_min(least);
   const u32 shortfall = 0 - ptx::warp_max(greatest);
-  Sums earlier = {};
-  if constexpr (kClustered) {
-    if (together) earlier = cluster.earlier_counts(lesser(bin, kBins - 1));
-  }
   if (bin > 0) rank = shortfall;
-  return {bin, rank, rank + excess, earlier.before, earlier.total - earlier.before};
+  return {bin, rank, rank + excess};
 }
 
 // Warp 0's part of a round: narrows `cut` to the bin that holds the wanted key.
 // While searching, cut.key is where bin 0 starts, and cut.ties the rank wanted among the counted.
 DEVICE Cut narrow(Cut cut, u32 shift, bool guessed, const RadixSelect& select, Cluster& cluster) {
-  const Bin bin = locate(cut.ties, select.together, cluster);
+  const Bin bin = locate<kBins / 32, 1, true>(header().bins, cut.ties, select.together, cluster);
   if (kHasFinals && select.together && lane() == 0)
     header().finalists = {bin.size, bin.earlier_within, 0};
   if (kExtended && lane() == 0) header().tied_rank = bin.rank;
@@ -176,15 +171,17 @@ DEVICE Cut hold_finals(const Held& held, Cut cut, const RadixSelect& select, Clu
   each_vector_within(held, cut.key, 1 << 16, [&](const auto& words) {
     u32 count = 0;
     for_each(words, [&](u32 key) { count += key - cut.key < 1 << 16; });
-    u32* slot = cluster.own_finalists() + ptx::shared_add(&header().finalists.own, count);
+    u32* slot = cluster.list(0) + ptx::shared_add(&header().finalists.own, count);
     for_each(words, [&](u32 key) {
       if (key - cut.key < 1 << 16) *slot++ = key;
     });
   });
   ptx::sync_block();
-  const u32* all = cluster.share_finalists(header().finalists.own, earlier, total);
+  cluster.all_gather(cluster.list(1), header().finalists.own, earlier, total,
+                     [&](u32 i) { return cluster.list(0)[i]; });
   if (ptx::thread() < 32) {
-    cut = judge_finals(all, total, earlier, cut, select, cluster);
+    cluster.await_gathered();
+    cut = judge_finals(cluster.list(1), total, earlier, cut, select, cluster);
     if (ptx::thread() == 0) header().cut = cut;
   }
   ptx::sync_block();
@@ -227,7 +224,7 @@ DEVICE Cut radix_select(const Held& held, const RadixSelect& select, Cluster& cl
       guessed = false;
       if (cut.state != Cut::searching) break;
       if constexpr (kHasFinals) {
-        if (select.together && shift == 16 && header().finalists.total <= kMaxFinalists) {
+        if (select.together && shift == 16 && header().finalists.total <= kListWords) {
           return hold_finals(held, cut, select, cluster);
         }
       }

@@ -1,43 +1,101 @@
 // Rows whose lengths only the GPU knows: each gets the blocks and the method that suit its own.
 #pragma once
 
+#include "topk/binned_rows.cuh"
 #include "topk/long_rows.cuh"
 #include "topk/outliers.cuh"
-#include "topk/short_rows.cuh"
 
-constexpr u32 kRaggedVectors = 8;  // that a thread holds of a row in registers
+constexpr bool kHelps = HELPS;  // this launch has a cluster for each outlier, and not for each row
 
 template <class Epilogue, class AllParams>
-DEVICE void select_by_length(const AllParams& p, Team team, Window window) {
-  // A team's exchanges would cost a short row more than they save.
-  if (kClustered && window.length() <= p.plan.ragged.solo_columns) {
-    Row row(p, {team.row, 0, 1}, window);
-    if (!team.leads() || !needs_selection<Epilogue>(p, row)) return;
-    return select_in_registers<Epilogue, kRaggedVectors>(p, row);
-  }
+DEVICE void select_by_length(const AllParams& p, const Team& team, Window window) {
   Row row(p, team, window);
   if (!needs_selection<Epilogue>(p, row)) return;
-  const u32 share = team.share(row.vectors);
-  // With all eight, a team spills registers, and each exchange drops the spills from L1.
-  if (kClustered && !kExtended && share <= kRaggedVectors / 2 * ptx::threads()) {
-    select_in_registers<Epilogue, kRaggedVectors / 2>(p, row);
-  } else if (share <= kRaggedVectors * ptx::threads()) {
-    select_in_registers<Epilogue, kRaggedVectors>(p, row);
-  } else {
-    select_streaming<Epilogue>(p, row);
+  if (team.share(row.vectors) <= p.plan.binned) return select_binned<Epilogue>(p, row);
+  clear_bins();
+  select_streaming<Epilogue>(p, row);
+}
+
+constexpr u32 kNoBorrower = kMaxTeam;
+
+// Whether one block can bin a window, wherever it starts.
+DEVICE bool fits_one_block(const Params& p, u32 length) {
+  return length < (p.plan.binned - 1) * kPerVector;
+}
+
+// Lane i has the length of the cluster's row i. Returns the row that should borrow every block,
+// once one block has done each of the others. That pays if it saves more than the longest of those
+// takes.
+DEVICE u32 find_borrower(const Params& p, u32 length) {
+  const Ragged& plan = p.plan.ragged;
+  if (!ptx::ballot(length > plan.borrowing_columns)) return kNoBorrower;
+  const u32 top = ptx::warp_max(lesser(length, (1u << 27) - 1) * kMaxTeam + lane() % kMaxTeam);
+  const u32 longest = top % kMaxTeam, second = ptx::warp_max(lane() == longest ? 0 : length);
+  const u32 excess = top / kMaxTeam - plan.borrowing_columns;
+  const u32 saved = excess / plan.team - excess / p.plan.cluster;
+  return second < saved && fits_one_block(p, second) ? longest : kNoBorrower;
+}
+
+// A cluster serves one row or several, from `first_row` on, each with a team of its blocks. A block
+// selects from at most one row alone, and then from at most one in a team.
+template <class Epilogue, class AllParams>
+DEVICE void select_in_cluster(const AllParams& p, u32 first_row) {
+  const Ragged& plan = p.plan.ragged;
+  // The cluster's rows; this block's rank, its team's row among those, and that team's first block.
+  u32 rows, rank, own, first;
+  u32 solo_below;  // the lengths that this block takes alone: none, unless it leads a team
+  const Window each = p.window(lesser(first_row + lesser(lane(), plan.rows - 1), p.rows - 1), [&] {
+    rows = lesser(plan.rows, p.rows - first_row);
+    rank = ptx::cluster_rank(), own = rank / plan.team, first = own * plan.team.value;
+    solo_below = ptx::computed_now(rank == first && own < rows ? plan.solo_columns + 1 : 0);
+    Cluster::open();
+  });
+  const auto window_of = [&](u32 i) {
+    return Window{kPlain ? 0 : ptx::from_lane(each.from, i), ptx::from_lane(each.to, i)};
+  };
+  const auto borrower = [&] { return find_borrower(p, lane() < rows ? each.length() : 0); };
+  Window window = window_of(own);
+  Team team = {first_row + own, rank - first, plan.team, true, first};
+
+  // A team's exchanges would cost a short row more than they save. Such a row starts before
+  // anything else is decided.
+  bool alone = window.length() < solo_below;
+  if (!alone && solo_below) {
+    const u32 which = borrower();
+    const bool has_no_partner = plan.team.value == 1 && fits_one_block(p, window.length());
+    alone = which == kNoBorrower ? has_no_partner : which != own;
   }
+  if (alone) {
+    Row row(p, {team.row, 0}, window);
+    if (needs_selection<Epilogue>(p, row)) select_binned<Epilogue>(p, row);
+  }
+  if (const u32 which = borrower(); which != kNoBorrower) {
+    ptx::sync_block();
+    team = {first_row + which, rank, p.plan.cluster, true}, window = window_of(which);
+  } else if (alone || own >= rows || window.length() <= plan.solo_columns) {
+    return;
+  } else if (window.length() <= plan.eight_columns) {
+    if (team.rank >= 8) return;
+    team.blocks = Divisor::of<8>();
+  }
+  select_by_length<Epilogue>(p, team, window);
 }
 
 template <class Epilogue, class AllParams>
 DEVICE void ragged_rows(const AllParams& p) {
+  await_inputs(/* beside */ kHelps);
   Team team = Team::whole_cluster(p);
-  // The launch for the outliers runs beside the one before it, and ends after it.
-  const bool helps = kClustered && p.plan.ragged.takes_outliers;
-  start_block(helps);
-  if (helps) team.row = Outliers::row(p, team.row);
-  if (!helps || team.row < p.rows) {
-    const Window window = p.window(team.row);
-    if (helps || !Outliers::include(p, window)) select_by_length<Epilogue>(p, team, window);
+  if constexpr (kHelps) {
+    team.row = Outliers::row(p, team.row);
+    if (team.row < p.rows) {
+      Cluster::open();
+      select_by_length<Epilogue>(p, team, p.window(team.row));
+    }
+    if (ptx::block() == 0) ptx::pdl_wait();  // this launch must end after the one beside it
+  } else if constexpr (kClustered) {
+    select_in_cluster<Epilogue>(p, team.row * p.plan.ragged.rows);
+  } else {
+    const Window window = p.window(team.row, [] { ptx::check_shared_memory(); });
+    if (!Outliers::include(p, window)) select_by_length<Epilogue>(p, team, window);
   }
-  if (helps && ptx::block() == 0) ptx::pdl_wait();
 }

@@ -1,4 +1,4 @@
-// A short row, or a block's share of one, as keys in registers. It is a `Held`: see
+// A short row, as keys in registers. It is a `Held`: see
 // radix_select.cuh.
 #pragma once
 
@@ -11,8 +11,9 @@
 template <u32 kCount>
 class Registers {
  public:
+  using Handle = u16;
   static constexpr bool kGuesses = Probe::kUseful;
-  static constexpr u32 kCodeWords = divide_up(kCount, kPerCodeWord);
+  static constexpr u32 kKeysPerVector = kPerVector, kCodeWords = divide_up(kCount, kPerCodeWord);
   static constexpr bool kHasMoreCodes = false;
 
   DEVICE Registers(const Params& p, const Row& row) : p_(p), row_(row) {
@@ -21,7 +22,6 @@ class Registers {
     left_ = size() - thread;
     first_place_ = thread - turned + (thread < turned ? size() : 0);
     const Probe probe(p, row);
-    const u32 pooled = row.pool(p);
     const auto is_whole = [&](u32 i) {
       return (i > 0 && !kExtended) || row.is_whole(row.first + place(i));
     };
@@ -30,13 +30,13 @@ class Registers {
     for (u32 i = 0; i < kCount; ++i) {
       if (holds(i) && is_whole(i)) keys_[i] = ptx::load_vector(share + place(i));
     }
-    if (holds(0) && !is_whole(0)) keys_[0] = row.drafts(p, row.first + place(0), pooled);
+    if (holds(0) && !is_whole(0)) keys_[0] = row.drafts(p, row.first + place(0));
     probe.share(row, codec);
     each([&](u32 i) {
       if (is_whole(i)) {
         keys_[i] = codec.draft(keys_[i]);
       } else if (i > 0) {
-        keys_[i] = row.drafts(p, row.first + place(i), pooled);
+        keys_[i] = row.drafts(p, row.first + place(i));
       }
       keys_[i] = each_word(keys_[i], Codec::finish);
     });
@@ -63,8 +63,9 @@ class Registers {
     return {first, lesser(length, size() - first)};
   }
 
-  DEVICE u32 code_word(u32 first, u32 count, u32) const {
-    const u32 word = *reinterpret_cast<const u32*>(codes() + first);
+  DEVICE u32 code_word(Run run, u32 at, u32) const {
+    const u32 word = *reinterpret_cast<const u32*>(codes() + run.first + at),
+              count = run.count - at;
     return count >= kPerCodeWord ? word : word & ((1u << 2 * kPerVector * count) - 1);
   }
 

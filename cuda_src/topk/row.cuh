@@ -8,6 +8,7 @@
 #pragma once
 
 #include "topk/cluster.cuh"
+#include "topk/compact.cuh"
 #include "topk/pooling.cuh"
 #include "topk/slots.cuh"
 
@@ -30,7 +31,9 @@ struct alignas(16) Row {
   DEVICE Row(const Params& p, Team team, Window window) : k(p.k), team(team) {
     data = p.input_row<Bits>(team.row) - (window.from & p.rebase_mask);
     length = columns = window.length();
-    lead = length ? reinterpret_cast<u64>(data + window.from) % sizeof(Vec) / sizeof(Bits) : 0;
+    lead = !kPlain && length
+               ? reinterpret_cast<u64>(data + window.from) % sizeof(Vec) / sizeof(Bits)
+               : 0;
     origin = window.from - lead;
     base = reinterpret_cast<const Vec*>(data + window.from - lead);
     if (kBlocks) {
@@ -80,25 +83,25 @@ struct alignas(16) Row {
     return ptx::load(address);
   }
 
-  // The whole block puts as many of its share's first vectors of blocks into the candidate buffer
-  // as it can, and returns their number.
-  DEVICE u32 pool(const Params& p) const {
-    const u32 each = (1u << p.block_shift) / kPerVector;
-    if (!kBlocks || each == 0 || reinterpret_cast<u64>(data) % sizeof(Vec)) return 0;
-    const u32 stop = lesser(last, (columns >> p.block_shift) / kPerVector);
-    const u32 count = lesser(stop - lesser(first, stop), p.plan.capacity);
-    pool_blocks(reinterpret_cast<const Vec*>(data) + first * kPerVector * each, each, count,
-                Codec(p.largest), shared_at<Bits>(p.plan.candidates_at));
-    ptx::sync_block();
-    return count;
+  // The whole block calls f(place, key) for the share's blocks that are aligned, complete and not
+  // kept. It returns their places, which count from the share's start.
+  template <class F>
+  DEVICE Run pool(const Params& p, F f) const {
+    const u32 each = (1u << p.block_shift) / kPerVector, start = first * kPerVector;
+    if (each == 0 || reinterpret_cast<u64>(data) % sizeof(Vec)) return {0, 0};
+    const u32 complete = lesser(columns >> p.block_shift, length - lesser(p.keep_last, length));
+    const u32 from = greater(start, p.keep_first), to = lesser(last * kPerVector, complete);
+    if (from >= to) return {0, 0};
+    pool_blocks(reinterpret_cast<const Vec*>(data) + from * each, each, to - from, Codec(p.largest),
+                [&](u32 i, u32 key) { f(from - start + i, key); });
+    return {from - start, to - from};
   }
 
   // Those of any vector. What lies outside the window is kAbsent.
-  DEVICE Vec drafts(const Params& p, u32 vector, u32 pooled = 0) const {
+  DEVICE Vec drafts(const Params& p, u32 vector) const {
     const Codec codec(p.largest);
-    const Vec own = vector - first < pooled ? shared_at<Vec>(p.plan.candidates_at)[vector - first]
-                    : kBlocks ? block_drafts(data, columns, p.block_shift, vector, codec)
-                              : column_drafts(vector, codec);
+    const Vec own = kBlocks ? block_drafts(data, columns, p.block_shift, vector, codec)
+                            : column_drafts(vector, codec);
     return kExtended && (p.keep_first | p.keep_last) ? with_kept(p, vector, own) : own;
   }
 
@@ -144,16 +147,21 @@ struct alignas(16) Row {
 };
 
 // Returns once the inputs are written. `beside`: the kernel before has waited for that, and may
-// still be running. A barrier must come before the first radix select.
-DEVICE void start_block(bool beside = false) {
-  Cluster::open();
-  clear_bins();
+// still be running.
+DEVICE void await_inputs(bool beside = false) {
   if (beside) {
     ptx::pdl_inherit_wait();
   } else {
     ptx::pdl_wait();
   }
   ptx::pdl_launch_dependents();
+}
+
+// A barrier must come between this and the first radix select.
+DEVICE void start_block() {
+  Cluster::open();
+  clear_bins();
+  await_inputs();
 }
 
 // The row of a launch in which each cluster has one.

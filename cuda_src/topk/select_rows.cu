@@ -32,16 +32,34 @@ class WriteSlots {
       const auto column = [&](u32 i) { return column_of(items[i]); };
       write(p, row, 0, winners.total, column,
             [&](u32 i) { return row.bits(p, column(i), key_of(items[i])); });
+    } else if (i32 shift = 0; p.bare && !row.team.is_shared() && is_full(p, winners) &&
+                              (!p.translated || slots(p, row).only_shifts(shift))) {
+      return write_vectors(p, winners, shift);
     } else {
       const auto column = [&](u32 i) { return winners.column(i); };
       write(p, row, winners.cut.first_slot, winners.count, column,
             [&](u32 i) { return row.bits(p, column(i), winners.key(i)); });
     }
-    if (winners.total < p.k && row.team.leads()) slots(p, row).fill_from(winners.total);
+    if (!is_full(p, winners) && row.team.leads()) slots(p, row).fill_from(winners.total);
   }
 
  private:
   static DEVICE Slots<Bits> slots(const Params& p, const Row& row) { return {p, row.team.row}; }
+
+  // Unless NaN is looked for or skipped, an unsorted row of fewer than k goes to `all`.
+  template <class Held>
+  static DEVICE bool is_full(const Params& p, const Winners<Held>& winners) {
+    return (kNanLast && !kSorted && !kExtended) || winners.total == p.k;
+  }
+
+  template <class Held>
+  static DEVICE void write_vectors(const Params& p, const Winners<Held>& winners, u32 shift) {
+    Vec* to = p.indices.at<Vec>(winners.row.team.row);
+#pragma unroll 1
+    for (u32 i = ptx::thread(); 4 * i < p.k; i += ptx::threads()) {
+      ptx::store(to + i, each_word(winners.four_columns(4 * i), [&](u32 x) { return x + shift; }));
+    }
+  }
 
   // The options are tested outside the loops, which are hot when k is a large share of the row.
   template <class Column, class Value>
@@ -52,19 +70,23 @@ class WriteSlots {
 #pragma unroll 1
       for (u32 i = ptx::thread(); i < count; i += ptx::threads()) f(i, first_slot + i);
     };
-    if (p.translated) {
-      each([&](u32 i, u32 slot) { own.put_column(slot, column(i)); });
-    } else if (p.indices.is_wide()) {
-      each([&, to = own.of<i64>(p.indices)](u32 i, u32 slot) {
-        ptx::store(to + slot, i64(column(i)));
-      });
-    } else {
+    if (!p.translated && !p.indices.is_wide()) {
       each([&, to = own.of<i32>(p.indices)](u32 i, u32 slot) {
         ptx::store(to + slot, i32(column(i)));
       });
+    } else if (!p.translated) {
+      each([&, to = own.of<i64>(p.indices)](u32 i, u32 slot) {
+        ptx::store(to + slot, i64(column(i)));
+      });
+    } else if (i32 shift; own.only_shifts(shift)) {
+      each([&, to = own.of<i32>(p.indices)](u32 i, u32 slot) {
+        ptx::store(to + slot, i32(column(i) + shift));
+      });
+    } else {
+      each([&](u32 i, u32 slot) { own.put_column(slot, column(i)); });
     }
     if (p.values) each([&](u32 i, u32 slot) { own.put_value(slot, value(i)); });
   }
 };
 
-KERNEL(select_rows, Params) { METHOD<WriteSlots>(p); }
+SELECTING_KERNEL(select_rows, Params) { METHOD<WriteSlots>(p); }

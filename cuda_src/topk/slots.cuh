@@ -10,7 +10,7 @@ DEVICE bool finds_nan(const Params& p) { return !kNanLast && p.on_nan != OnNan::
 
 // A barrier must come between this and any Slots::put_column.
 DEVICE void prepare_slots(const Params& p, i64 row) {
-  if (ptx::thread() != ptx::threads() - 1 || !p.translated) return;
+  if (!p.translated || ptx::thread() != ptx::threads() - 1) return;
   const i64 offset = p.offset.integer(p.base, row);
   const u32 origin = p.origin.clamped(0, ~0u >> 1, row);
   header().table = p.page_rows.integer(p.first_row + row * p.row_step, row);
@@ -35,6 +35,15 @@ class Slots {
     const bool exists = (index < offset) == (column < 0);
     if (p_.raw_indices) put_index(p_.raw_indices, slot, exists ? index : p_.index_fill);
     put_index(p_.indices, slot, !exists ? p_.index_fill : p_.page_table ? paged(index) : index);
+  }
+
+  // Whether put_column would just add a number to each column, for an int32. If so, it sets
+  // `shift`.
+  DEVICE bool only_shifts(i32& shift) const {
+    const i64 sum = u64(header().offset) - header().origin;
+    shift = sum;
+    return !p_.page_table && !p_.raw_indices && !p_.indices.is_wide() && sum == shift &&
+           sum + p_.columns <= 1ll << 31;
   }
 
   DEVICE void put_value(u32 slot, Value bits) const {

@@ -59,13 +59,19 @@ class Sorter {
         each_(divide_up(count, ptx::threads())),
         first_(warp() * 32 * each_ + lane()) {}
 
-  // Leaves fetch(0) to fetch(count - 1), whose keys are at most `worst`, sorted in the items. All
+  // Leaves fetch(0) to fetch(count - 1), sorted in the items. No key is above `worst`, which is
+  // kAbsent if the selection did not find it. All
   // are fetched before anything is written, so the sort may reuse the memory that they come from.
   template <bool kInOrder = true, class Fetch>
   DEVICE void sort(u32 worst, Block& block, Fetch fetch) {
     each_item([&](u32 i, u32 place) { mine_[i] = fetch(place); });
     each_item([&](u32 i, u32) { best_ = lesser(best_, key_of(mine_[i])); });
     best_ = block.min_threads(best_);
+    if (FIXED_THREADS && worst == kAbsent) {
+      u32 inverse = ~0u;
+      each_item([&](u32 i, u32) { inverse = lesser(inverse, ~key_of(mine_[i])); });
+      worst = ~block.min_threads(inverse);
+    }
     if (sort_by_buckets(worst - best_, block)) return;
 #pragma unroll 1
     for (bool by_key = kInOrder;; by_key = true) {

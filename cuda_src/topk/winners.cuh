@@ -10,6 +10,7 @@
 #pragma once
 
 #include "topk/compact.cuh"
+#include "topk/out_of_line.cuh"
 #include "topk/row.cuh"
 #include "topk/sort.cuh"
 
@@ -18,6 +19,8 @@ constexpr bool kSorted = BY_RANK;  // the output is in rank order, not column or
 // This block's `count` winners, as `compact` listed them.
 template <class Held>
 struct Winners {
+  using Handle = typename Held::Handle;
+
   const Params& p;
   const Row& row;
   const Held& held;
@@ -27,6 +30,16 @@ struct Winners {
 
   DEVICE u32 column(u32 i) const { return held.column(handle(i)); }
   DEVICE u32 key(u32 i) const { return held.key(handle(i)); }
+
+  // The columns from i on, which is a multiple of four.
+  DEVICE Vec four_columns(u32 i) const {
+    struct alignas(4 * sizeof(Handle)) Four {
+      Handle handles[4];
+    };
+    const Four four = shared_at<Four>(p.plan.winners_at)[i / 4];
+    return {{held.column(four.handles[0]), held.column(four.handles[1]),
+             held.column(four.handles[2]), held.column(four.handles[3])}};
+  }
 
   // Leaves all of the row's winners, in rank order, in the sort_items of its first block.
   DEVICE void sort(Block& block) const {
@@ -41,8 +54,14 @@ struct Winners {
   }
 
  private:
-  DEVICE u32 handle(u32 i) const { return shared_at<u16>(p.plan.winners_at)[i]; }
+  DEVICE u32 handle(u32 i) const { return shared_at<Handle>(p.plan.winners_at)[i]; }
 };
+
+// Out of line, for the kernels that are bound by their instructions.
+template <class Epilogue, class AllParams>
+COLD void pass_on(SharedParams<AllParams> p, Row row) {
+  Epilogue::all(*p, row);
+}
 
 // Sets the row's k. A row that needs no selection goes to the epilogue at once.
 template <class Epilogue, class AllParams>
@@ -50,7 +69,11 @@ DEVICE bool needs_selection(const AllParams& p, Row& row) {
   row.k = Epilogue::k(p, row.team.row);
   const bool unread = !kSorted && !kExtended && !finds_nan(p);
   if (row.length > (unread ? row.k : 0) && (!Epilogue::kDeclines || row.k)) return true;
-  Epilogue::all(p, row);
+  if constexpr (FIXED_THREADS && !Epilogue::kDeclines) {
+    if (row.length || !p.skips_empty) pass_on<Epilogue>(SharedParams(p), row);
+  } else {
+    Epilogue::all(p, row);
+  }
   return false;
 }
 
@@ -64,6 +87,6 @@ DEVICE void finish_row(const AllParams& p, const Row& row, const Held& held, Cut
     cut.first_slot -= header().tied_rank - cut.ties;
     cut.ties = 0;
   }
-  const u32 count = compact(held, cut, shared_at<u16>(p.plan.winners_at), block);
+  const u32 count = compact(held, cut, shared_at<typename Held::Handle>(p.plan.winners_at), block);
   Epilogue::finish(p, Winners<Held>{p, row, held, cluster, cut, count, total}, block);
 }

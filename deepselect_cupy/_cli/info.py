@@ -9,7 +9,7 @@ from .. import __version__
 from .._core.sizes import size_class
 from .._runtime import cuda, driver
 from .._runtime.launch import H100, Limits
-from .._topk import tiny, tuning
+from .._topk import planner, tiny
 from .._topk.plan import MAX_K, Problem
 
 _PACKAGES = ("numpy", "ml_dtypes", "cupy-cuda12x", "cupy-cuda13x", "cuda-bindings", "torch", "jax")
@@ -31,8 +31,8 @@ def _describe(problem: Problem, limits: Limits) -> str:
         return (
             f"tiny_rows: {launch.blocks} blocks of {launch.threads} threads, {1 << shift} to a row"
         )
-    plan = tuning.plan(limits, *problem._replace(columns=size_class(problem.columns)))
-    cluster = plan.geometry.cluster
+    plan = planner.plan(limits, *problem._replace(columns=size_class(problem.columns)))
+    cluster = plan.geometry.cluster.value
     return (
         f"{plan.kernel.method}: {problem.rows * cluster} blocks of {plan.threads} threads, "
         f"{cluster} to a row, {plan.kernel.vectors} vectors a thread, "

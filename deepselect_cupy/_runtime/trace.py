@@ -64,6 +64,7 @@ class Call:
             {name: self._tensor(trace.item(all_views, i)) for i, name in enumerate(names)}
         )
         self._made: dict[str, Any] = {}
+        self.has_launched = False
         self.workspace = Workspace(trace.scoped(_UNALLOCATED), self.device)
 
     def _scalar(self, symbol: Any) -> Any:
@@ -130,6 +131,7 @@ class Call:
         if os.environ.get("DEEPSELECT_PRINT_PLAN"):
             self.do(_print, launch)
         self.do(self.gpu.launch, launch, params, self.stream)
+        self.has_launched = True
 
     def program(self, operation: Operation) -> Program:
         result = operation(self, **self.scalars)

@@ -9,7 +9,7 @@ from .._core.symbols import apply
 from .._runtime import copies, params
 from .._runtime.trace import Call
 from .._topk import gpu
-from .._topk.plan import cluster_inverse
+from .._topk.plan import divisor
 from .._topk.request import Operands, Request, batches
 from .._topk.select import select
 from . import plan
@@ -97,7 +97,7 @@ def logprobs(
     launch = apply(plan.reduction, call.gpu.limits, logits.dtype, rows, columns)
     fields = {
         "input": logits, "columns": columns, "k": n, "indices": indices, "values": values,
-        "plan": {"cluster": launch.cluster, "cluster_inverse": cluster_inverse(launch.cluster)},
+        "plan": {"cluster": divisor(launch.cluster)},
         "temperature": _setting(call, "temperature", temperature),
         "token": _setting(call, "tokens", tokens),
         "logprob": _flat(call, logprob), "rank": _flat(call, rank),

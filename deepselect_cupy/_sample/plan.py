@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .._core.sizes import divide_up, round_up
 from .._runtime.launch import Launch, Limits
 from .._runtime.sources import Kernel
-from .._topk import plan
+from .._topk import catalog, plan
 
 DRAW = plan.Epilogue("sample/draw.cu", header_bytes=1280)  # SampleHeader in sample/passes.cuh
 # For rows that may have to be searched whole: SearchMemory in sample/search.cuh.
@@ -28,7 +28,7 @@ class RowKernel(NamedTuple):
 
 
 def kernels() -> Iterator[Kernel]:
-    yield from plan.specialisations(DRAW.source, by_rank=(True,), nan_last=(False,))
+    yield from catalog.for_whole_rows(DRAW.source, by_rank=(True,), nan_last=(False,))
     for dtype in plan.ITEM_SIZES:
         yield RowKernel("sample/filter.cu", dtype)
         yield from (RowKernel("sample/logprobs.cu", dtype, each) for each in (False, True))

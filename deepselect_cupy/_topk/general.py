@@ -35,8 +35,9 @@ class GeneralKernel(NamedTuple):
 
     def constants(self) -> dict[str, int | str]:
         words: dict[str, int | str] = {"dtype": "float32", "nan_last": False}  # it sorts 32 bits
-        sizes = {"sort_items": SORT_ITEMS, "header_bytes": HEADER_BYTES, "clustered": False}
-        return {name: getattr(self, name) for name in self._fields[1:]} | words | sizes
+        modes = {"clustered": False, "plain": False}
+        sizes = {"sort_items": SORT_ITEMS, "header_bytes": HEADER_BYTES}
+        return {name: getattr(self, name) for name in self._fields[1:]} | words | modes | sizes
 
 
 def kernels() -> Iterator[GeneralKernel]:

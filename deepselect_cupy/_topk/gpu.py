@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from .._core.sizes import size_class
+from .._core.sizes import divide_up, size_class
 from .._core.symbols import apply
 from .._runtime import params
 from .._runtime.launch import VECTOR_BYTES, Launch, Limits
 from .._runtime.trace import Call
-from . import tiny, tuning
+from . import planner, tiny
 from .plan import LISTS, MERGES, SLOTS, Epilogue, Plan, Problem
 from .request import Request, batches
 
@@ -37,6 +37,7 @@ def fields(batch: Request) -> dict[str, Any]:
         "index_fill": batch.index_fill,
         "value_fill": batch.value_fill,
         "skips_empty": batch.skips_empty,
+        "bare": batch.is_bare,
         "translated": batch.is_translated,
         "raw_indices": raw,
         "offset": operands.output_idx_offset,
@@ -66,7 +67,7 @@ def ranking_fields(request: Request) -> dict[str, Any]:
 
 def _class_plan(limits: Limits, dtype: str, rows: int, columns: int, *rest: Any) -> Plan:
     rows = rows if rows <= _EXACT_ROWS else size_class(rows)
-    return tuning.plan(limits, dtype, rows, size_class(columns), *rest)
+    return planner.plan(limits, dtype, rows, size_class(columns), *rest)
 
 
 def launch(call: Call, batch: Request, epilogue: Epilogue, **more: Any) -> None:
@@ -77,7 +78,7 @@ def launch(call: Call, batch: Request, epilogue: Epilogue, **more: Any) -> None:
     order = batch.by_rank and epilogue != MERGES, batch.nan_last  # that one is told at launch
     windowed = batch.is_windowed
     extended = batch.is_extended and epilogue != LISTS  # a list leaves NaN to the dense pass
-    options = windowed, extended, batch.block_size > 1
+    options = windowed, extended, batch.block_size > 1, batch.is_plain
     problem = Problem(source.dtype, rows, columns, batch.k, *order, aligned, epilogue, *options)
     plan = apply(_class_plan, call.gpu.limits, *problem)
     if batch.skips_empty:  # as a rule it has nothing to do, and a second launch would double that
@@ -85,13 +86,15 @@ def launch(call: Call, batch: Request, epilogue: Epilogue, **more: Any) -> None:
     own, pack = fields(batch) | more, params.of(epilogue.source).pack
 
     def enqueue(plan: Plan, clusters: int) -> None:
-        cluster = plan.geometry.cluster
+        cluster = plan.geometry.cluster.value
         shape = clusters * cluster, plan.threads, plan.shared_bytes, cluster
-        call.launch(Launch(plan.kernel, *shape), pack(own | {"plan": plan.geometry}))
+        # PDL pays only behind one of our own kernels, which let their successors start early.
+        launch = Launch(plan.kernel, *shape, overlaps=call.has_launched)
+        call.launch(launch, pack(own | {"plan": plan.geometry}))
 
-    enqueue(plan, rows)
+    enqueue(plan, divide_up(rows, plan.geometry.ragged.rows))
     if windowed and plan.helper:
-        enqueue(plan.helper, plan.geometry.ragged.most_outliers)
+        enqueue(plan.helper, plan.geometry.helping.most_outliers)
 
 
 def _is_tiny(batch: Request) -> bool:

@@ -1,10 +1,9 @@
 """What a selection's launch consists of, and the layout of its shared memory."""
 
-import itertools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._core.sizes import divide_up, round_up
+from .._runtime import params
 from .._runtime.launch import VECTOR_BYTES
 
 MAX_K = 4096
@@ -14,12 +13,11 @@ ITEM_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4}
 HEADER_BYTES = 2048  # Header in common/block.cuh, and what topk/long_rows.cuh saves behind it
 MAX_SAMPLES = 4  # to a thread: kMaxSamples in topk/estimate.cuh
 SAMPLE_RUN = 4  # kSampleRun there
-RAGGED_VECTORS = 8  # kRaggedVectors in topk/ragged_rows.cuh
 OUTLIER_UNIT = 4096  # kOutlierUnit in topk/params.cuh
 SORT_ITEMS = 8
 _HISTOGRAM_BYTES = 512  # 256 16-bit counts
-_FINALISTS_BYTES = 4 * 512  # a list of kMaxFinalists in topk/cluster.cuh
-_VECTORS = {"short_rows": (1, 2, 4, 8), "long_rows": (1, 2)}  # to a thread, for each method
+_LIST_BYTES = 4 * 512  # kListWords in topk/cluster.cuh
+_BLOCK_GROUP = 4  # Cluster::kGroup there
 
 
 class Epilogue(NamedTuple):
@@ -47,6 +45,7 @@ class Problem(NamedTuple):
     windowed: bool = False  # a row may be any part of its columns
     extended: bool = False  # NaN is skipped, columns are kept, or blocks are selected
     blocks: bool = False  # the last of those
+    plain: bool = False  # see kPlain in topk/params.cuh
 
     @property
     def need(self) -> int:
@@ -68,13 +67,50 @@ class Problem(NamedTuple):
         )
 
 
-class Ragged(NamedTuple):
-    """The part of `Geometry` that is for rows whose lengths only the GPU knows."""
+class Divisor(NamedTuple):
+    """`Divisor` of topk/params.cuh."""
 
+    value: int
+    inverse: int
+
+
+def divisor(value: int) -> Divisor:
+    return Divisor(value, divide_up(2**31, value))
+
+
+class Ragged(NamedTuple):
+    """`Ragged` of topk/params.cuh: how a cluster shares out rows whose lengths only it knows."""
+
+    rows: int = 1
+    team: Divisor = divisor(1)
     solo_columns: int = 0
+    eight_columns: int = 0
+    borrowing_columns: int = 2**31
+
+
+class Helping(NamedTuple):
+    """`Helping` of topk/params.cuh: how two launches divide a ragged batch."""
+
     outlier_weight: int = 2**32 - 1
     most_outliers: int = 0
-    takes_outliers: bool = False
+
+
+class Binning(NamedTuple):
+    """The constants of a kernel that counts a wide histogram."""
+
+    threads: int = 0
+    bits: int = 0  # of a bin's number
+    resident: int = 1  # blocks on a multiprocessor at once, which limits their registers
+
+
+SMALL = Binning(256, 11, 4)  # for many rows
+ROOMY = Binning(512, 13, 1)  # in clusters: it has the registers to stream four vectors to a thread
+LARGE = Binning(1024, 13, 1)  # for a block with many columns
+
+
+def paired(dtype: str) -> Binning:
+    """Two blocks to a multiprocessor. 13 bits spare bfloat16 the ranking of finalists."""
+    return Binning(512, 13 if dtype == "bfloat16" else 12, 2)
 
 
 class Tuning(NamedTuple):
@@ -83,12 +119,16 @@ class Tuning(NamedTuple):
     method: str  # a header in cuda_src/topk
     threads: int
     vectors: int  # that a thread holds at once
-    cluster: int = 1  # blocks to a row
+    cluster: int = 1  # blocks
     lookahead: int = 0  # vectors to prefetch
     capacity: int = 0  # vectors in the candidate buffer
     sample_stride: int = 0
     resident: int = 1  # blocks that the GPU holds at once
+    binning: Binning = Binning()
+    binned: int = 0  # vectors whose bins a block can hold
     ragged: Ragged = Ragged()
+    helping: Helping = Helping()
+    helps: bool = False  # it is the launch for another one's outliers
     helper: "Tuning | None" = None
 
 
@@ -102,54 +142,47 @@ class SelectKernel(NamedTuple):
     nan_last: bool
     extended: bool = False
     blocks: bool = False
+    plain: bool = False
+    helps: bool = False
+    binning: Binning = Binning()
 
     @property
     def sort_items(self) -> int:
         """To a thread, at most. The kernel for small shared memory has fewer threads."""
-        return SORT_ITEMS * (2 if self.method != "short_rows" and self.vectors == 1 else 1)
+        streams = self.method in ("long_rows", "ragged_rows")
+        return SORT_ITEMS * (2 if streams and self.vectors == 1 else 1)
+
+    @property
+    def gains_from_plain(self) -> bool:
+        """It saves 0.15 microseconds, which matters only where little else is done."""
+        return bool(self.binning.bits and not self.by_rank and not self.extended)
 
     def constants(self) -> dict[str, int | str]:
-        own = {name: getattr(self, name) for name in self._fields[1:]}
+        own = {name: getattr(self, name) for name in self._fields[1:-1]}
+        own |= zip(("fixed_threads", "bin_bits", "resident"), self.binning, strict=True)
         return own | {"sort_items": self.sort_items, "header_bytes": HEADER_BYTES}
-
-
-def specialisations(
-    source: str, by_rank: tuple[bool, ...], nan_last: tuple[bool, ...]
-) -> Iterator[SelectKernel]:
-    for method, counts in _VECTORS.items():
-        for choice in itertools.product(ITEM_SIZES, counts, (False, True), by_rank, nan_last):
-            yield SelectKernel(source, method, *choice)
-
-
-def kernels() -> Iterator[SelectKernel]:
-    both = False, True
-    yield from specialisations(SLOTS.source, both, both)
-    for choice in itertools.product(ITEM_SIZES, (1, 2), both, both, both):
-        for options in ((False, False), (True, False), (True, True)):
-            yield SelectKernel(SLOTS.source, "ragged_rows", *choice, *options)
-    for vectors, by_rank, nan_last in itertools.product((1, 4), both, both):
-        yield SelectKernel(LISTS.source, "short_rows", "float32", vectors, False, by_rank, nan_last)
-    for dtype, vectors, nan_last in itertools.product(ITEM_SIZES, (1, 4), both):
-        yield SelectKernel(MERGES.source, "short_rows", dtype, vectors, False, False, nan_last)
 
 
 class Geometry(NamedTuple):
     """`Geometry` of topk/params.cuh."""
 
-    cluster: int = 1
-    cluster_inverse: int = 0
+    cluster: Divisor = divisor(1)
     ragged: Ragged = Ragged()
+    helping: Helping = Helping()
+    binned: int = 0
     capacity: int = 0
     wave: int = 0
     lookahead: int = 0
     sample_stride: int = 0
     sample_stretch: int = 0
     histograms_at: int = 0
-    finalists_at: int = 0
+    lists_at: int = 0
     winners_at: int = 0
+    bins_at: int = 0
     candidates_at: int = 0
     items_at: int = 0
     counters_at: int = 0
+    params_at: int = 0
 
 
 class Plan(NamedTuple):
@@ -161,12 +194,7 @@ class Plan(NamedTuple):
 
     def alone(self) -> "Plan":
         """Without the helper."""
-        ragged = Ragged(self.geometry.ragged.solo_columns)
-        return self._replace(geometry=self.geometry._replace(ragged=ragged), helper=None)
-
-
-def cluster_inverse(cluster: int) -> int:
-    return divide_up(2**32, cluster) % 2**32
+        return self._replace(geometry=self.geometry._replace(helping=Helping()), helper=None)
 
 
 def share(problem: Problem, cluster: int) -> int:
@@ -174,56 +202,80 @@ def share(problem: Problem, cluster: int) -> int:
     return problem.vectors if cluster == 1 else round_up(divide_up(problem.vectors, cluster), 8)
 
 
+def binned_bytes(problem: Problem, binning: Binning, vectors: int) -> int:
+    """A wide histogram, and the bins of so many vectors."""
+    elements = round_up(vectors * VECTOR_BYTES // ITEM_SIZES[problem.dtype], 8)
+    return (4 << binning.bits) + 2 * elements if binning.bits else 0
+
+
+def _is_safe(problem: Problem, tuning: Tuning, kernel: SelectKernel) -> bool:
+    """Whether all that the kernels' safety rests on holds."""
+    threads, cluster, ragged = tuning.threads, tuning.cluster, tuning.ragged
+    tile, per_vector = threads * tuning.vectors, VECTOR_BYTES // ITEM_SIZES[problem.dtype]
+    has_room = {
+        "short_rows": cluster == 1 and problem.vectors <= tile,
+        "binned_rows": share(problem, cluster) <= tuning.binned,
+    }.get(tuning.method, problem.need + tile <= tuning.capacity)
+    most_solo = min(ragged.borrowing_columns, max(0, tuning.binned - 1) * per_vector)
+    return (
+        has_room
+        and max(tile, tuning.capacity) * per_vector <= 1 << 16  # their handles have 16 bits
+        and (not problem.sorts or problem.need <= threads * kernel.sort_items)
+        and threads in range(32, 1025, 32)
+        and tuning.binning.threads in (0, threads)
+        and ragged.rows * ragged.team.value <= cluster
+        and ragged.solo_columns <= most_solo
+        and (ragged.team.value >= 8 or not ragged.eight_columns)
+        and (cluster > 1 or not tuning.helps)
+    )
+
+
 def build(problem: Problem, tuning: Tuning) -> Plan:
-    """Lays out shared memory for a tuning, and checks what the kernels' safety rests on."""
+    """Lays out shared memory for a tuning."""
     method, threads, vectors, cluster = tuning[:4]
-    need, clustered, tile, epilogue = problem.need, cluster > 1, threads * vectors, problem.epilogue
+    need, clustered, epilogue = problem.need, cluster > 1, problem.epilogue
     modes = problem.by_rank, problem.nan_last, problem.extended, problem.blocks
     kernel = SelectKernel(epilogue.source, method, problem.dtype, vectors, clustered, *modes)
-    per_vector = VECTOR_BYTES // ITEM_SIZES[problem.dtype]
-    in_registers = {"short_rows": tile, "ragged_rows": threads * RAGGED_VECTORS}.get(method, 0)
-    code_bytes = in_registers * per_vector // 4
-    held_bytes = round_up(max(code_bytes, tuning.capacity * CANDIDATE_BYTES), VECTOR_BYTES)
-    if not (
-        (
-            tile >= share(problem, cluster)
-            if method == "short_rows"
-            else tuning.capacity >= need + tile
-        )
-        and max(in_registers, tuning.capacity) * per_vector <= 1 << 16  # a handle has 16 bits
-        and (not problem.sorts or need <= threads * kernel.sort_items)
-        and threads in range(32, 1025, 32)
-        and (not clustered or tuning.ragged.solo_columns <= max(0, in_registers - 1) * per_vector)
-        and (clustered or not tuning.ragged.takes_outliers)
-    ):
+    kernel = kernel._replace(helps=tuning.helps, binning=tuning.binning)
+    kernel = kernel._replace(plain=problem.plain and kernel.gains_from_plain)
+    if not _is_safe(problem, tuning, kernel):
         raise AssertionError(f"{tuning} cannot serve {problem}")
 
-    histograms_at = HEADER_BYTES + epilogue.header_bytes
-    finalists_at = histograms_at + 2 * cluster * _HISTOGRAM_BYTES * clustered
-    lists = 2 * (clustered and problem.dtype == "float32")
-    winners_at = finalists_at + lists * _FINALISTS_BYTES
+    bins, per_vector = tuning.binning.bits > 0, VECTOR_BYTES // ITEM_SIZES[problem.dtype]
+    code_bytes = threads * vectors * per_vector // 4 * (method == "short_rows")
+    held_bytes = max(code_bytes, tuning.capacity * CANDIDATE_BYTES)
+    params_at = HEADER_BYTES + epilogue.header_bytes
+    histograms_at = params_at + bins * round_up(params.of(epilogue.source).size, VECTOR_BYTES)
+    lists_at = histograms_at + clustered * 2 * round_up(cluster, _BLOCK_GROUP) * _HISTOGRAM_BYTES
+    winners_at = lists_at + (clustered and (bins or problem.dtype == "float32")) * 2 * _LIST_BYTES
+    # A row has either candidates or bins. Handles have 16 bits with the first, and else 32.
     candidates_at = round_up(winners_at + 2 * need, 128)
-    end = candidates_at + held_bytes
-    # The sort reuses the candidates' memory, unless other blocks send items while it is in use.
-    items_at = end if clustered else candidates_at
+    bins_at = round_up(winners_at + 4 * need, 128) if bins else candidates_at
+    bins_end = bins_at + binned_bytes(problem, tuning.binning, tuning.binned)
+    end = round_up(max(candidates_at + held_bytes, bins_end), VECTOR_BYTES)
+    # The sort reuses that memory, unless other blocks send items while it is in use.
+    items_at = end if clustered else bins_at
     counters_at, sort_end = sort_layout(items_at, need, threads)
     end = max(end, sort_end * problem.sorts, histograms_at + epilogue.shared_bytes)
 
     geometry = Geometry(
-        cluster=cluster,
-        cluster_inverse=cluster_inverse(cluster),
+        cluster=divisor(cluster),
         ragged=tuning.ragged,
+        helping=tuning.helping,
+        binned=tuning.binned,
         capacity=tuning.capacity,
-        wave=max(1, tuning.resident // cluster),
+        wave=max(1, tuning.resident // cluster) * tuning.ragged.rows,
         lookahead=tuning.lookahead,
         sample_stride=tuning.sample_stride,
         sample_stretch=(2**32 - 1) // (threads // SAMPLE_RUN),
         histograms_at=histograms_at,
-        finalists_at=finalists_at,
+        lists_at=lists_at,
         winners_at=winners_at,
+        bins_at=bins_at,
         candidates_at=candidates_at,
         items_at=items_at,
         counters_at=counters_at,
+        params_at=params_at,
     )
     return Plan(kernel, threads, end, geometry, tuning.helper and build(problem, tuning.helper))
 

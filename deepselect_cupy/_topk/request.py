@@ -112,6 +112,22 @@ class Request(NamedTuple):
         return not functools.reduce(operator.or_, strides, source.address) % VECTOR_BYTES
 
     @property
+    def is_plain(self) -> bool:
+        """Whether its rows are as kPlain in topk/params.cuh describes."""
+        own = self.operands
+        return self.is_aligned and not (
+            self.folds or own.begin or (own.end and own.end.item_size > 4)
+        )
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether its only output is int32 indices, in rows of whole vectors."""
+        own, out = self.operands, self.operands.output_idx
+        if own.output_val or own.output_raw_idx or out.item_size != 4:
+            return False
+        return not (out.address | out.strides[0] | 4 * self.k) % VECTOR_BYTES
+
+    @property
     def is_general(self) -> bool:
         """Whether it is beyond the tuned kernels."""
         source = self.operands.input

@@ -28,7 +28,7 @@ class TinyKernel(NamedTuple):
 
     def constants(self) -> dict[str, int | str]:
         own = {name: getattr(self, name) for name in self._fields[:-1]}
-        return own | {"extended": False, "header_bytes": HEADER_BYTES}
+        return own | {"extended": False, "plain": False, "header_bytes": HEADER_BYTES}
 
 
 class TinyPlan(NamedTuple):

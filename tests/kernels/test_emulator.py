@@ -47,7 +47,7 @@ FAULTS = {
         "topk/cluster.cuh",
         "ptx::cluster_wait();",
         "{}",
-        "registers-cluster-3",
+        "binned-cluster-3",
         "mbarrier",
     ),
     "no wait for the previous kernel": (
@@ -59,8 +59,8 @@ FAULTS = {
     ),
     "ties go to the highest column": (
         "topk/compact.cuh",
-        "1u << ptx::highest_bit(marks & kTieBits)",
-        "marks & kTieBits & (0 - (marks & kTieBits))",
+        "tied ^= 1u << ptx::highest_bit(tied);",
+        "tied &= tied - 1;",
         "registers",
         "output_idx",
     ),
@@ -87,17 +87,45 @@ FAULTS = {
     ),
     "a team for a row that its first block takes alone": (
         "topk/ragged_rows.cuh",
-        "Row row(p, {team.row, 0, 1}, window);",
+        "Row row(p, {team.row, 0}, window);",
         "Row row(p, team, window);",
         "ragged-cluster",
         "not there|deadlock",
     ),
-    "a share one vector beyond the registers": (
+    "a share beyond the bins": (
         "topk/ragged_rows.cuh",
-        "<= kRaggedVectors * ptx::threads()",
-        "<= kRaggedVectors * ptx::threads() + 1",
+        "<= p.plan.binned)",
+        "<= 4 * p.plan.binned)",
         "ragged",
         "",
+    ),
+    "no barrier between clearing and counting": (
+        "topk/binned_share.cuh",
+        "centre.share();\n      ptx::sync_block();",
+        "centre.share();",
+        "binned",
+        "",
+    ),
+    "no barrier before the finalists' keys are read": (
+        "topk/finalists.cuh",
+        "ptx::sync_block();\n    count_ =",
+        "count_ =",
+        "binned-small",
+        "",
+    ),
+    "ties among finalists go to the highest column": (
+        "topk/finalists.cuh",
+        "kFirst + j), make_item(key, own))",
+        "~(kFirst + j)), make_item(key, ~own))",
+        "binned-small",
+        "output_idx",
+    ),
+    "the last finite bin is taken for one number": (
+        "topk/histogram.cuh",
+        "< kInfiniteBin - 1 - kLeastNormalBin",
+        "< kInfiniteBin - kLeastNormalBin",
+        "binned",
+        "output_idx",
     ),
     "a candidate past the buffer": (
         "topk/candidates.cuh",
@@ -112,7 +140,11 @@ FAULTS = {
 def exercise(sources, how):
     backend = backends.Emulator(emulator.Device(backends.H100, sources))
     x = inputs.placed(inputs.every_kind(backends.PATH_COLUMNS + 1, "bfloat16"), 0, 7)
-    lengths = [x.shape[1], *[8 * (8 * 64 + 1), 1000] * len(x)] if "ragged" in how else [x.shape[1]]
+    lengths = (
+        [x.shape[1], *[backends.BINNED_COLUMNS + 1, 1000] * len(x)]
+        if "ragged" in how
+        else [x.shape[1]]
+    )
     with backend.planned(how):
         backend.check(x, 301, end=np.append(np.resize(lengths, len(x) - 1), 100))
 

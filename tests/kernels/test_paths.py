@@ -23,7 +23,7 @@ from deepselect_cupy._topk import request as _request
 @pytest.mark.parametrize("by_rank", [False, True])
 def test_every_part(kernels, how, dtype, by_rank):
     n, k = PATH_COLUMNS, 301
-    kinds = ["few values", "ascending", "heavy tail"] + ["normal"] * 5
+    kinds = ["few values", "ascending", "heavy tail", "one coarse bin"] + ["normal"] * 4
     x = np.stack([inputs.row(kind, n + 1, dtype) for kind in kinds])
     x[4, -1] = np.nan
     end = np.array([n + 1] * 5 + [0, 100, n + 1])
@@ -36,6 +36,12 @@ def test_every_part(kernels, how, dtype, by_rank):
         kernels.check(
             aligned, k, sorted=by_rank, page_table=table, page_size=64, indices_type="int32"
         )
+        # Finalists that are listed, and that are too many for that; and indices written as vectors.
+        kinds = ["plateau at the cut", "denormals", "periodic", "random walk"]
+        crowded = np.stack([inputs.row(kind, n, dtype) for kind in kinds])
+        bare = {"sorted": by_rank, "return_value": False, "indices_type": "int32"}
+        got = kernels.topk(crowded, k - 1, **bare).indices
+        np.testing.assert_array_equal(got, reference.topk(crowded, k - 1, **bare)[1])
         if how.startswith("ragged"):
             kernels.check(x, k, sorted=by_rank, end=np.array([n + 1] + [900] * 7), nan_rank="last")
             extended = {"keep_first": 5, "keep_last": 70, "nan_rank": "skip", "sorted": by_rank}
@@ -114,7 +120,7 @@ def test_every_general_stage(kernels, share):
             assert_same(merged, reference.topk(x, k, sorted=True))
 
 
-@pytest.mark.parametrize("how", ["registers-cluster-3", "streamed"])
+@pytest.mark.parametrize("how", ["binned-cluster-3", "streamed"])
 def test_every_draw(kernels, how):
     logits, rule = mixed_batch(9001, "float16")
     rule["filter_order"], seeds = "joint", np.arange(len(logits))

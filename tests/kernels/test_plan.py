@@ -19,8 +19,16 @@ from deepselect_cupy._score.tensor_plan import MAX_HEADS, GatherKernel
 from deepselect_cupy._search import plan as _search_plan
 from deepselect_cupy._search.operands import Search
 from deepselect_cupy._topk import fusion as _fusion
-from deepselect_cupy._topk import tuning
-from deepselect_cupy._topk.plan import ITEM_SIZES, LISTS, MAX_LIST, MERGES, SORT_ITEMS, Problem
+from deepselect_cupy._topk import planner
+from deepselect_cupy._topk.plan import (
+    ITEM_SIZES,
+    LISTS,
+    MAX_LIST,
+    MERGES,
+    SLOTS,
+    SORT_ITEMS,
+    Problem,
+)
 
 ROWS = (1, 7, 8, 16, 17, 31, 37, 57, 67, 133, 265, 600, 5000, 1 << 26)
 COLUMNS = (0, 1, 100, 1024, 4097, 16384, 16385, 33000, 65537, 129280, 262145, 1 << 20, 2**31 - 1)
@@ -30,15 +38,18 @@ KS = (1, 32, 512, 513, 1500, 2048, 3000, 4096)
 @pytest.mark.parametrize("gpu", GPUS)
 def test_every_plan_fits_its_gpu(gpu):
     limits, compiled = GPUS[gpu], set(KERNELS)
-    for *shape, by_rank, aligned in itertools.product(
-        DTYPES, ROWS, COLUMNS, KS, *[(False, True)] * 2
+    # windowed, extended and blocks
+    options = [(False,) * 3, (True, False, False), (False, True, False), (True,) * 3]
+    for *shape, by_rank, aligned, own in itertools.product(
+        DTYPES, ROWS, COLUMNS, KS, *[(False, True)] * 2, options
     ):
-        problem = Problem(*shape, by_rank, False, aligned)
-        plan = tuning.plan(limits, *problem)
-        assert plan.shared_bytes <= limits.shared_bytes, problem
-        assert plan.geometry.cluster <= limits.max_cluster, problem
-        assert problem.rows * plan.geometry.cluster < 2**31, problem
-        assert plan.kernel in compiled, problem
+        problem = Problem(*shape, by_rank, False, aligned, SLOTS, *own, plain=aligned)
+        first = planner.plan(limits, *problem)
+        for plan in filter(None, (first, first.helper)):
+            cluster = plan.geometry.cluster.value
+            assert plan.shared_bytes <= limits.shared_bytes, problem
+            assert cluster <= limits.max_cluster and problem.rows * cluster < 2**31, problem
+            assert plan.kernel in compiled, problem
 
 
 @pytest.mark.parametrize("gpu", GPUS)
@@ -56,7 +67,7 @@ def test_every_draw_list_and_merge_fits_its_gpu(gpu):
         for columns in (1, 4097, 4 * MAX_LIST // ITEM_SIZES[dtype]):
             problems.append(Problem(dtype, rows, columns, k, epilogue=MERGES))
     for problem in problems:
-        plan = tuning.plan(limits, *problem)
+        plan = planner.plan(limits, *problem)
         assert plan.shared_bytes <= limits.shared_bytes and plan.kernel in compiled, problem
 
 
@@ -87,14 +98,21 @@ def test_every_search_fits_its_gpu(gpu):
     ("rows", "columns", "family", "cluster"),
     [
         (4096, 4096, "short_rows", 1),
-        (6, 131072, "short_rows", 16),
-        (6, 1 << 20, "long_rows", 16),
+        (6, 4096, "binned_rows", 1),
+        (6, 131072, "binned_rows", 16),
+        (6, 1 << 22, "long_rows", 16),
         (4096, 131072, "long_rows", 1),
     ],
 )
 def test_regimes(rows, columns, family, cluster):
-    plan = tuning.plan(H100, "bfloat16", rows, columns, 512)
-    assert (plan.kernel.method, plan.geometry.cluster) == (family, cluster)
+    plan = planner.plan(H100, "bfloat16", rows, columns, 512)
+    assert (plan.kernel.method, plan.geometry.cluster.value) == (family, cluster)
+
+
+@pytest.mark.parametrize(("rows", "launches"), [(1, 1), (112, 1), (113, 2), (2048, 2), (2304, 1)])
+def test_only_middling_ragged_batches_take_a_launch_for_outliers(rows, launches):
+    plan = planner.plan(H100, *Problem("float32", rows, 1 << 20, 2048, windowed=True))
+    assert 1 + bool(plan.helper) == launches
 
 
 def some_kernels(source, limits):

@@ -34,7 +34,7 @@ def test_the_token_spans_the_uniform_number(backend, rule, dtype):
         assert token in order[low : high + 1]
 
 
-@pytest.mark.parametrize("how", ["registers", "registers-cluster-16", "streamed-cluster", "sm_90"])
+@pytest.mark.parametrize("how", ["registers", "binned-cluster-16", "streamed-cluster", "sm_90"])
 def test_settings_for_each_row_on_every_kind_of_row(kernels, how):
     logits = inputs.every_kind(9001, "bfloat16")
     rows, nan, inf = len(logits), np.nan, np.inf

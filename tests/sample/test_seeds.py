@@ -12,8 +12,8 @@ import deepselect_cupy as ds
     ("how", "dtype", "order"),
     [
         ("registers", "float32", "top_k_first"),
-        ("registers-cluster-3", "float16", "joint"),
-        ("registers-cluster-16", "bfloat16", "top_k_first"),
+        ("binned-cluster-3", "float16", "joint"),
+        ("binned-cluster-16", "bfloat16", "top_k_first"),
         ("streamed", "bfloat16", "joint"),
         ("streamed-cluster", "float32", "min_p_first"),
         ("sm_90", "float32", "joint"),
@@ -108,7 +108,7 @@ def test_extreme_settings_take_the_best(backend, rule):
     assert tokens.tolist() == logits.argmax(1).tolist()
 
 
-@pytest.mark.parametrize("how", ["streamed", "registers-cluster-3"])
+@pytest.mark.parametrize("how", ["streamed", "binned-cluster-3"])
 @pytest.mark.parametrize("rule", [{}, {"top_p": 0.4}, {"min_p": 0.5}], ids=str)
 def test_races_of_every_kind(kernels, how, rule):
     """Where few tokens compete, or they tie, a thread's runner-up is often the winner."""
@@ -133,7 +133,7 @@ def test_unfiltered_draws_favour_no_column(native):
         assert chi_squared_fits(np.bincount(bins, minlength=64), draws / 64)
 
 
-@pytest.mark.parametrize("how", ["streamed", "registers-cluster-3"])
+@pytest.mark.parametrize("how", ["streamed", "binned-cluster-3"])
 def test_a_narrow_nucleus_among_many_that_outrun_it(kernels, how):
     logits = inputs.normal((16, 4200), "float32") / 10
     logits[8:] = logits[8:].round(1)

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from deepselect_cupy._topk import plan as _plan
-from deepselect_cupy._topk import tuning as _planner
+from deepselect_cupy._topk import planner as _planner
 
 EXAMPLES = {"host": 150, "emulator": 150, "gpu": 1200}
 MOST_ELEMENTS = {"host": 300_000, "emulator": 600_000, "gpu": 3_000_000}
@@ -27,7 +27,7 @@ def _steps(choice, low, high):
 def _choice(gpu, dtype, rows, columns, k):
     tuning = _planner.tune(_plan.Problem(dtype, rows, columns, k), GPUS[gpu])
     sampled = _plan.Problem(dtype, rows, columns, k).vectors > 2 * k + 512 * tuning.cluster
-    return tuning.method, tuning.vectors, tuning.cluster, sampled
+    return tuning.method, tuning.vectors, tuning.cluster, tuning.binning, sampled
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """Rows whose lengths only the device knows, on both sides of each threshold of their dispatch."""
 
+from unittest import mock
+
 import backends
 import emulator
 import inputs
@@ -9,10 +11,10 @@ import reference
 from conftest import NEEDS_COMPILER
 
 import deepselect_cupy as ds
-from deepselect_cupy._topk.plan import OUTLIER_UNIT, RAGGED_VECTORS
+from deepselect_cupy._topk.plan import OUTLIER_UNIT, ROOMY
 
 RAGGED = [how for how in backends.PATHS if how.startswith("ragged")]
-THREADS, K = 64, 100  # the first is that of those paths
+K = 100
 ENGINE = {
     "return_value": False,
     "indices_type": "int32",
@@ -25,12 +27,9 @@ ENGINE = {
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("options", [ENGINE, {"sorted": True}], ids=["engine", "sorted"])
 def test_both_sides_of_each_threshold(kernels, how, dtype, options):
-    each, held = 16 // np.dtype(dtype).itemsize, RAGGED_VECTORS * THREADS
-    # A probe, a second deal, streaming alone, and a team's full registers and streaming.
-    vectors = 64, THREADS + 8, held, 3 * held // 2, 3 * held
-    edges = np.array(
-        [0, K, 5 * K // 2, backends.SOLO_COLUMNS, *(each * count for count in vectors)]
-    )
+    # One block bins a row or streams it, and so does a team of three.
+    binned, solo = backends.BINNED_COLUMNS, backends.SOLO_COLUMNS
+    edges = np.array([0, K, solo, binned - 16 // np.dtype(dtype).itemsize, binned, 3 * binned])
     end = np.random.default_rng(0).permutation((edges[:, None] + [-1, 0, 1]).ravel())
     x = np.stack(
         [
@@ -41,6 +40,31 @@ def test_both_sides_of_each_threshold(kernels, how, dtype, options):
     inputs.blank_outside(x, 0 * end, end)
     with kernels.planned(how):
         kernels.check(x, K, end=end, **options)
+
+
+# The rows that a cluster of 16 serves, and the batch's lengths.
+CLUSTERS = {
+    "short rows": (4, [1200, 5, 0, 700]),
+    "teams": (4, [1201, 1200, 4000, 20_000]),
+    "a borrower": (4, [1300, 20_000, 900, 0]),
+    "a neighbour that one block cannot bin": (4, [30_000, 4700, 10, 10]),
+    "too little to save": (4, [9000, 1400, 10, 10]),
+    "rows without partners": (16, [4000, 100] * 8),
+    "a borrower in the last cluster": (16, [1300] * 18 + [25_000]),
+    "eight blocks and sixteen": (1, [1200, 1201, 10_000, 10_001]),
+}
+
+
+@pytest.mark.parametrize("batch", CLUSTERS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_cluster_shares_out_its_blocks(kernels, batch, dtype):
+    rows, end = CLUSTERS[batch]
+    x, end = inputs.normal((len(end), 30_000), dtype), np.int32(end)
+    inputs.blank_outside(x, 0 * end, end)
+    path = {"sixteen": backends.ragged(ROOMY, 4, 16, rows)}
+    with mock.patch.dict(backends.PATHS, path), kernels.planned("sixteen"):
+        kernels.check(x, K, end=end, **ENGINE)
+        kernels.check(x, K, end=end, begin=end * 0, sorted=True)
 
 
 LEAST_OUTLIER = (backends.OUTLIER_WEIGHT + 1) * OUTLIER_UNIT

@@ -1,0 +1,120 @@
+// A histogram wide enough to find the k-th score's neighbourhood in one round.
+//
+// A score's bin is the leading bits of its float16 key, after rounding toward zero. That never
+// reorders scores, so the bins decide only how much work is left. Bin 0 is the best.
+#pragma once
+
+#include "topk/radix_select.cuh"
+
+constexpr u32 kThreads = FIXED_THREADS, kWarps = kThreads / 32;
+constexpr u32 kWideBits = BIN_BITS, kWideBins = 1 << kWideBits;
+// The first 13 bits of a float16 are as precise as a bfloat16.
+constexpr bool kExactBins = kDtype == Dtype::bfloat16 && kWideBits == 13;
+constexpr u32 kNanBin = kNanLast ? kWideBins - 1 : 0;
+constexpr u32 kKeptBin = 1;  // no float's: it is ahead of both infinities
+
+// The bins of two drafts, in the halves of a word. Two 16-bit drafts are both in `low`.
+DEVICE u32 bin_pair(u32 low, u32 high) {
+  const u32 halves =
+      kDtype == Dtype::float16 ? low
+      : kDtype == Dtype::bfloat16
+          ? ptx::pack_halves_toward_zero(ptx::as_float(low << 16), ptx::as_float(low & 0xffff0000))
+          : ptx::pack_halves_toward_zero(ptx::as_float(low), ptx::as_float(high));
+  const u32 signs = ptx::spread_half_signs(halves);
+  const u32 keys = halves ^ (kNanLast ? signs | 0x80008000 : ~signs & 0x7fff7fff);
+  return keys >> (16 - kWideBits) & (kWideBins - 1) * 0x10001;
+}
+
+DEVICE u32 bin_of_draft(u32 draft) { return bin_pair(draft, 0) & 0xffff; }
+
+DEVICE u32 bin_of_key(u32 key) {
+  return kExtended && key == kKeptKey ? kKeptBin : bin_of_draft(Codec::canonical_bits(key));
+}
+
+// A bin's place among those of its sign, from zero outward.
+DEVICE u32 bin_magnitude(u32 bin) { return (bin < kWideBins / 2 ? ~bin : bin) % (kWideBins / 2); }
+
+constexpr u32 kLeastNormalBin = 0x0400 >> (16 - kWideBits);
+constexpr u32 kInfiniteBin = 0x7c00 >> (16 - kWideBits);
+
+// If not, the bin is that of an infinity, NaN or the kept elements, which are all equal.
+DEVICE bool is_finite_bin(u32 bin) { return bin_magnitude(bin) < kInfiniteBin; }
+
+// Whether it is that of one finite bfloat16. The last finite bin also takes all larger numbers.
+DEVICE bool is_exact_bin(u32 bin) {
+  return kExactBins && bin_magnitude(bin) - kLeastNormalBin < kInfiniteBin - 1 - kLeastNormalBin;
+}
+
+// It also clears the sums of the sections. A barrier must come between this and the counting.
+DEVICE void clear_histogram(u32* histogram) {
+#pragma unroll
+  for (u32 i = 0; i < kWideBins / 4; i += kThreads) {
+    (reinterpret_cast<Vec*>(histogram) + ptx::thread())[i] = Vec{};
+  }
+  if (ptx::thread() < 32) header().sections[ptx::thread()] = 0;
+}
+
+// Each warp sums some sections of kBins bins, and adds them to the cumulative counts. With
+// `find_nan`, a NaN swamps the first bin, which steers the whole team there.
+DEVICE void sum_sections(u32* histogram, bool find_nan) {
+  constexpr u32 kSections = kWideBins / kBins / kWarps;  // of a warp
+  const Vec* own = reinterpret_cast<Vec*>(histogram + warp() * kSections * kBins) + lane();
+  u32 through = 0;
+#pragma unroll
+  for (u32 i = 0; i < kSections; ++i) {
+    const Vec halves[2] = {own[64 * i], own[64 * i + 32]};
+    u32 sum = 0;
+    for_each(halves, [&](const Vec& v) { for_each(v.word, [&](u32 count) { sum += count; }); });
+    if (i == 0 && find_nan && ptx::thread() == 0 && halves[0].word[0]) {
+      sum += histogram[0] = kCountCeiling;
+    }
+    sum = ptx::warp_sum(sum);
+    through += lane() >= warp() * kSections + i ? sum : 0;
+  }
+  ptx::shared_add(header().sections + lane(), through);
+}
+
+constexpr u32 kSenders = 4;  // a warp for each of a multiprocessor's schedulers
+
+// Whether this warp calls `locate`.
+DEVICE bool locates(const Team& team) { return warp() < (team.is_shared() ? kSenders : 1); }
+
+// The bin that holds the team's element of rank `need`, from 1. The whole block calls it, after a
+// barrier. The first warp finds the section, and then the bin; a team exchanges counts for each.
+DEVICE Bin find_bin(u32* histogram, u32 need, bool find_nan, const Team& team, Cluster& cluster) {
+  sum_sections(histogram, find_nan);
+  if (team.is_shared()) cluster.await_open();
+  ptx::sync_block();
+  if (team.is_shared()) {
+    cluster.all_gather(cluster.list(0), 32, 32 * team.rank, 32 * team.blocks.value,
+                       [](u32 i) { return header().sections[i]; });
+  }
+  if (locates(team)) {
+    u32 through = 0, earlier = 0;
+    if (team.is_shared()) {
+      cluster.await_gathered();
+      const u32* all = cluster.list(0) + lane();
+#pragma unroll
+      for (u32 i = 0; i < kMaxTeam; ++i) {
+        if (i && i % Cluster::kGroup == 0 && i >= team.blocks.value) break;
+        through += all[32 * i];
+      }
+    } else {
+      through = header().sections[lane()];
+    }
+    const u32 section = ptx::popcount(ptx::ballot(through < need));
+    const u32 before = ptx::warp_max(through < need ? through : 0);
+    if (team.is_shared()) {
+      const bool counts = lane() < team.rank && section;
+      earlier = ptx::warp_sum(counts ? cluster.list(0)[32 * lane() + section - 1] : 0);
+    }
+    Bin bin = locate<kBins / 32, kSenders>(histogram + section * kBins, need - before,
+                                           team.is_shared(), cluster);
+    bin.index += section * kBins, bin.earlier_ahead += earlier;
+    if (ptx::thread() == 0) header().bin = bin;
+  }
+  ptx::sync_block();
+  Bin bin = header().bin;
+  if (!team.is_shared()) bin.earlier_ahead = bin.earlier_within = 0;
+  return bin;
+}

@@ -1,0 +1,103 @@
+"""Tunings for rows whose lengths only the GPU knows: topk/ragged_rows.cuh.
+
+They go by the number of rows and the width alone, so one captured graph serves any lengths. Times
+are microseconds on an H100.
+"""
+
+from collections.abc import Iterator
+
+from .._core.sizes import divide_up
+from .._runtime.launch import VECTOR_BYTES, Limits
+from . import tuning as whole
+from .plan import (
+    CANDIDATE_BYTES,
+    ITEM_SIZES,
+    OUTLIER_UNIT,
+    ROOMY,
+    SMALL,
+    Binning,
+    Helping,
+    Problem,
+    Ragged,
+    Tuning,
+    binned_bytes,
+    build,
+    divisor,
+    paired,
+)
+
+# By item size, the most columns that a block bins. For 68,000 bfloat16 it would take 11.3, and
+# streaming takes 9.7. For as many float32 it takes 12.7.
+_MOST_BINNED = {2: 36864, 4: 73728}
+_BORROWING_COLUMNS = 12000  # for each block of a team: they take as long as a second selection
+_OUTLIER_COLUMNS = 32768  # one block is done with fewer before a second launch could be
+_MOST_OUTLIERS = 4  # an idle launch for four adds 0.1 more than one for a single outlier
+_MOST_HELPED_ROWS = 2048
+
+
+def ragged_tuning(
+    problem: Problem,
+    limits: Limits,
+    binning: Binning,
+    vectors: int,
+    cluster: int = 1,
+    rows: int = 1,
+) -> Tuning:
+    """A cluster serves so many `rows`."""
+    team, size = cluster // rows, ITEM_SIZES[problem.dtype]
+    resident = limits.multiprocessors * binning.resident
+    lookahead = whole.PREFETCH_VECTORS // min(resident, problem.rows * team)
+    streaming = vectors, cluster, lookahead, 0, whole.LEAST_SAMPLE_STRIDE, resident
+    tuning = Tuning("ragged_rows", binning.threads, *streaming, binning)
+    tuning = whole.with_capacity(problem, limits, tuning)
+
+    # The histogram and the bins take the candidates' place, and what is left of the block's budget.
+    # A block with neither partners nor neighbours gains more from bins than from L1.
+    budget = limits.shared_bytes if binning.resident == team == 1 else whole.budget(tuning, limits)
+    plan = build(problem, tuning)
+    end = plan.geometry.candidates_at + tuning.capacity * CANDIDATE_BYTES
+    end += max(0, budget - plan.shared_bytes)
+    room = end - plan.geometry.bins_at - binned_bytes(problem, binning, 0)
+    most = whole.most_binned(problem, team, _MOST_BINNED)
+    columns = min(room // 2, most, problem.columns + 128) // 64 * 64
+    ragged = Ragged(
+        rows=rows,
+        team=divisor(team),
+        solo_columns=min(whole.SOLO_COLUMNS if team > 1 else _BORROWING_COLUMNS, columns - 64),
+        eight_columns=whole.EIGHT_COLUMNS if team > 8 else 0,
+        borrowing_columns=_BORROWING_COLUMNS * team if rows > 1 else 2**31,
+    )
+    return tuning._replace(binned=columns * size // VECTOR_BYTES, ragged=ragged)
+
+
+def _with_helper(problem: Problem, limits: Limits, tuning: Tuning) -> Tuning:
+    """Adds the launch for outliers, if a row of this width could gain from it."""
+    gains = problem.windowed and problem.columns > 2 * _OUTLIER_COLUMNS
+    if not gains or limits.max_cluster == 1 or problem.rows > _MOST_HELPED_ROWS:
+        return tuning
+    outliers = problem._replace(rows=_MOST_OUTLIERS)
+    helper = ragged_tuning(outliers, limits, paired(problem.dtype), 2, limits.max_cluster)
+    if build(problem, helper).shared_bytes > limits.shared_bytes:
+        return tuning
+    helping = Helping(_OUTLIER_COLUMNS // OUTLIER_UNIT, _MOST_OUTLIERS)
+    # Its rows are not consecutive, so none has a successor to prefetch for.
+    resident = _MOST_HELPED_ROWS * helper.cluster
+    helper = helper._replace(resident=resident, helping=helping, helps=True)
+    return tuning._replace(helping=helping, helper=helper)
+
+
+def tunings(problem: Problem, limits: Limits) -> Iterator[Tuning]:
+    """From the fastest to the one that needs least shared memory."""
+    cluster, two = limits.max_cluster, paired(problem.dtype)
+    clusters = max(1, limits.multiprocessors * 8 // (9 * cluster))  # that run at once
+    rows = divide_up(problem.rows, clusters)
+    # A row must be able to gain from a team, or else from borrowing the cluster.
+    least = whole.SOLO_COLUMNS + 64 if 2 * rows <= cluster else 2 * _BORROWING_COLUMNS
+    if cluster > 1 and rows <= cluster and problem.columns > least:
+        for shape in (ROOMY, 4), (two, 2):
+            yield ragged_tuning(problem, limits, *shape, cluster, rows)
+    if not problem.extended:
+        yield from whole.in_bins(problem, limits, 1)
+    first = SMALL if whole.streams_in_quarters(problem, limits) else two
+    for shape in (first, 2), (two, 2), (SMALL, 1):
+        yield _with_helper(problem, limits, ragged_tuning(problem, limits, *shape))
