@@ -42,7 +42,7 @@ def topk(
     return_value=True, abort_when_nan_found=True, largest=True, nan_rank=None,
     page_table=None, page_size=None, page_rows=None, keep_first=0, keep_last=0, block_size=1,
 ):  # fmt: skip
-    """In rank order if `sorted`, and otherwise in column order, as every path happens to give."""
+    """In rank order if `sorted`, and otherwise in column order."""
     *leading, n = x.shape
     indices = np.full((*leading, k), idx_oob_fill_value, indices_type)
     values = np.full((*leading, k), value_oob_fill_value, x.dtype)

@@ -59,7 +59,7 @@ def topk(
         sorted: Return them best first.
         begin, end: One integer a row: select from the columns `[begin, end)` only.
         indices_type: int32 or int64. The default is that of `output_idx`, else int64.
-        sorted_index: Return them by ascending column.
+        sorted_index: Return them by ascending column, as happens anyway without `sorted`.
         hint: Must be None.
         output_idx, output_val: Buffers to write and return, of any row stride.
         output_idx_offset: One integer a row, added to its indices.

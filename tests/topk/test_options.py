@@ -104,6 +104,16 @@ def test_page_table(backend, page_size, indices_type):
     backend.check(x, 200, page_table=table, page_rows=rows, output_idx_offset=offsets, **options)
 
 
+@pytest.mark.parametrize(("n", "k"), [(200, 8), (3000, 512), (40_000, 2048), (9000, 4100)])
+def test_unsorted_results_come_in_column_order_in_any_batch(backend, n, k):
+    x = inputs.normal((140, n), "float32")
+    alone = backend.topk(x[:1], k).indices[0]
+    assert (np.diff(alone) > 0).all()
+    for rows in (9, 140) if n < 5000 or backend.name != "emulator" else (9,):
+        for options in ({}, {"end": np.int32([n] + [k // 2] * (rows - 1))}):
+            np.testing.assert_array_equal(backend.topk(x[:rows], k, **options).indices[0], alone)
+
+
 def test_without_values(backend):
     x = inputs.normal((3, 500), "float16")
     backend.check(x, 9, return_value=False, sorted=True)
