@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._core.sizes import INT32_MAX
 from .host_keys import Mask, any_nan, is_nan, keys_of, lowest, sign_of, stable_order, take
 from .request import Operands, Request, batches
 
@@ -35,11 +36,13 @@ class _Rows:
         self.numbers = request.first_row + (part.start + np.arange(count)) * request.row_step
         self.bits, self._request = source.view(f"u{source.itemsize}"), request
         self.unsigned, self._ranking = self.bits.dtype, request.ranking
+        # An origin is not limited to these columns, which may be a list of candidates.
+        bounds = (own.origin, 0, INT32_MAX), (own.begin, 0, columns), (own.end, columns, columns)
         self.origin, self._begin, self._end = (
             np.full((count, 1), absent)
             if bound is None
-            else bound[:, None].astype(int).clip(0, columns)
-            for bound, absent in ((own.origin, 0), (own.begin, 0), (own.end, columns))
+            else bound[:, None].astype(int).clip(0, most)
+            for bound, absent, most in bounds
         )
         if request.end_is_length:
             self._end = np.minimum(self._begin + self._end, columns)

@@ -145,6 +145,16 @@ def test_candidate_lists_of_any_length(backend, count, k):
     np.testing.assert_array_equal(got.indices, wanted[1])
 
 
+@pytest.mark.parametrize(("count", "k"), [(1, 4), (600, 4100)])
+def test_relative_indices_among_candidates(backend, count, k):
+    """The windows start beyond the length of the list."""
+    q, keys = np.ones((2, 1, 8), "float16"), np.ones((11_000, 8), "float16")
+    windows = {"begin": np.array([100, 5000]), "end": np.array([9000, 11_000]), "relative": True}
+    blocks = np.tile(np.arange(count, dtype=np.int32), (2, 1))
+    got = backend.call(ds.indexer_topk, q, keys, None, k, candidate_blocks=blocks, **windows)
+    assert (got.indices == np.arange(k)).all()
+
+
 @pytest.mark.parametrize("nan_rank", ["first", "last", "skip", None])
 def test_nan_among_candidates(backend, nan_rank):
     q, k = np.ones((2, 1, 8), "float16"), np.arange(32, dtype="float16")[:, None].repeat(8, 1)
