@@ -14,7 +14,7 @@ class _Body:
         """What follows from the keys alone is left to `cache`, and noted in its `results`."""
         self.lines: list[str] = []
         self.results: dict[str, None] = {}
-        self.indent = " "
+        self.indent = " " if cache else "  "
         self._constants, self._cache = constants, cache
         self._names: dict[int, str] = {}
         self._provisional: set[int] | None = set()  # symbols that were computed from stand-ins
@@ -93,7 +93,10 @@ def function(trace: Trace, result: Any) -> Callable[..., Any]:
     results = "(" + "".join(f"{name}, " for name in cache.results) + ")"
     body.lines.insert(unpacking, f" {results} = known")
     keys = ", ".join(f"key{i}" for i in range(len(trace.keys)))
-    lines = ["@cache", f"def prepare({keys}):", *cache.lines, f" return {results}"]
+    # It runs ahead of the mixed guards, so it may be given keys that one of those would refuse. If
+    # it fails, the program declines. Any error that is the call's own then comes from a new trace.
+    lines = ["@cache", f"def prepare({keys}):", " try:", *cache.lines, f"  return {results}"]
+    lines += [" except Exception: return None"]
     lines += [f"def traced({', '.join(trace.parameters)}):", *body.lines]
     exec(compile("\n".join(lines), "<deepselect_cupy trace>", "exec"), constants)
     traced: Callable[..., Any] = constants["traced"]

@@ -40,6 +40,14 @@ def test_what_follows_from_keys_is_computed_once():
     assert [function(5, b) for b in (1, 2, 3)] == [6, 7, 8] and calls == [1, 5]
 
 
+def test_a_program_declines_where_its_cached_part_assumes_a_failed_guard():
+    def source(_, size, address):
+        return size if (size | address) % 2 else apply(lambda size: 8 // (1 - size % 2), size)
+
+    function = traced(source, 4, 16, keys=1)
+    assert (function(6, 16), function(5, 16), function(6, 17)) == (8, None, None)
+
+
 def test_steps_follow_all_guards_and_see_real_results():
     log = []
 
