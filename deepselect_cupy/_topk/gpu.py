@@ -65,9 +65,10 @@ def ranking_fields(request: Request) -> dict[str, Any]:
     return request.ranking._asdict() | {"absent_id": request.absent_id, "by_rank": request.by_rank}
 
 
-def _class_plan(limits: Limits, dtype: str, rows: int, columns: int, *rest: Any) -> Plan:
+def _class_plan(limits: Limits, most: int, dtype: str, rows: int, columns: int, *rest: Any) -> Plan:
+    """For all rows of a size class, but of no more than `most` columns."""
     rows = rows if rows <= _EXACT_ROWS else size_class(rows)
-    return planner.plan(limits, dtype, rows, size_class(columns), *rest)
+    return planner.plan(limits, dtype, rows, min(size_class(columns), most), *rest)
 
 
 def launch(call: Call, batch: Request, epilogue: Epilogue, **more: Any) -> None:
@@ -80,7 +81,8 @@ def launch(call: Call, batch: Request, epilogue: Epilogue, **more: Any) -> None:
     extended = batch.is_extended and epilogue != LISTS  # a list leaves NaN to the dense pass
     options = windowed, extended, batch.block_size > 1, batch.is_plain
     problem = Problem(source.dtype, rows, columns, batch.k, *order, aligned, epilogue, *options)
-    plan = apply(_class_plan, call.gpu.limits, *problem)
+    most = batch.most_merged if epilogue == MERGES else 1 << 31
+    plan = apply(_class_plan, call.gpu.limits, most, *problem)
     if batch.skips_empty:  # as a rule it has nothing to do, and a second launch would double that
         plan = apply(Plan.alone, plan)
     own, pack = fields(batch) | more, params.of(epilogue.source).pack

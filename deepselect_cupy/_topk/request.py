@@ -128,14 +128,19 @@ class Request(NamedTuple):
         return not (out.address | out.strides[0] | 4 * self.k) % VECTOR_BYTES
 
     @property
+    def most_merged(self) -> int:
+        """The columns that one block can merge: as many vectors as a list has."""
+        size = self.operands.input.item_size
+        return (4 * MAX_LIST - (0 if self.is_aligned else VECTOR_BYTES - size)) // size
+
+    @property
     def is_general(self) -> bool:
         """Whether it is beyond the tuned kernels."""
         source = self.operands.input
         if source.dtype not in ITEM_SIZES:
             return True
-        if self.operands.ids and not self.operands.counters:  # as many vectors as a list, aligned
-            lead = 0 if self.is_aligned else VECTOR_BYTES - source.item_size
-            fits = 0 < source.shape[-1] * source.item_size <= 4 * MAX_LIST - lead
+        if self.operands.ids and not self.operands.counters:
+            fits = 0 < source.shape[-1] <= self.most_merged
             if not fits or self.is_extended or self.is_windowed:
                 return True
         return bool(self.k > MAX_K and source.shape[-1] > MAX_K)

@@ -126,6 +126,15 @@ def test_ties_among_any_indices(general, dtype, index_type):
         assert_same(general.call(ds.merge_topk, values, indices, k, sorted=True), wanted)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_merges_just_narrow_enough_for_registers_in_any_order(kernels, dtype):
+    most = 65536 // np.dtype(dtype).itemsize
+    for n in (most - 384, 101, most - 384, most - 383, *range(most - 8, most + 2)):
+        x = inputs.normal((2, n), dtype)
+        got = kernels.call(ds.merge_topk, x, np.tile(np.arange(n), (2, 1)), 9)
+        assert_same(got, reference.topk(x, 9))
+
+
 def test_merge_of_more_than_4096(general):
     x = inputs.row("few values", 9000, "float16")[None]
     values, indices = shards_of(x, 4200, [(4500, 9000), (0, 4500)], "int32")
