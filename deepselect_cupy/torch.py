@@ -55,6 +55,14 @@ _operator.register_autograd(_backward, setup_context=_save)
 _operator.register_vmap(_batched)
 
 
+def _with_traced_k(
+    input: torch.Tensor, k: torch.Tensor, dim: int, largest: bool, sorted: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """torch.jit.trace would record the operator's k as a constant, but it keeps a script's."""
+    values, indices = torch.ops.deepselect_cupy.topk(input, int(k), dim, largest, sorted)
+    return values, indices
+
+
 def _is_unobserved(input: Any) -> bool:
     """Whether nothing in torch would act on the operator, whose dispatch outlasts the call."""
     return (
@@ -97,7 +105,7 @@ def topk(
     Returns:
         A `torch.return_types.topk` of `values` and int64 `indices`.
     """
-    if type(k) is not int and isinstance(k, torch.Tensor):
+    if type(k) is not int and isinstance(k, torch.Tensor) and not torch.jit.is_tracing():
         k = k.item()
     if out is not None:
         return _into(out, topk(input, k, dim, largest, sorted))
@@ -121,6 +129,8 @@ def topk(
         # A custom operator has no derivative for torch.func or in forward mode, but gather has.
         indices = _operator(source.detach(), k, dim, largest, sorted)[1]
         values = source.gather(dim, indices)
+    elif isinstance(k, torch.Tensor):
+        values, indices = torch.jit.script(_with_traced_k)(source, k, dim, largest, sorted)
     else:
         values, indices = _operator(source, k, dim, largest, sorted)
     if not input.dim() and k:

@@ -112,3 +112,14 @@ def test_cuda_graph():
         x.copy_(distinct(*x.shape, device=device))
         graph.replay()
         assert all(map(torch.equal, ours, torch.topk(x, k, dim)))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.(trace|script)")
+@pytest.mark.parametrize("dim", [0, 1])
+def test_jit_trace_follows_a_k_that_comes_from_the_shape(device, dim):
+    def select(x):
+        return topk(x, x.shape[0] // 5, dim)
+
+    traced = torch.jit.trace(select, distinct(10, 20, device=device))
+    x = distinct(30, 25, device=device)
+    assert all(map(torch.equal, traced(x), torch.topk(x, 6, dim)))
