@@ -16,6 +16,7 @@ from .plan import (
     LARGE,
     MAX_SAMPLES,
     ROOMY,
+    SLOTS,
     SMALL,
     Binning,
     Problem,
@@ -51,6 +52,8 @@ EIGHT_COLUMNS = 65536
 # By item size, the most columns that a block of LARGE bins. It takes 8.4 for 50,000 bfloat16, where
 # streaming takes 9.1; for 65,536 it takes 9.0, and streaming 8.2.
 _MOST_BINNED = {2: 57344, 4: 81920}
+# The sampler takes 22.6 to bin 64 rows of 129,280 float32, and 20.8 to stream them.
+_MOST_BINNED_FOR_DRAWS = {2: 32768, 4: 32768}
 _LARGE_COLUMNS = 12288  # 1024 threads take 4.3 for 8192 against 4.0, but 5.3 for 16,384 against 5.8
 _ONE_BLOCK = 4096 + 64  # vectors that 512 threads or so hold, with room for a row's ragged ends
 LEAST_SAMPLE_STRIDE = 32
@@ -140,7 +143,8 @@ def in_bins(problem: Problem, limits: Limits, cluster: int) -> Iterator[Tuning]:
         binning = ROOMY if cluster > 1 else paired(problem.dtype)
     tuning, together = binned_tuning(problem, cluster, binning), min(blocks, binning.resident)
     room = limits.shared_bytes // together - 1024 * (together > 1)  # CUDA takes that for each block
-    is_faster = columns <= most_binned(problem, cluster, _MOST_BINNED)
+    table = _MOST_BINNED if problem.epilogue == SLOTS else _MOST_BINNED_FOR_DRAWS
+    is_faster = columns <= most_binned(problem, cluster, table)
     if is_faster and build(problem, tuning).shared_bytes <= room:
         yield tuning
 
