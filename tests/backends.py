@@ -97,7 +97,8 @@ def _tuning(how, problem):
     if problem.extended and tuning.method == "short_rows" and problem.vectors <= 4096:
         return _short(4)(problem)
     if problem.extended and tuning.method != "ragged_rows":
-        return ragged(None, 2, tuning.cluster)(problem)
+        shape = (_plan.ROOMY, 4) if tuning.cluster > 1 else (None, 2)
+        return ragged(*shape, tuning.cluster)(problem)
     if problem.epilogue != _plan.SLOTS and tuning.method == "ragged_rows":
         return _long(2, tuning.cluster, 400)(problem)
     return tuning

@@ -40,7 +40,6 @@ def _for_ragged_rows() -> Iterator[SelectKernel]:
             alone,
             alone._replace(binning=SMALL),
             alone._replace(binning=SMALL, vectors=1),
-            clustered,
             clustered._replace(binning=ROOMY, vectors=4),
             clustered._replace(helps=True),
         ):

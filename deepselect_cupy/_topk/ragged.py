@@ -94,8 +94,7 @@ def tunings(problem: Problem, limits: Limits) -> Iterator[Tuning]:
     # A row must be able to gain from a team, or else from borrowing the cluster.
     least = whole.SOLO_COLUMNS + 64 if 2 * rows <= cluster else 2 * _BORROWING_COLUMNS
     if cluster > 1 and rows <= cluster and problem.columns > least:
-        for shape in (ROOMY, 4), (two, 2):
-            yield ragged_tuning(problem, limits, *shape, cluster, rows)
+        yield ragged_tuning(problem, limits, ROOMY, 4, cluster, rows)
     if not problem.extended:
         yield from whole.in_bins(problem, limits, 1)
     first = SMALL if whole.streams_in_quarters(problem, limits) else two
