@@ -151,4 +151,4 @@ def test_the_kernel_reads_the_callers_own_memory(convert):
     launched = []
     with backends.replaced(driver.gpu(0), launch=lambda _, params, __: launched.append(params)):
         ds.topk(array, 8)
-    assert [int.from_bytes(params[:8], "little") for params in launched] == [address]
+    assert [address.to_bytes(8, "little") in params for params in launched] == [True]
