@@ -29,7 +29,7 @@ from deepselect_cupy._topk import planner
 
 from . import adversary, bundle, operations
 from .report import FIGURES
-from .suites import OPERATION_SUITES, SOLO_SUITES, SUITES, Cell
+from .suites import OPERATION_SUITES, SCALES, SOLO_SUITES, SUITES, Cell
 
 _MOST_RESERVED = 24 << 30
 _KEPT, _BLOCK = 64, 8
@@ -40,6 +40,8 @@ def _scores(cell: Cell) -> Any:
     if cell.kind in ("normal", "one full"):
         columns = cell.length + (cell.option == "unaligned")
         return torch.randn(cell.batch, columns, device="cuda", dtype=dtype)
+    if cell.kind in SCALES:
+        return _scores(cell._replace(kind="normal")) * SCALES[cell.kind]
     if cell.kind in scores.DISTRIBUTIONS:
         x = scores.make(cell.kind, cell.batch, cell.length, cell.dtype)
     else:

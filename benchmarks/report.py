@@ -73,7 +73,7 @@ def _host(results: list[Result]) -> str:
     return _table(head, [list(map(_time, times))])
 
 
-def _misleading(results: list[Result]) -> str:
+def _by_kind(results: list[Result]) -> str:
     kinds = list(dict.fromkeys(r["kind"] for r in results))
     groups = (results[i : i + len(kinds)] for i in range(0, len(results), len(kinds)))
     rows = (
@@ -132,7 +132,8 @@ def main() -> None:
         "worst": _worst(compared),
         "host": _host(host),
         "options": _options(suites["options"]),
-        "misleading": _misleading(suites["misleading"]),
+        "misleading": _by_kind(suites["misleading"]),
+        "crowded": _by_kind(suites["crowded"]),
         "versions": f"{figures['gpu']}; "
         + ", ".join(map(" ".join, figures["versions"].items()))
         + ".",

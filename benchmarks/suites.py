@@ -7,6 +7,7 @@ BF16, F16, F32 = "bfloat16", "float16", "float32"
 K128, M1 = 1 << 17, 1 << 20
 BATCHES = (1, 6, 64, 256, 4096)
 HARD_KINDS = ("ascending", "equal", "narrow", "walk", "masked")
+SCALES = {"times 1e-10": 1e-10, "times 1e10": 1e10}  # normal scores, outside float16's range
 OPTIONS = ["sorted_index", "page_table", "begin", "unaligned", "values", "sorted"]
 OPTIONS += ["output_raw_idx", "skip", "keep", "block_size"]
 
@@ -128,7 +129,7 @@ SOLO_SUITES = {
     "misleading": [
         Cell(dtype, batch, n, k, kind)
         for (dtype, k), (batch, n) in product(
-            ((BF16, 512), (F32, 2048)), ((6, M1), (64, K128), (256, K128), (256, M1))
+            ((BF16, 512), (F32, 2048)), ((6, 4 * M1), (64, 4 * K128), (256, K128), (256, M1))
         )
         for kind in (
             "normal",
@@ -137,6 +138,11 @@ SOLO_SUITES = {
             "threshold high, ascending",
             "threshold low, ascending",
         )
+    ],
+    "crowded": [
+        Cell(dtype, batch, n, k, kind)
+        for (dtype, k), (batch, n) in product(((BF16, 512), (F32, 2048)), ((6, K128), (128, 8192)))
+        for kind in ("normal", "equal", *SCALES)
     ],
     "scale": [
         Cell(dtype, batch, n, k)
