@@ -14,6 +14,7 @@ import cupy
 
 import deepselect_cupy as ds
 from deepselect_cupy._bench import scores, timing
+from deepselect_cupy._catalog import KERNELS
 from deepselect_cupy._runtime import call, driver
 from deepselect_cupy._runtime.launch import Limits
 from deepselect_cupy._topk import plan as _plan
@@ -40,7 +41,8 @@ def _tunings(problem: Problem, limits: Limits) -> Iterator[Tuning]:
 def _plans(problem: Problem, limits: Limits) -> Iterator[tuple[Tuning, Plan]]:
     for tuning in dict.fromkeys(_tunings(problem, limits)):
         with contextlib.suppress(AssertionError):
-            if (plan := _plan.build(problem, tuning)).shared_bytes <= limits.shared_bytes:
+            plan = _plan.build(problem, tuning)
+            if plan.shared_bytes <= limits.shared_bytes and plan.kernel in KERNELS:
                 yield tuning, plan
 
 
