@@ -1,7 +1,6 @@
 // Bins are finest near zero. So a long row is binned by each score less a centre: the best of 32
 // evenly spaced scores, which is as a rule close to the k-th. Scores that drift or share an offset
-// then leave as few finalists as any. Subtraction never reorders scores, so this affects only
-// speed.
+// then leave as few finalists as any. Subtraction never reorders scores, so results stay exact.
 #pragma once
 
 #include "topk/row.cuh"
@@ -9,8 +8,7 @@
 // Every block of a team reads the same sample, and so finds the same centre without asking.
 class Centre {
  public:
-  // Starts the first warp's loads. They must come before the row's, or they would queue behind
-  // them.
+  // Starts the first warp's loads. They come before the row's, so as not to queue behind those.
   DEVICE Centre(const Params& p, const Row& row)
       : codec_(p.largest), active_(kUseful && row.length >= kLeastColumnsAWinner * row.k) {
     if (!samples()) return;

@@ -1,6 +1,5 @@
 // How the blocks that share a row talk: each pushes into the others' shared memory and waits for
-// its own mbarrier. No block leaves with bytes outstanding, so none is written to after it has
-// left.
+// its own mbarrier. No block leaves with bytes outstanding, so none is written to once gone.
 #pragma once
 
 #include "common/block.cuh"
@@ -72,8 +71,7 @@ class Cluster {
     }
   }
 
-  // Zeroes the slots of the blocks that the team's last group lacks.
-  // A barrier must follow.
+  // Zeroes the slots of the blocks that the team's last group lacks. A barrier must follow.
   DEVICE void pad_slots() const {
     const u32 blocks = team_.blocks.value;
     if (!team_.is_shared() || blocks % kGroup == 0 || warp() > 0) return;

@@ -23,9 +23,8 @@ DEVICE bool fits_one_block(const Params& p, u32 length) {
   return length < (p.plan.binned - 1) * kPerVector;
 }
 
-// Lane i has the length of the cluster's row i. Returns the row that should borrow every block,
-// once one block has done each of the others. That pays if it saves more than the longest of those
-// takes.
+// Lane i has the length of the cluster's row i. Returns the row that should borrow every block once
+// the others are done, each by one block. That pays if it saves more than the slowest other takes.
 DEVICE u32 find_borrower(const Params& p, u32 length) {
   const Ragged& plan = p.plan.ragged;
   if (!ptx::ballot(length > plan.borrowing_columns)) return kNoBorrower;

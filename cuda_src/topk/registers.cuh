@@ -1,5 +1,4 @@
-// A short row, as keys in registers. It is a `Held`: see
-// radix_select.cuh.
+// A short row, as keys in registers. It is a `Held`: see radix_select.cuh.
 #pragma once
 
 #include "topk/compact.cuh"

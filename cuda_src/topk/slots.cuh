@@ -37,8 +37,7 @@ class Slots {
     put_index(p_.indices, slot, !exists ? p_.index_fill : p_.page_table ? paged(index) : index);
   }
 
-  // Whether put_column would just add a number to each column, for an int32. If so, it sets
-  // `shift`.
+  // Whether put_column would just write each column plus `shift`, which this sets, as an int32.
   DEVICE bool only_shifts(i32& shift) const {
     const i64 sum = u64(header().offset) - header().origin;
     shift = sum;

@@ -59,9 +59,9 @@ class Sorter {
         each_(divide_up(count, ptx::threads())),
         first_(warp() * 32 * each_ + lane()) {}
 
-  // Leaves fetch(0) to fetch(count - 1), sorted in the items. No key is above `worst`, which is
-  // kAbsent if the selection did not find it. All
-  // are fetched before anything is written, so the sort may reuse the memory that they come from.
+  // Leaves fetch(0) to fetch(count - 1) sorted in the items. All are fetched before anything is
+  // written, so the sort may reuse the memory that they come from. No key is above `worst`, which
+  // is kAbsent if the selection did not find it.
   template <bool kInOrder = true, class Fetch>
   DEVICE void sort(u32 worst, Block& block, Fetch fetch) {
     each_item([&](u32 i, u32 place) { mine_[i] = fetch(place); });
