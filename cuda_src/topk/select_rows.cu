@@ -82,6 +82,8 @@ class WriteSlots {
       each([&, to = own.of<i32>(p.indices)](u32 i, u32 slot) {
         ptx::store(to + slot, i32(column(i) + shift));
       });
+    } else if (own.pages_simply(shift)) {
+      own.put_paged(first_slot, count, [&](u32 i) { return column(i) + shift; });
     } else {
       each([&](u32 i, u32 slot) { own.put_column(slot, column(i)); });
     }

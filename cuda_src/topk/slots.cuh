@@ -39,10 +39,33 @@ class Slots {
 
   // Whether put_column would just write each column plus `shift`, which this sets, as an int32.
   DEVICE bool only_shifts(i32& shift) const {
-    const i64 sum = u64(header().offset) - header().origin;
-    shift = sum;
-    return !p_.page_table && !p_.raw_indices && !p_.indices.is_wide() && sum == shift &&
-           sum + p_.columns <= 1ll << 31;
+    return shifts_in_32_bits(shift) && !p_.page_table && !p_.raw_indices;
+  }
+
+  // Whether put_paged can take the place of put_column, for each column plus `shift`.
+  DEVICE bool pages_simply(i32& shift) const {
+    const u32 size = p_.page_size;
+    return shifts_in_32_bits(shift) && shift >= 0 && !(size & (size - 1)) &&
+           u64(header().table) < u64(p_.tables) && !p_.raw_indices.is_wide() &&
+           p_.page_table.strides[1] == sizeof(i32);
+  }
+
+  // The whole block writes `count` slots. A thread looks up several pages at once.
+  template <class Index>
+  DEVICE void put_paged(u32 first_slot, u32 count, Index index) const {
+    const u32 shift = ptx::highest_bit(p_.page_size), width = lesser(p_.table_width, 1ll << 31);
+    const i32* table = p_.page_table.at<i32>(header().table);
+    i32 *to = of<i32>(p_.indices) + first_slot, *raw = of<i32>(p_.raw_indices) + first_slot;
+    const auto look_up = [&](u32 i) {
+      const u32 own = index(i), page = own >> shift;
+      return Halves{i32(own), ptx::load_if(page < width, table + page, 0)};
+    };
+    each_loaded<4>(ptx::thread(), count, ptx::threads(), look_up, [&](u32 i, Halves found) {
+      const i64 slot = i64(found.high) * (1u << shift) + (found.low & ((1u << shift) - 1));
+      const bool exists = u32(found.low) >> shift < width && slot == i32(slot);
+      ptx::store(to + i, i32(exists ? slot : p_.index_fill));
+      if (p_.raw_indices) ptx::store(raw + i, found.low);
+    });
   }
 
   DEVICE void put_value(u32 slot, Value bits) const {
@@ -83,6 +106,12 @@ class Slots {
   }
 
  private:
+  DEVICE bool shifts_in_32_bits(i32& shift) const {
+    const i64 sum = u64(header().offset) - header().origin;
+    shift = sum;
+    return !p_.indices.is_wide() && sum == shift && sum + p_.columns <= 1ll << 31;
+  }
+
   DEVICE void put_index(const Strided<1>& array, u32 slot, i64 index) const {
     if (array.is_wide()) {
       ptx::store(of<i64>(array) + slot, index);
