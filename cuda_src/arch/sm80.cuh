@@ -74,6 +74,9 @@ DEVICE u32 add_halves(u32 a, u32 b) { return __vadd2(a, b); }
 DEVICE u32 min_halves(u32 a, u32 b) { return __vminu2(a, b); }
 DEVICE u32 max_halves(u32 a, u32 b) { return __vmaxu2(a, b); }
 
+// sum + the two halves of x, in one instruction.
+DEVICE u32 add_both_halves(u32 x, u32 sum) { return __dp2a_lo(x, 0x0101u, sum); }
+
 // a + b in each signed half, clamped to [0, most]. It is one instruction on sm_90.
 DEVICE u32 add_halves_clamped(u32 a, u32 b, u32 most) { return __viaddmin_s16x2_relu(a, b, most); }
 

@@ -39,9 +39,9 @@ struct Header {
   struct {
     u32 total, earlier, own;
   } finalists;  // keys in the bin that a round chose: the team's, earlier blocks', this one's
-  float minus_centre;  // see topk/centre.cuh
-  u32 guess;           // a Probe's
-  u32 tied_rank;       // how many of the last round's bin the team selects
+  float scale, minus_centre;  // see topk/centre.cuh
+  u32 guess;                  // a Probe's
+  u32 tied_rank;              // how many of the last round's bin the team selects
   u64 mbarriers[kMbarriers];
   i64 offset, table;  // the row's output_idx_offset and row of the page table
   u32 origin;         // the column from which its indices count

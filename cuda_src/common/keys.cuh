@@ -70,9 +70,10 @@ class Codec {
     return each_word(v, [&](u32 word) { return draft(word); });
   }
 
-  // A float32's draft plus a number, rounded.
-  DEVICE u32 draft_plus(u32 word, float x) const {
-    return ptx::as_bits(ptx::fused(ptx::as_float(word), ptx::as_float(kOne | sign_), x));
+  // A float32's draft times a positive number, plus another, rounded once.
+  DEVICE u32 scaled_draft(u32 word, float scale, float x) const {
+    const float unit = ptx::as_float(ptx::as_bits(scale) | sign_);
+    return ptx::as_bits(ptx::fused(ptx::as_float(word), unit, x));
   }
 
   static DEVICE u32 finish(u32 drafts) {

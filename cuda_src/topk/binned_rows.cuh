@@ -10,14 +10,14 @@
 
 // Lists the team's `total` winners, and hands them to the epilogue. `rule` says which finalists
 // win, and `earlier` how many of them do in the team's earlier blocks.
-template <class Epilogue, class AllParams, class Rule>
-DEVICE void finish_binned(const AllParams& p, const Row& row, const BinnedShare& held,
-                          const Codes<BinnedShare>& codes, const Rule& rule, const Bin& bin,
-                          u32 earlier, u32 total, const Cluster& cluster, Block& block) {
+template <class Epilogue, class AllParams, class Held, class Rule>
+DEVICE void finish_binned(const AllParams& p, const Row& row, const Held& held,
+                          const Codes<Held>& codes, const Rule& rule, const Bin& bin, u32 earlier,
+                          u32 total, const Cluster& cluster, Block& block) {
   const u32 listed = codes.list_winners(rule, shared_at<u32>(p.plan.winners_at));
   const u32 count = row.team.is_shared() ? listed : total;
   const Cut cut = {/* the key is not known */ kAbsent, 0, bin.earlier_ahead + earlier};
-  Epilogue::finish(p, Winners<BinnedShare>{p, row, held, cluster, cut, count, total}, block);
+  Epilogue::finish(p, Winners<Held>{p, row, held, cluster, cut, count, total}, block);
 }
 
 // For any bin: a crowded one, or that of NaN, an infinity or the kept elements, which are all
@@ -33,7 +33,9 @@ COLD void finish_unusual(SharedParams<AllParams> shared, Row row, Bin bin, Clust
   u32* room = held.histogram();
   Block block;
   Cluster cluster(p, row.team, state);
-  const bool finite = is_finite_bin(bin.index), listed = finite && bin.size <= Finalists::kMost;
+  const bool overflows = Centre::may_overflow(row) && bin.index != kNanBin;
+  const bool finite = is_finite_bin(bin.index) || overflows,
+             listed = finite && bin.size <= Finalists::kMost;
   Cut cut = cut_by_column(bin);
   if (finite && !listed) {
     if (const KeyRange range = range_of_finalists(held, bin, row.team, cluster, block);
@@ -53,8 +55,8 @@ COLD void finish_unusual(SharedParams<AllParams> shared, Row row, Bin bin, Clust
 }
 
 template <class Epilogue, class AllParams>
-DEVICE void select_binned(const AllParams& p, const Row& row) {
-  Cluster cluster(p, row.team);
+DEVICE void select_binned(const AllParams& p, const Row& row, Cluster::State state = {}) {
+  Cluster cluster(p, row.team, state);
   BinnedShare held(p, row);
   held.count(cluster);
   u32* histogram = held.histogram();
@@ -72,7 +74,7 @@ DEVICE void select_binned(const AllParams& p, const Row& row) {
     finish(FirstTies{cut.ties}, cut.first_slot);
   } else {
     Finalists finalists(bin, histogram, row.team, cluster);
-    finalists.rank(held, codes);
+    finalists.rank(held, codes, [&] { return bin.earlier_within; });
     finish(finalists, finalists.earlier());
   }
 }

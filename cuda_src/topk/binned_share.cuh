@@ -104,19 +104,9 @@ class BinnedShare {
 
   DEVICE Run run(u32) const { return run_; }
 
-  // An element's code is 2, less its bin's distance above the one before `bin`, clamped to [0, 2].
   DEVICE u32 code_word(Run run, u32 at, u32 bin) const {
-    const u32 rebase = ((1 - bin) & 0xffff) * 0x10001;
-    const auto codes = [&](u32 vector) {
-      const Vec pairs = (vectors() + run.first + at)[vector];
-      u32 distances = 0;
-#pragma unroll
-      for (u32 i = 0; i < 4; ++i) {
-        distances += ptx::add_halves_clamped(pairs.word[i], rebase, 0x20002) << 4 * i;
-      }
-      return kAheadBits - (distances | distances >> 14);
-    };
-    const u32 first = codes(0) & 0xffff;
+    const auto codes = [&](u32 i) { return codes_of_bins((vectors() + run.first + at)[i], bin); };
+    const u32 first = codes(0);
     return at + 1 < run.count ? first | codes(1) << 16 : first;
   }
 

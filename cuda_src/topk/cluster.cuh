@@ -140,6 +140,24 @@ class Cluster {
             ptx::warp_sum(earlier ? ahead : 0), ptx::warp_sum(earlier ? within : 0)};
   }
 
+  // Sends a word to every block of the team. It takes the place of a round of `locate`.
+  DEVICE void announce(u32 word) {
+    const u32 round = state_.rounds++ % 2;
+    u64* mbarrier = &header().mbarriers[round];
+    if (ptx::thread() >= team_.blocks.value) return;
+    u32* slot = reinterpret_cast<u32*>(histograms(round)) + team_.rank;
+    ptx::store_remote(team_.first + ptx::thread(), slot, word, mbarrier);
+    if (ptx::thread() == 0) ptx::mbarrier_expect(mbarrier, team_.blocks.value * sizeof(u32));
+  }
+
+  // The sum of the words that the team's earlier blocks have announced. Whole warps call it.
+  DEVICE u32 announced_before() const {
+    const u32 round = state_.rounds - 1;
+    ptx::mbarrier_wait(&header().mbarriers[round % 2], round / 2);
+    const u32* words = reinterpret_cast<const u32*>(histograms(round % 2));
+    return ptx::warp_sum(lane() < team_.rank ? words[lane()] : 0);
+  }
+
   // One of two lists of kListWords, to gather into.
   DEVICE u32* list(u32 which) const {
     return shared_at<u32>(p_.plan.lists_at) + which * kListWords;

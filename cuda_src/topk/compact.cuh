@@ -87,6 +87,7 @@ class Codes {
   }
 
   DEVICE u32 ties() const { return sums_.total >> kTieShift; }
+  DEVICE u32 ahead() const { return sums_.total & kAheadMask; }
 
   // Lists the handles of the ties. A barrier must follow.
   DEVICE void list_ties(Handle* handles) const {
@@ -108,7 +109,7 @@ class Codes {
       }
       append_marked(marks, handle, dense_, next);
     });
-    const u32 count = (sums_.total & kAheadMask) + rule.won_before(ties());
+    const u32 count = ahead() + rule.won_before(ties());
     ptx::sync_block();
     return count;
   }

@@ -10,24 +10,27 @@ class Finalists {
  public:
   // The most in a whole team. A bin's size is exact up to kCountCeiling less the largest k.
   static constexpr u32 kMost = kWideBins / 8 * 3;
+  static constexpr u32 kFew = 128;  // to rank, which takes time in proportion to the square
 
   // `room` is the histogram's memory, which is free once the bin is found.
   DEVICE Finalists(const Bin& bin, u32* room, const Team& team, Cluster& cluster)
       : bin_(bin), room_(*reinterpret_cast<Room*>(room)), team_(team), cluster_(cluster) {}
 
   // NaN that is refused has swamped its bin, but NaN that is skipped has not.
+  template <u32 kMostRanked = kFew>
   static DEVICE bool can_rank(const Bin& bin) {
     return bin.size <= kMostRanked && !(kExtended && bin.index == kNanBin);
   }
 
   // Each finalist counts those that are ahead of it. Every block of a team does that for all of
-  // them, which is faster than exchanging the verdicts.
-  template <class Held>
-  DEVICE void rank(const Held& held, const Codes<Held>& codes) {
+  // them, which is faster than exchanging the verdicts. earlier_within() says how many of them the
+  // earlier blocks have; it is called as late as can be.
+  template <u32 kMostRanked = kFew, class Held, class Earlier>
+  DEVICE void rank(const Held& held, const Codes<Held>& codes, Earlier earlier_within) {
+    static_assert(kMostRanked <= lesser(kThreads, 256u));
     const bool shared = team_.is_shared();
     const u32 thread = ptx::thread(), size = bin_.size;
     u32* entries = shared ? cluster_.list(1) : room_.keys;
-    first_ = bin_.earlier_within;
     codes.list_ties(room_.handles);
     if (warp() == kWarps - 1) {
       entries[size + lane()] = ~0u;  // so that any sixteen can be read
@@ -37,6 +40,7 @@ class Finalists {
 
     if (thread < (shared ? codes.ties() : size))
       room_.keys[thread] = held.key(room_.handles[thread]);
+    first_ = earlier_within();
     ptx::sync_block();
     if (shared) {
       cluster_.all_gather(entries, codes.ties(), first_, size,
@@ -133,8 +137,6 @@ class Finalists {
   }
 
  private:
-  static constexpr u32 kMostRanked = 128;  // ranking takes time in proportion to the square
-
   // For 32 finalists: a bit for each that wins, and the winners before them.
   struct alignas(8) Verdict {
     u32 wins, before;
@@ -146,7 +148,7 @@ class Finalists {
     u32 counters[66];
     Verdict verdicts[(kMost + kThreads) / 32 + 2];
   };
-  static_assert(sizeof(Room) <= kWideBins * sizeof(u32) && kMostRanked <= lesser(kThreads, 256u));
+  static_assert(sizeof(Room) <= kWideBins * sizeof(u32));
 
   const Bin bin_;
   Room& room_;

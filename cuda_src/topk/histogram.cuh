@@ -1,9 +1,9 @@
-// A histogram wide enough to find the k-th score's neighbourhood in one round.
-//
-// A score's bin is the leading bits of its float16 key, after rounding toward zero. That never
-// reorders scores, so the bins decide only how much work is left. Bin 0 is the best.
+// A histogram wide enough to find the k-th score's neighbourhood in one round. Its bins are those
+// of common/bins.cuh.
 #pragma once
 
+#include "common/bins.cuh"
+#include "topk/compact.cuh"
 #include "topk/radix_select.cuh"
 
 constexpr u32 kThreads = FIXED_THREADS, kWarps = kThreads / 32;
@@ -20,15 +20,25 @@ DEVICE u32 bin_pair(u32 low, u32 high) {
       : kDtype == Dtype::bfloat16
           ? ptx::pack_halves_toward_zero(ptx::as_float(low << 16), ptx::as_float(low & 0xffff0000))
           : ptx::pack_halves_toward_zero(ptx::as_float(low), ptx::as_float(high));
-  const u32 signs = ptx::spread_half_signs(halves);
-  const u32 keys = halves ^ (kNanLast ? signs | 0x80008000 : ~signs & 0x7fff7fff);
-  return keys >> (16 - kWideBits) & (kWideBins - 1) * 0x10001;
+  return bins_of_halves<kWideBits, kNanLast>(halves);
 }
 
 DEVICE u32 bin_of_draft(u32 draft) { return bin_pair(draft, 0) & 0xffff; }
 
 DEVICE u32 bin_of_key(u32 key) {
   return kExtended && key == kKeptKey ? kKeptBin : bin_of_draft(Codec::canonical_bits(key));
+}
+
+// The codes of eight bins: see compact.cuh. A code is 2, less the bin's distance above the one
+// before `bin`, clamped to [0, 2].
+DEVICE u32 codes_of_bins(Vec pairs, u32 bin) {
+  const u32 rebase = ((1 - bin) & 0xffff) * 0x10001;
+  u32 distances = 0;
+#pragma unroll
+  for (u32 i = 0; i < 4; ++i) {
+    distances += ptx::add_halves_clamped(pairs.word[i], rebase, 0x20002) << 4 * i;
+  }
+  return (kAheadBits - (distances | distances >> 14)) & 0xffff;
 }
 
 // A bin's place among those of its sign, from zero outward.

@@ -92,7 +92,7 @@ DEVICE u32 stream(const Params& p, u32 from, Vec (&raw)[kVectors], u32 bound, u3
 }
 
 template <class Epilogue, class AllParams>
-DEVICE void select_streaming(const AllParams& p, const Row& opened) {
+DEVICE void select_streaming(const AllParams& p, const Row& opened, Cluster::State state = {}) {
   const Sample sample(p, opened);
   Vec raw[kVectors] = {};
   load_tile(opened, opened.first, raw);
@@ -102,7 +102,7 @@ DEVICE void select_streaming(const AllParams& p, const Row& opened) {
   const Row& row = saved().row;
 
   Block block;
-  Cluster cluster(p, row.team);
+  Cluster cluster(p, row.team, state);
   cluster.pad_slots();
   Candidates candidates(p, row);
   u16* winners = shared_at<u16>(p.plan.winners_at);

@@ -88,6 +88,10 @@ struct Params {
   i64 tables, table_width, page_size;
   i64 first_row, row_step;  // this launch's row r is the caller's first_row + r * row_step
 
+  // For counted rows.
+  Strided<1> histograms;  // [rows], ScoreHistogram
+  u32 late_windows;       // the scorer writes `begin` and `end`
+
   // For extended kernels.
   u32 keep_first, keep_last;
   u32 block_shift;  // an element is 2^block_shift columns

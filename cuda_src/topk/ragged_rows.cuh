@@ -8,12 +8,11 @@
 constexpr bool kHelps = HELPS;  // this launch has a cluster for each outlier, and not for each row
 
 template <class Epilogue, class AllParams>
-DEVICE void select_by_length(const AllParams& p, const Team& team, Window window) {
-  Row row(p, team, window);
+DEVICE void select_by_length(const AllParams& p, Row row, Cluster::State state = {}) {
   if (!needs_selection<Epilogue>(p, row)) return;
-  if (team.share(row.vectors) <= p.plan.binned) return select_binned<Epilogue>(p, row);
+  if (row.team.share(row.vectors) <= p.plan.binned) return select_binned<Epilogue>(p, row, state);
   clear_bins();
-  select_streaming<Epilogue>(p, row);
+  select_streaming<Epilogue>(p, row, state);
 }
 
 constexpr u32 kNoBorrower = kMaxTeam;
@@ -77,7 +76,7 @@ DEVICE void select_in_cluster(const AllParams& p, u32 first_row) {
     if (team.rank >= 8) return;
     team.blocks = Divisor::of<8>();
   }
-  select_by_length<Epilogue>(p, team, window);
+  select_by_length<Epilogue>(p, Row(p, team, window));
 }
 
 template <class Epilogue, class AllParams>
@@ -88,13 +87,13 @@ DEVICE void ragged_rows(const AllParams& p) {
     team.row = Outliers::row(p, team.row);
     if (team.row < p.rows) {
       Cluster::open();
-      select_by_length<Epilogue>(p, team, p.window(team.row));
+      select_by_length<Epilogue>(p, Row(p, team, p.window(team.row)));
     }
     if (ptx::block() == 0) ptx::pdl_wait();  // this launch must end after the one beside it
   } else if constexpr (kClustered) {
     select_in_cluster<Epilogue>(p, team.row * p.plan.ragged.rows);
   } else {
     const Window window = p.window(team.row, [] { ptx::check_shared_memory(); });
-    if (!Outliers::include(p, window)) select_by_length<Epilogue>(p, team, window);
+    if (!Outliers::include(p, window)) select_by_length<Epilogue>(p, Row(p, team, window));
   }
 }

@@ -3,7 +3,18 @@
 from collections.abc import Iterator
 from itertools import product
 
-from .plan import ITEM_SIZES, LARGE, LISTS, MERGES, ROOMY, SLOTS, SMALL, SelectKernel, paired
+from .plan import (
+    COUNTED,
+    ITEM_SIZES,
+    LARGE,
+    LISTS,
+    MERGES,
+    ROOMY,
+    SLOTS,
+    SMALL,
+    SelectKernel,
+    paired,
+)
 
 _BOTH = False, True
 _OPTIONS = (False, False), (True, False), (True, True)  # extended, and blocks
@@ -51,6 +62,11 @@ def _for_ragged_rows() -> Iterator[SelectKernel]:
 def kernels() -> Iterator[SelectKernel]:
     yield from for_whole_rows(SLOTS.source, _BOTH, _BOTH)
     yield from _for_ragged_rows()
+    for clustered, by_rank, nan_last in product(_BOTH, _BOTH, _BOTH):
+        modes = clustered, by_rank, nan_last
+        yield from _with_plain(
+            SelectKernel(SLOTS.source, "counted_rows", "float32", 2, *modes, binning=COUNTED)
+        )
     for vectors, by_rank, nan_last in product((1, 4), _BOTH, _BOTH):
         yield SelectKernel(LISTS.source, "short_rows", "float32", vectors, False, by_rank, nan_last)
     for dtype, vectors, nan_last in product(ITEM_SIZES, (1, 4), _BOTH):

@@ -53,6 +53,8 @@ def fields(batch: Request) -> dict[str, Any]:
         "block_shift": batch.block_size.bit_length() - 1,
         "ids": operands.ids,
         "counters": operands.counters,
+        "histograms": operands.histograms,
+        "late_windows": batch.late_windows,
         "of_search": batch.of_search,
         "folds": len(batch.folds),
         "fold_sizes": [size for size, _ in batch.folds],
@@ -79,7 +81,8 @@ def launch(call: Call, batch: Request, epilogue: Epilogue, **more: Any) -> None:
     order = batch.by_rank and epilogue != MERGES, batch.nan_last  # that one is told at launch
     windowed = batch.is_windowed
     extended = batch.is_extended and epilogue != LISTS  # a list leaves NaN to the dense pass
-    options = windowed, extended, batch.block_size > 1, batch.is_plain
+    counted = bool(batch.operands.histograms)
+    options = windowed, extended, batch.block_size > 1, batch.is_plain, counted
     problem = Problem(source.dtype, rows, columns, batch.k, *order, aligned, epilogue, *options)
     most = batch.most_merged if epilogue == MERGES else 1 << 31
     plan = apply(_class_plan, call.gpu.limits, most, *problem)

@@ -15,7 +15,8 @@ MAX_SAMPLES = 4  # to a thread: kMaxSamples in topk/estimate.cuh
 SAMPLE_RUN = 4  # kSampleRun there
 OUTLIER_UNIT = 4096  # kOutlierUnit in topk/params.cuh
 SORT_ITEMS = 8
-_HISTOGRAM_BYTES = 512  # 256 16-bit counts
+HISTOGRAM_BYTES = 8192  # ScoreHistogram in common/bins.cuh
+_ROUND_BYTES = 512  # 256 16-bit counts
 _LIST_BYTES = 4 * 512  # kListWords in topk/cluster.cuh
 _BLOCK_GROUP = 4  # Cluster::kGroup there
 
@@ -46,6 +47,7 @@ class Problem(NamedTuple):
     extended: bool = False  # NaN is skipped, columns are kept, or blocks are selected
     blocks: bool = False  # the last of those
     plain: bool = False  # see kPlain in topk/params.cuh
+    counted: bool = False  # the scorer has kept each row's histogram
 
     @property
     def need(self) -> int:
@@ -106,6 +108,7 @@ class Binning(NamedTuple):
 SMALL = Binning(256, 11, 4)  # for many rows
 ROOMY = Binning(512, 13, 1)  # in clusters: it has the registers to stream four vectors to a thread
 LARGE = Binning(1024, 13, 1)  # for a block with many columns
+COUNTED = Binning(512, 12, 2)  # a block fits beside the scorer's
 
 
 def paired(dtype: str) -> Binning:
@@ -160,6 +163,7 @@ class SelectKernel(NamedTuple):
     def constants(self) -> dict[str, int | str]:
         own = {name: getattr(self, name) for name in self._fields[1:-1]}
         own |= zip(("fixed_threads", "bin_bits", "resident"), self.binning, strict=True)
+        own["counted"] = self.method == "counted_rows"
         return own | {"sort_items": self.sort_items, "header_bytes": HEADER_BYTES}
 
 
@@ -227,6 +231,7 @@ def _is_safe(problem: Problem, tuning: Tuning, kernel: SelectKernel) -> bool:
         and ragged.solo_columns <= most_solo
         and (ragged.team.value >= 8 or not ragged.eight_columns)
         and (cluster > 1 or not tuning.helps)
+        and (problem.counted or tuning.method != "counted_rows")
     )
 
 
@@ -246,7 +251,7 @@ def build(problem: Problem, tuning: Tuning) -> Plan:
     held_bytes = max(code_bytes, tuning.capacity * CANDIDATE_BYTES)
     params_at = HEADER_BYTES + epilogue.header_bytes
     histograms_at = params_at + bins * round_up(params.of(epilogue.source).size, VECTOR_BYTES)
-    lists_at = histograms_at + clustered * 2 * round_up(cluster, _BLOCK_GROUP) * _HISTOGRAM_BYTES
+    lists_at = histograms_at + clustered * 2 * round_up(cluster, _BLOCK_GROUP) * _ROUND_BYTES
     winners_at = lists_at + (clustered and (bins or problem.dtype == "float32")) * 2 * _LIST_BYTES
     # A row has either candidates or bins. Handles have 16 bits with the first, and else 32.
     candidates_at = round_up(winners_at + 2 * need, 128)
@@ -284,7 +289,7 @@ def sort_layout(items_at: int, count: int, threads: int) -> tuple[int, int]:
     """Where the counters of a sort of `count` items start, and where they end."""
     counters_at = items_at + round_up(8 * count, VECTOR_BYTES)
     buckets = (divide_up(count, threads) | 1) * threads
-    return counters_at, counters_at + max(4 * buckets, (threads // 32 + 1) * _HISTOGRAM_BYTES)
+    return counters_at, counters_at + max(4 * buckets, (threads // 32 + 1) * _ROUND_BYTES)
 
 
 def sort_threads(count: int) -> int:

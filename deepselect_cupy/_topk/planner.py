@@ -23,6 +23,8 @@ def _prefers_registers(problem: Problem, limits: Limits) -> bool:
 
 def _tunings(problem: Problem, limits: Limits) -> Iterator[Tuning]:
     """From the fastest to the one that needs least shared memory."""
+    if problem.counted:
+        yield ragged.counted(problem, limits)
     registers_first = _prefers_registers(problem, limits)
     if registers_first:
         yield from tuning.in_registers(problem, limits)

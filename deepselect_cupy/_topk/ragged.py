@@ -11,6 +11,7 @@ from .._runtime.launch import VECTOR_BYTES, Limits
 from . import tuning as whole
 from .plan import (
     CANDIDATE_BYTES,
+    COUNTED,
     ITEM_SIZES,
     OUTLIER_UNIT,
     ROOMY,
@@ -33,6 +34,8 @@ _BORROWING_COLUMNS = 12000  # for each block of a team: they take as long as a s
 _OUTLIER_COLUMNS = 32768  # one block is done with fewer before a second launch could be
 _MOST_OUTLIERS = 4  # an idle launch for four adds 0.1 more than one for a single outlier
 _MOST_HELPED_ROWS = 2048
+_MOST_COUNTED_ROWS = 5  # of a cluster; with more, a block for each row is as fast
+_COUNTED_COLUMNS = 1024  # a counted row gains from one more block for every so many
 
 
 def ragged_tuning(
@@ -84,6 +87,24 @@ def _with_helper(problem: Problem, limits: Limits, tuning: Tuning) -> Tuning:
     resident = _MOST_HELPED_ROWS * helper.cluster
     helper = helper._replace(resident=resident, helping=helping, helps=True)
     return tuning._replace(helping=helping, helper=helper)
+
+
+def counted_tuning(problem: Problem, limits: Limits, cluster: int, rows: int) -> Tuning:
+    tuning = ragged_tuning(problem, limits, COUNTED, 2, cluster, rows)
+    solo = min(_COUNTED_COLUMNS, tuning.ragged.solo_columns)
+    return tuning._replace(method="counted_rows", ragged=Ragged(rows, solo_columns=solo))
+
+
+def counted(problem: Problem, limits: Limits) -> Tuning:
+    """For topk/counted_rows.cuh. All of its blocks should wait beside the scorer's at once."""
+    for cluster in (limits.max_cluster, min(8, limits.max_cluster)):
+        rows = divide_up(problem.rows, max(1, int(0.92 * limits.multiprocessors) // cluster))
+        if rows <= min(_MOST_COUNTED_ROWS, cluster):
+            return counted_tuning(problem, limits, cluster, rows)
+    tuning = counted_tuning(problem, limits, 1, 1)
+    # A block holds the codes of eight times as many columns as it can bin.
+    is_wide = problem.vectors > 2 * 8 * tuning.binned
+    return _with_helper(problem, limits, tuning) if is_wide else tuning
 
 
 def tunings(problem: Problem, limits: Limits) -> Iterator[Tuning]:

@@ -32,6 +32,7 @@ class Operands(NamedTuple):
     origin: Tensor | None = None  # the column from which the indices count
     ids: Tensor | None = None  # each element's own index, in place of its column
     counters: Tensor | None = None  # if the rows are lists: see topk/list_rows.cu
+    histograms: Tensor | None = None  # if the scorer has counted them: see topk/counted_rows.cuh
 
 
 class Ranking(NamedTuple):
@@ -62,6 +63,7 @@ class Request(NamedTuple):
     base: int | None = None  # added to the indices, unless there is an output_idx_offset
     absent_id: int = 0  # among the ids, the mark of no element
     skips_empty: bool = False  # a row with an empty window keeps the output that it has
+    late_windows: bool = False  # the scorer that counts the rows also writes their windows
     complete_lists: bool = False  # see topk/list_rows.cu
     of_search: bool = False  # the rows are queries, and the columns a corpus's vectors
     # On the tuned kernels, an input row may start at column `begin & rebase_mask` of `columns`.
@@ -103,6 +105,12 @@ class Request(NamedTuple):
     def is_extended(self) -> bool:
         """Whether it needs kernels with the code for the rarer options."""
         return self.on_nan == "skip" or self.ranks_by_place
+
+    @property
+    def reads_short_rows(self) -> bool:
+        """Whether it reads the scores of a row of at most k, all of which win."""
+        ranks = self.by_rank or self.is_extended or self.k > MAX_K
+        return ranks or self.on_nan in ("abort", "mark") or bool(self.operands.output_val)
 
     @property
     def is_aligned(self) -> bool:

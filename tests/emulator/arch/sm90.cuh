@@ -121,6 +121,7 @@ inline float square_root(float x) { return __builtin_sqrtf(x); }
 inline u32 add_halves(u32 a, u32 b) {
   return by_halves(a, b, [](u32 x, u32 y) { return x + y; });
 }
+inline u32 add_both_halves(u32 x, u32 sum) { return sum + (x & 0xffff) + (x >> 16); }
 inline u32 min_halves(u32 a, u32 b) { return by_halves(a, b, lesser<u32>); }
 inline u32 max_halves(u32 a, u32 b) { return by_halves(a, b, greater<u32>); }
 inline u32 add_halves_clamped(u32 a, u32 b, u32 most) {
