@@ -79,4 +79,5 @@ def topk(
 
 def assert_same(result, wanted):
     np.testing.assert_array_equal(result.indices, wanted[1])
-    np.testing.assert_array_equal(bits(result.values), bits(wanted[0]))
+    if result.values is not None or wanted[0] is not None:
+        np.testing.assert_array_equal(bits(result.values), bits(wanted[0]))

@@ -57,6 +57,14 @@ DEVICE void sync_warps(u32 number, u32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + number), "r"(threads) : "memory");
 }
 
+// These two may race with each other.
+DEVICE void store_atomically(u64* address, u64 x) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(x) : "memory");
+}
+DEVICE void global_add(u64* counter, u64 amount) {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(counter), "l"(amount) : "memory");
+}
+
 // Orders this thread's shared loads and stores before later accesses by the tensor cores and TMA.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -130,6 +138,9 @@ DEVICE u64 matrix(const void* shared) {
 DEVICE u64 tiled_matrix(const void* shared, u32 across) {
   return u64(8 * across) << 32 | 8 << 16 | shared_address(shared) >> 4;
 }
+
+// The matrix that starts so many vectors later. A sum in 64 bits would take more instructions.
+DEVICE u64 moved(u64 matrix, u32 vectors) { return matrix >> 32 << 32 | u32(matrix) + vectors; }
 
 #define SUMS_8(i)                                                                             \
   "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
@@ -239,8 +250,8 @@ class Ring {
     ptx::mbarrier_wait_phase(&full_[stage], lap_parity);
   }
 
-  // The warp's products from the stage must be complete. If its own loads read what TMA wrote, each
-  // lane must have called publish_shared, since an arrival does not wait for them.
+  // The warp's products from the stage must be complete. If its own loads read what TMA wrote, it
+  // must have stored what depends on them, since an arrival does not wait for loads.
   DEVICE void release(u32 stage, u32 arrivals = 1) {
     ptx::sync_warp();
     if (ptx::thread() % 32 == 0) ptx::mbarrier_arrive(&empty_[stage], arrivals);

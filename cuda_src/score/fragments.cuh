@@ -1,13 +1,16 @@
 // Keys and heads on their way to the tensor cores, through registers.
 //
 // Four lanes share a vector, 16 bytes at a time. The tensor cores then see its elements in an order
-// of their own, which a dot product does not mind, as long as keys and heads have the same.
+// of their own, which a dot product does not mind, as long as keys and heads have the same. Keys
+// that the tensor cores read in place keep their order, and so do their heads.
 #pragma once
 
 #include "score/indexer.cuh"
 
 constexpr Dtype kProduct = Dtype::PRODUCT_TYPE;  // what the tensor cores multiply
 constexpr bool kAligned = ALIGNED;               // keys and heads consist of whole 16-byte vectors
+constexpr bool kKeysInPlace = kPaged && !kBlockScaled;
+constexpr u32 kSlabs = divide_up(KEY_BYTES, 128);
 constexpr u32 kPieces = KEY_BYTES / 64;  // vectors of a key or head that a lane holds, at most
 constexpr u32 kGrowth = kProduct == kOperand ? 1 : 16 / kOperandBits;
 constexpr u32 kPieceWords = 4 * kGrowth;                            // of a vector, once converted
@@ -58,6 +61,12 @@ DEVICE void convert(const Vec& raw, u32 scale_byte, u32 (&words)[kPieceWords]) {
 DEVICE u32 own_key() { return lane() % kRows * 8 + lane() / 4; }
 DEVICE u32 lane_with_row(u32 row) { return lane() / 4 * 4 + row; }
 
+// 64 keys as TMA lays them out: in slabs of 128 bytes of each, whose vectors are swizzled. Beyond a
+// key's end they are zero.
+struct alignas(1024) SwizzledKeys {
+  Vec slabs[kSlabs][64][8];
+};
+
 using Fragments = Vec[kTiles][kSteps];  // a warp's keys, as the tensor cores take them
 
 // And as they are stored.
@@ -89,14 +98,12 @@ class RawKeys {
     }
   }
 
-  // From shared memory, where the keys lie end to end from `keys` on, and the scales likewise.
-  DEVICE void read(const ScoreParams& p, const u8* keys, const u8* scales, u32 first) {
-    const u32 vectors = p.dimensions / kPieceItems;
+  // From shared memory, where the scales lie end to end. `first` is the warp's first key there.
+  DEVICE void read(const ScoreParams& p, const SwizzledKeys& keys, const u8* scales, u32 first) {
 #pragma unroll
     for (u32 i = 0; i < kRows * kPieces; ++i) {
       const u32 row = i / kPieces, piece = i % kPieces, key = first + 8 * row + lane() / 4;
-      if (piece_number(piece) >= vectors) continue;
-      raw_[row][piece] = reinterpret_cast<const Vec*>(keys)[key * vectors + piece_number(piece)];
+      raw_[row][piece] = keys.slabs[piece / 2][key][piece_number(piece % 2) ^ lane() / 4];
     }
     const u8* own = scales + (first + own_key()) * u32(p.scale.strides[1]);
     if constexpr (kBlockScaled) {
@@ -164,10 +171,15 @@ class RawHeads {
     if (lane() % 4 == 0) weights[lane() / 4] = weight_ * share_;
 #pragma unroll
     for (u32 piece = 0; piece < kPieces; ++piece) {
-      u32 words[kPieceWords];
-      convert(raw_[piece], scales_[piece], words);
+      if constexpr (kKeysInPlace) {
+        reinterpret_cast<Vec*>(tile.words[piece_number(piece)])[lane() / 4] = raw_[piece];
+      } else {
+        u32 words[kPieceWords];
+        convert(raw_[piece], scales_[piece], words);
 #pragma unroll
-      for (u32 i = 0; i < kPieceWords; ++i) tile.words[piece * kPieceWords + i][lane()] = words[i];
+        for (u32 i = 0; i < kPieceWords; ++i)
+          tile.words[piece * kPieceWords + i][lane()] = words[i];
+      }
     }
   }
 

@@ -32,7 +32,8 @@ DEVICE void gather_item(const ScoreParams& p, const Item& item) {
       raw.load(p, loading = next, policy);
       next = locate(first + kTileKeys + offset);
     }
-    if (first != item.first) heads.score(keys, first - kTileKeys + offset, own, scale);
+    if (first != item.first)
+      heads.score(keys, first - kTileKeys + offset, own, scale, [] {}, [](auto...) {});
   }
 }
 

@@ -26,9 +26,9 @@ class Locator {
 
   // A slot is a column, unless there are candidate blocks.
   DEVICE Place operator()(u32 slot) const {
-    const u32 column = p_.candidates ? candidate(slot) : slot;
+    const u32 column = p_.has_candidates() ? candidate(slot) : slot;
     if (!window_.holds(column)) return {kNoColumn, p_.pages};
-    if (!p_.table) return {column, sequence_};
+    if (!kPaged && !p_.table) return {column, sequence_};
     const i32* entry = p_.table.at<i32>(table_row_, column >> p_.page_shift);
     return {column, u32(ptx::load_if(table_row_ < p_.tables, entry, -1))};
   }
@@ -51,7 +51,7 @@ class Locator {
 // The scores of candidate blocks are listed, slot by slot, unless they go to their own columns.
 DEVICE void put_score(const ScoreParams& p, u32 sequence, u32 query, Window window, float* scores,
                       u32 slot, u32 column, float score) {
-  if (!p.listed) {
+  if (!p.has_candidates() || !p.listed) {
     if (window.holds(column)) ptx::store(scores + column, score);
   } else if (slot < p.slots) {
     ptx::store(scores + slot, score);

@@ -8,15 +8,28 @@
 
 constexpr u32 kMaxUnits = 1024;  // in a launch
 
+// Lets the compiler know that a value is the same in every lane.
+DEVICE u32 uniform(u32 x) { return ptx::warp_min(x); }
+
 // Some of a unit's tiles.
 struct Item {
   u32 sequence, query;
   Window span;      // of all of the unit's windows
   u32 first, stop;  // columns, or with candidate blocks, slots
 
+  // Just its sequence and first query. Most launches need no division for that.
+  static DEVICE Item of_unit(const ScoreParams& p, u32 unit) {
+    if (p.sequence_units == 1) return {unit, 0};
+    return {unit / p.sequence_units, unit % p.sequence_units * p.unit_queries};
+  }
+
+  DEVICE u32 queries(const ScoreParams& p) const {
+    return lesser(p.unit_queries, p.queries - query);
+  }
+
   // The columns whose keys may be wanted.
   DEVICE Window live(const ScoreParams& p) const {
-    return p.candidates ? window_of(p, sequence, query) : span;
+    return p.has_candidates() ? window_of(p, sequence, query) : span;
   }
 };
 
@@ -73,26 +86,17 @@ class Schedule {
       const u32 from = greater(share_.from, start), to = lesser(share_.to, start + tiles(span));
       if (!uniform(from < to)) continue;
       const u32 origin = span.from / kTileKeys - start;
-      const Item own = item_of(p, unit);
+      const Item own = Item::of_unit(p, unit);
       f(Item{own.sequence, own.query, span, uniform(origin + from) * kTileKeys,
              uniform(origin + to) * kTileKeys});
     }
   }
 
  private:
-  // Lets the compiler know that a value is the same in every lane.
-  static DEVICE u32 uniform(u32 x) { return ptx::warp_min(x); }
-
   static DEVICE u32 tiles(Window span) {
     return divide_up(span.to, kTileKeys) - span.from / kTileKeys;
   }
   static DEVICE u32 weight(Window span) { return span.to ? kStartTiles + tiles(span) : 0; }
-
-  // Its sequence and first query. Most launches need no division for that.
-  static DEVICE Item item_of(const ScoreParams& p, u32 unit) {
-    if (p.sequence_units == 1) return {unit, 0};
-    return {unit / p.sequence_units, unit % p.sequence_units * p.unit_queries};
-  }
 
   static DEVICE Window joined(Window a, Window b) {
     return {lesser(a.from, b.from), greater(a.to, b.to)};
@@ -106,7 +110,7 @@ class Schedule {
       Window spans[kAtOnce];
 #pragma unroll
       for (u32 i = 0; i < kAtOnce; ++i) {
-        const Item item = item_of(p, lesser((at + i * kThreads) >> p.unit_shift, units - 1));
+        const Item item = Item::of_unit(p, lesser((at + i * kThreads) >> p.unit_shift, units - 1));
         spans[i] = {~0u, 0};
 #pragma unroll
         for (u32 j = 0; j < kPerLane; ++j) {

@@ -13,6 +13,11 @@
 #include "score/formats.cuh"
 
 constexpr bool kThresholded = THRESHOLDED;
+// Only sm90_paged.cu knows when it is compiled that it has a block table and no `begin`, and
+// whether it has candidate blocks.
+enum class Paging { unknown, pages, candidates };
+constexpr Paging kPaging = Paging::PAGING;
+constexpr bool kPaged = kPaging != Paging::unknown;
 constexpr bool kSamples = SAMPLES;  // its `step` may be other than 1
 
 // In the order of their use, so that they share few lines of the constant cache.
@@ -22,17 +27,22 @@ struct alignas(64) ScoreParams {
   u32 columns;                      // as the windows count them
   u32 causal, lag;                  // if causal, query i's window ends lag - i before its `end`
   u32 shortest, longest;            // a window of any other length counts as empty
+  u32 unscored;                     // one of no more is noted, but not scored: all of its keys win
   u32 step;                         // k and scale hold every step-th column, and so do the scores
   u32 splits;                       // blocks that share the columns of the same queries
   u32 unit_queries;                 // that are scored together
   u32 unit_shift;                   // see Schedule::find_spans
   u32 sequence_units;               // `queries` over unit_queries, rounded up
+  u32 block_fraction;               // 2^32 over the blocks, rounded down
   u32 slots;                        // for each query, the columns of its candidate blocks
   u32 candidate_shift, page_shift;  // a block and a page have 2^shift keys
   u32 run_shift;                    // and so many lie side by side, for sm90_paged.cu
   u32 tables, pages;
   u32 heads, dimensions;  // the latter in items
   u32 rebase_mask;        // a row of scores starts at column `begin & rebase_mask`
+  u32 histograms_at;      // a byte offset into shared memory
+  u32 flip;               // the sign bit if the smallest scores are the best, else 0
+  i64 bins_offset;        // in bytes, from a row of scores to its bins
   Strided<3> candidates;  // [sequence, query, block]
   Strided<1> table_rows;  // [sequence]: its row of the table, unless that is its own number
   Strided<2> table;       // [tables, column >> page_shift]
@@ -40,15 +50,19 @@ struct alignas(64) ScoreParams {
   Strided<4> q, q_scale;  // [sequence, query, head, the same]
   Strided<3> weights;     // [sequence, query, head]
   Strided<2> scores;      // [sequence, query, column], or for a list [sequence, query, slot]
+  Strided<2> histograms;  // [sequence, query], ScoreHistogram, end to end: see counting.cuh
   Strided<2> listed;      // [sequence, query, slot]: the column of each listed score
   Strided<2> scored;      // [sequence, query], Window: see note_windows
   Strided<2> counters;    // [sequence, query], Counters; a launch with no threshold starts them
   Strided<2> threshold;   // [sequence, query]: the sampled score that others must reach
   Strided<2> threshold_place;  // [sequence, query]: its column in the sample
-  u32 flip;                    // the sign bit if the smallest scores are the best, else 0
   u32 capacity;                // slots in a list
   u32 sample_step;             // the sample's step
   TensorMap key_map;           // of k's bytes, for TMA
+
+  DEVICE bool has_candidates() const {
+    return kPaged ? kPaging == Paging::candidates : bool(candidates);
+  }
 
   DEVICE u32 keys() const { return divide_up(columns, step); }
 
@@ -59,7 +73,7 @@ struct alignas(64) ScoreParams {
 // A query beyond the last has an empty window.
 DEVICE Window full_window(const ScoreParams& p, u32 sequence, u32 number) {
   const u32 query = lesser(number, p.queries - 1), lag = p.causal ? p.lag - query : 0;
-  const u32 from = p.begin.clamped(0, p.columns, sequence, query);
+  const u32 from = kPaged ? 0 : p.begin.clamped(0, p.columns, sequence, query);
   const u32 to =
       greater(p.end.clamped(p.columns, p.columns + lag, sequence, query), from + lag) - lag;
   const bool counts = (number == query) & (to - from >= p.shortest) & (to - from <= p.longest);
@@ -67,10 +81,16 @@ DEVICE Window full_window(const ScoreParams& p, u32 sequence, u32 number) {
 }
 
 // A query's window, among the keys that this launch scores.
-DEVICE Window window_of(const ScoreParams& p, u32 sequence, u32 query) {
+DEVICE Window noted_window(const ScoreParams& p, u32 sequence, u32 query) {
   const Window window = full_window(p, sequence, query);
   if (!kSamples || p.step == 1) return window;
   return {divide_up(window.from, p.step), divide_up(window.to, p.step)};
+}
+
+// The same, unless it needs no scores.
+DEVICE Window window_of(const ScoreParams& p, u32 sequence, u32 query) {
+  const Window window = noted_window(p, sequence, query);
+  return kThresholded || window.length() > p.unscored ? window : Window{0, 0};
 }
 
 // Where a query's score of column 0 would be.
@@ -87,7 +107,7 @@ DEVICE void note_windows(const ScoreParams& p) {
        row < p.sequences * p.queries; row += ptx::blocks() * ptx::threads()) {
     const u32 sequence = row / p.queries, query = row % p.queries;
     if (p.scored) {
-      const Window window = window_of(p, sequence, query);
+      const Window window = noted_window(p, sequence, query);
       ptx::store(p.scored.at<u32>(sequence, query), window.from);
       ptx::store(p.scored.at<u32>(sequence, query) + 1, window.to);
     }

@@ -7,7 +7,8 @@ struct WarpProducts {
   static DEVICE void publish() {}
 
   static DEVICE void multiply(float (&dots)[kTiles][kHeads / 2], const Fragments& keys,
-                              const HeadTile* heads) {
+                              const HeadTile* heads, u32 first) {
+    heads += first / 8;
     for_each(dots, [](auto& own) { for_each(own, [](float& dot) { dot = 0; }); });
 #pragma unroll
     for (u32 step = 0; step < kSteps; step += 2) {

@@ -1,8 +1,11 @@
-// Indexer scores of a paged cache on Hopper.
+// Indexer scores of a paged cache on Hopper, and with them the histogram of each row.
 //
-// Each warpgroup has a producer warp of its own, which copies runs of neighbouring keys, a page or
-// a candidate block at a time, into a ring in shared memory. Those copies start while the heads are
-// still being loaded, and go on from one sequence to the next.
+// Each warpgroup has a producer warp of its own, which has TMA copy runs of neighbouring keys, a
+// page or a candidate block at a time, into a ring in shared memory. Those copies start while the
+// heads are still being loaded, and go on from one sequence to the next. The tensor cores read the
+// keys in the ring, unless those must first be converted.
+#include "score/counting.cuh"
+#include "score/paged_schedule.cuh"
 #include "score/sm90_products.cuh"
 #include "score/unit_heads.cuh"
 
@@ -10,93 +13,190 @@ constexpr u32 kWarpgroups = WARPGROUPS, kConsumers = 128 * kWarpgroups,
               kThreads = kConsumers + 32 * kWarpgroups;
 constexpr u32 kTileShift = 6, kTileKeys = 1 << kTileShift, kStride = kWarpgroups * kTileKeys;
 constexpr u32 kStages = STAGES, kMostRuns = 16;
+constexpr u32 kStartTiles = 6;  // that a block scores in the time that it takes to change units
 static_assert(kTileKeys == 4 * kWarpKeys);
 
-struct alignas(128) Stage {
-  u8 keys[kTileKeys * KEY_BYTES];
+// What comes with a tile of keys. A warp releases a stage once its products are done, but an
+// arrival does not wait for the warp's loads. So notes last for two laps: by the next release, the
+// warp has stored the scores that depend on them.
+struct alignas(16) Notes {
   u8 scales[kTileKeys * greater(kScales, 4u)];
   Place runs[kMostRuns];  // of the first key of each
 };
 
 struct Shared {
-  Stage stages[kWarpgroups][kStages];
+  SwizzledKeys keys[kWarpgroups][kStages];
+  Notes notes[kWarpgroups][2 * kStages];
   Ring<kStages> rings[kWarpgroups];
-  Schedule<kThreads, kTileKeys> schedule;
+  PagedSchedule<kConsumers, kTileKeys, kStartTiles> schedule;
 };
 static_assert(sizeof(Shared) <= FIXED_BYTES);
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memory()); }
 
-// A lane has one run, so the warp looks up several tiles at once.
-DEVICE void produce(const ScoreParams& p, u32 group) {
-  const u32 runs_shift = kTileShift - p.run_shift, span = kStride * 32 >> runs_shift;
-  const u32 run = lane() & ((1 << runs_shift) - 1), key = run << p.run_shift;
-  const u32 ahead = (lane() >> runs_shift) * kStride;
-  const u32 key_bytes = p.dimensions * kOperandBytes, scale_bytes = p.scale.strides[1];
-  const u64 policy = ptx::cache_policy(p.reads_keys_once());
-  u32 turn = 0;
-  shared().schedule.each_item(p, [&](const Item& item) {
-    const Locator locate(p, item.sequence, item.query, item.live(p));
-    u32 first = item.first + group * kTileKeys;
-    Place next = locate(first + ahead + key);
+// Has L2 fetch the first lines of the tables. It needs no lengths, and so travels beside them.
+DEVICE void prefetch_tables(const ScoreParams& p) {
+  constexpr u32 kMostLines = 1024, kMostEntries = 2560;  // in all, and of one table
+  const u32 number = ptx::block() + lane() * ptx::blocks(), entry = number / p.sequences * 32;
+  const u32 entries = lesser(p.columns >> p.page_shift, kMostEntries);
+  if (number < kMostLines && entry < entries && !p.table_rows) {
+    ptx::prefetch_line(p.table.at<u8>(number % p.sequences, entry));
+  }
+}
+
+// A lane has one run, so the warp looks up several of its tiles at once: a batch.
+class Producer {
+ public:
+  DEVICE Producer(const ScoreParams& p, u32 group) : p_(p), group_(group) {
+    const u32 runs_shift = kTileShift - p.run_shift;
+    span_ = kStride * 32 >> runs_shift;
+    ahead_ = ptx::computed_now((lane() >> runs_shift) * kStride);
+    run_ = lane() & ((1 << runs_shift) - 1), key_ = ptx::computed_now(run_ << p.run_shift);
+    scale_bytes_ = p.scale.strides[1];
+  }
+
+  DEVICE void copy_keys() {
+    const u64 policy = ptx::cache_policy(p_.reads_keys_once());
+    items_ = shared().schedule.count();
+    next_item();
+    look_up();
 #pragma unroll 1
-    for (; first < item.stop; first += span) {
-      const Place place = next;
-      if (first + span < item.stop) next = locate(first + span + ahead + key);
-      const u8* keys = p.k.at<u8>(place.page, place.key(p));
-      const u8* scales = p.scale.at<u8>(place.page, place.key(p));
+    for (u32 turn = 0; item_.first < item_.stop;) {
+      const Place place = next_;
+      const u32 columns = lesser(span_, item_.stop - item_.first);
+      const u8* scales = p_.scale.at<u8>(place.page, place.key(p_));
+      u32 at = 0;
 #pragma unroll 1
-      for (u32 at = 0; at < lesser(span, item.stop - first); at += kStride, ++turn) {
-        Stage& stage = shared().stages[group][turn % kStages];
-        u64* full = shared().rings[group].await_empty(turn);
-        if (at == ahead) stage.runs[run] = place;
-        const bool copies = at == ahead && place.exists(p);
-        const u32 count = ptx::popcount(ptx::ballot(copies)) << p.run_shift;
+      do {
+        Notes& notes = shared().notes[group_][turn % (2 * kStages)];
+        u64* full = shared().rings[group_].await_empty(turn);
+        const bool copies = at == ahead_ && place.exists(p_);
+        if (copies) {
+#pragma unroll
+          for (u32 slab = 0; slab < kSlabs; ++slab) {
+            ptx::tma_load(shared().keys[group_][turn % kStages].slabs[slab][key_], &p_.key_map,
+                          128 * slab, place.key(p_), place.page, full, p_.reads_keys_once());
+          }
+          if (scale_bytes_) {
+            ptx::copy_bulk(notes.scales + key_ * scale_bytes_, scales, scale_bytes_ << p_.run_shift,
+                           full, policy);
+          }
+        }
+        if (at == ahead_) notes.runs[run_] = place;
+        const u32 count = ptx::popcount(ptx::ballot(copies)) << p_.run_shift;
         ptx::sync_warp();
-        if (lane() == 0) ptx::mbarrier_expect(full, count * (key_bytes + scale_bytes));
-        if (!copies) continue;
-        ptx::copy_bulk(stage.keys + key * key_bytes, keys, key_bytes << p.run_shift, full, policy);
-        if (!p.scale) continue;
-        ptx::copy_bulk(stage.scales + key * scale_bytes, scales, scale_bytes << p.run_shift, full,
-                       policy);
-      }
+        if (lane() == 0) ptx::mbarrier_expect(full, count * (128 * kSlabs + scale_bytes_));
+        if (at == 0) {
+          if ((item_.first += span_) >= item_.stop) next_item();
+          look_up();
+        }
+      } while (++turn, (at += kStride) < columns);
     }
-  });
+  }
+
+ private:
+  // The next one that has a tile for this warpgroup, from that tile on; or an empty one.
+  DEVICE void next_item() {
+#pragma unroll 1
+    do {
+      item_ = shared().schedule.item(number_);
+      item_.first += group_ * kTileKeys;
+      if (number_++ >= items_) item_.first = item_.stop;
+    } while (item_.first >= item_.stop && number_ < items_);
+  }
+
+  DEVICE void look_up() {
+    if (item_.first >= item_.stop) return;
+    next_ = Locator(p_, item_.sequence, item_.query, item_.live(p_))(item_.first + ahead_ + key_);
+  }
+
+  const ScoreParams& p_;
+  const u32 group_;
+  u32 span_;   // the columns that the whole block looks up at once
+  u32 ahead_;  // from a batch's first tile to this lane's
+  u32 run_, key_, scale_bytes_;
+  u32 items_, number_ = 0;
+  Item item_;
+  Place next_;
+};
+
+// Calls use(the keys as the tensor cores take them, the scale of this lane's own `key`).
+template <class Use>
+DEVICE void use_tile(const ScoreParams& p, u32 stage, const Notes& notes, u32 key, Use use) {
+  if constexpr (kKeysInPlace) {
+    const u64 keys = ptx::matrix(shared().keys);
+    use(ptx::moved(keys, stage * (sizeof(SwizzledKeys) / sizeof(Vec))),
+        p.scale ? reinterpret_cast<const float*>(notes.scales)[key] : 1);
+  } else {
+    RawKeys raw;
+    raw.read(p, shared().keys[stage / kStages][stage % kStages], notes.scales, key - own_key());
+    Fragments fragments;
+    raw.to_fragments(fragments);
+    use(fragments, raw.scale());
+  }
 }
 
 DEVICE void consume(const ScoreParams& p, u32 group) {
+  const auto sync = [] { ptx::sync_warps(0, kConsumers); };
+  const Counting<kConsumers> counting(p);
+  const u32 key = ptx::opaque(warp() % 4 * kWarpKeys + own_key());
+  Ring<kStages>& ring = shared().rings[group];
   u32 turn = 0;
-  shared().schedule.each_item(p, [&](const Item& item) {
+#pragma unroll 1
+  for (u32 number = 0; number < shared().schedule.count(); ++number) {
+    const Item item = shared().schedule.item(number);
     const UnitHeads<WarpgroupProducts> heads(p, item);
-    heads.load<kConsumers / 32>([] { ptx::sync_warps(0, kConsumers); });
-    const u32 first_key = warp() % 4 * kWarpKeys, key = first_key + own_key();
+    heads.load<kConsumers / 32>(sync);
 #pragma unroll 1
     for (u32 first = item.first + group * kTileKeys; first < item.stop; first += kStride, ++turn) {
-      const Stage& stage = shared().stages[group][turn % kStages];
-      shared().rings[group].await_full(turn % kStages, turn / kStages % 2);
-      RawKeys raw;
-      raw.read(p, stage.keys, stage.scales, first_key);
-      Place place = stage.runs[key >> p.run_shift];
-      place.column |= key & ((1 << p.run_shift) - 1);
-      Fragments keys;
-      raw.to_fragments(keys);
-      ptx::publish_shared();  // or the next copy could overtake this thread's loads
-      shared().rings[group].release(turn % kStages);
-      heads.score(keys, first + key, place, raw.scale());
+      const Notes& notes = shared().notes[group][turn % (2 * kStages)];
+      ring.await_full(turn % kStages, turn / kStages % 2);
+      const u32 slot = first + key;
+      Place place = notes.runs[key >> p.run_shift];
+      place.column = p.has_candidates() ? place.column | key & ((1 << p.run_shift) - 1) : slot;
+      use_tile(p, group * kStages + turn % kStages, notes, key, [&](const auto& keys, float scale) {
+        heads.score(
+            keys, slot, place, scale, [&] { ring.release(turn % kStages); },
+            [&](u32 query, const QueryRow& row, float score) {
+              if (!p.has_candidates())
+                counting.put(query, row.scores, slot, row.window.holds(slot), score);
+            });
+      });
     }
-  });
+    counting.flush(item, sync);
+  }
 }
 
-BOUNDED_KERNEL(sm90_paged, ScoreParams, kThreads, RESIDENT) {
+// The bound of 1024 threads leaves registers for a block of the select. Other keys need them all.
+BOUNDED_KERNEL(sm90_paged, ScoreParams, kKeysInPlace && kSlabs <= 2 ? 1024 : kThreads, 1) {
   ptx::check_shared_memory();
-  if (warp() >= kConsumers / 32 && lane() == 0) shared().rings[warp() - kConsumers / 32].open(1, 4);
+  const u32 own = uniform(warp());
+  const bool produces = own >= kConsumers / 32;
+  const u32 group = produces ? own - kConsumers / 32 : own / 4;
+  if (produces && lane() == 0) {
+    if (group == 0) ptx::prefetch_map(&p.key_map);
+    shared().rings[group].open(1, 4);
+  }
   ptx::pdl_wait();
   ptx::pdl_launch_dependents();
-  shared().schedule.make(p);
-  if (const u32 own = ptx::warp_min(warp()); own >= kConsumers / 32) {
-    produce(p, own - kConsumers / 32);
+  if (produces) {
+    if (group == 1) prefetch_tables(p);
   } else {
-    consume(p, own / 4);
+    const u32 length = shared().schedule.own_length(p);
+    if (const u32 head = kConsumers - 1 - ptx::thread(); head < p.heads) {
+#pragma unroll 1
+      for (u32 unit = ptx::block(); unit < p.sequences * p.sequence_units; unit += ptx::blocks()) {
+        prefetch_head(p, Item::of_unit(p, unit), head);
+      }
+    }
+    if (group == 1 || group == 2) Counting<kConsumers>(p).clear<256>();
+    shared().schedule.make(p, length, [] { ptx::sync_warps(0, kConsumers); });
+  }
+  ptx::sync_block();
+  if (produces) {
+    Producer(p, group).copy_keys();
+  } else {
+    consume(p, group);
   }
   note_windows(p);
 }

@@ -17,6 +17,20 @@ struct alignas(16) QueryRow {
   float* scores;
 };
 
+// Has L2 fetch one head and its weight, for each query of an item. The head must be contiguous.
+DEVICE void prefetch_head(const ScoreParams& p, const Item& item, u32 head) {
+#pragma unroll 1
+  for (u32 query = item.query; query < item.query + item.queries(p); ++query) {
+#pragma unroll
+    for (u32 at = 0; at < KEY_BYTES; at += 128) {
+      if (at > 0 && at >= p.dimensions * kOperandBytes) break;
+      ptx::prefetch_line(p.q.at<u8>(item.sequence, query, head) + at);
+    }
+    if (p.weights) ptx::prefetch_line(p.weights.at<u8>(item.sequence, query, head));
+    if (kBlockScaled) ptx::prefetch_line(p.q_scale.at<u8>(item.sequence, query, head));
+  }
+}
+
 // They lie behind the kernel's own FIXED_BYTES: the rows, the HeadTiles, and then their weights.
 template <class Products>
 class UnitHeads {
@@ -24,7 +38,7 @@ class UnitHeads {
   DEVICE UnitHeads(const ScoreParams& p, const Item& item)
       : p_(p),
         item_(item),
-        queries_(lesser(p.unit_queries, p.queries - item.query)),
+        queries_(kPaged ? uniform(item.queries(p)) : item.queries(p)),
         padded_(divide_up(p.heads, Products::kHeads) * Products::kHeads) {}
 
   // The block's first kWarps warps call it, and `sync` is their barrier.
@@ -57,16 +71,42 @@ class UnitHeads {
     sync();
   }
 
-  // The rest is about this lane's own key.
-  DEVICE void score(const Fragments& keys, u32 slot, Place place, float scale) const {
+  // The rest is about this lane's own key. It calls multiplied() once it is done with the keys, and
+  // also(query, its row, score) for each score.
+  template <class Keys, class Multiplied, class Also>
+  DEVICE void score(const Keys& keys, u32 slot, Place place, float scale, Multiplied multiplied,
+                    Also also) const {
+    u32 i = 0, head = 0;
+    float earlier = 0;
 #pragma unroll 1
-    for (u32 i = 0; i < queries_; ++i) {
-      const float sum = weighted_sum(keys, i);
-      const QueryRow row = rows()[i];
-      if (lane() % 4 >= kRows) continue;
-      put_score(p_, item_.sequence, item_.query + i, row.window, row.scores, slot, place.column,
-                place.exists(p_) ? sum * scale : minus_infinity());
-    }
+    do {
+      const bool last = i + 1 == queries_;
+      float sums[kTiles][2] = {};
+      const u32 stop = head + padded_;
+#pragma unroll Products::kUnrolled
+      do {
+        float dots[kTiles][Products::kHeads / 2];
+        Products::multiply(dots, keys, tiles(), head);
+        if (last && head + Products::kHeads == stop) multiplied();
+        weigh(dots, head, sums);
+      } while ((head += Products::kHeads) != stop);
+
+      // Four lanes have parts of the sums of four keys, or of two keys for two queries.
+      const float later = add_across(sums[kTiles - 1][0], sums[kTiles - 1][1], 1);
+      if (kTiles == 2) earlier = add_across(sums[0][0], sums[0][1], 1);
+      if (kTiles == 1 && i % 2 == 0) {
+        earlier = later;
+        if (!last) continue;
+      }
+      const float sum = add_across(earlier, later, 2);
+      const u32 query = kTiles == 2 ? i : i / 2 * 2 + lane() / 2 % 2;
+      const QueryRow row = rows()[query];
+      if (query > i) continue;
+      const float score = place.exists(p_) ? sum * scale : minus_infinity();
+      put_score(p_, item_.sequence, item_.query + query, row.window, row.scores, slot, place.column,
+                score);
+      also(query, row, score);
+    } while (++i != queries_);
   }
 
  private:
@@ -78,25 +118,17 @@ class UnitHeads {
     return reinterpret_cast<float*>(tiles() + queries_ * padded_ / 8);
   }
 
-  DEVICE float weighted_sum(const Fragments& keys, u32 query) const {
-    float sums[kTiles][2] = {};
-#pragma unroll Products::kUnrolled
-    for (u32 head = query * padded_; head < (query + 1) * padded_; head += Products::kHeads) {
-      float dots[kTiles][Products::kHeads / 2];
-      Products::multiply(dots, keys, tiles() + head / 8);
+  DEVICE void weigh(const float (&dots)[kTiles][Products::kHeads / 2], u32 head,
+                    float (&sums)[kTiles][2]) const {
 #pragma unroll
-      for (u32 j = 0; j < Products::kHeads / 8; ++j) {
-        const Pair pair = reinterpret_cast<const Pair*>(weights() + head)[4 * j + lane() % 4];
+    for (u32 j = 0; j < Products::kHeads / 8; ++j) {
+      const Pair pair = reinterpret_cast<const Pair*>(weights() + head)[4 * j + lane() % 4];
 #pragma unroll
-        for (u32 i = 0; i < 4 * kTiles; ++i) {
-          sums[i / 4][i / 2 % 2] +=
-              (i % 2 ? pair.second : pair.first) * ptx::relu(dots[i / 4][4 * j + i % 4]);
-        }
+      for (u32 i = 0; i < 4 * kTiles; ++i) {
+        sums[i / 4][i / 2 % 2] +=
+            (i % 2 ? pair.second : pair.first) * ptx::relu(dots[i / 4][4 * j + i % 4]);
       }
     }
-    const float first = add_across(sums[0][0], sums[0][1], 1);
-    if constexpr (kTiles == 1) return first + ptx::across_lanes(first, 2);
-    return add_across(first, add_across(sums[kTiles - 1][0], sums[kTiles - 1][1], 1), 2);
   }
 
   const ScoreParams& p_;

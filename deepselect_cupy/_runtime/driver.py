@@ -125,9 +125,18 @@ class Gpu:
             checked(result)
 
     def _encode_map(
-        self, address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
+        self,
+        address: int,
+        sizes: tuple[int, ...],
+        strides: tuple[int, ...],
+        box: tuple[int, ...],
+        ahead: bool,
     ) -> bytes:
-        """Bytes as TMA is told of them: innermost axis first, and read in swizzled boxes."""
+        """Bytes as TMA is told of them: innermost axis first, and read in swizzled boxes.
+
+        If it reads `ahead`, L2 fetches 256 bytes at a time.
+        """
+        promotion = driver.CUtensorMapL2promotion
         made = checked(
             driver.cuTensorMapEncodeTiled(
                 driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
@@ -139,7 +148,9 @@ class Gpu:
                 [driver.cuuint32_t(1) for _ in box],
                 driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
                 driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                if ahead
+                else promotion.CU_TENSOR_MAP_L2_PROMOTION_NONE,
                 driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         )

@@ -25,9 +25,9 @@ def can_read(tensor: Tensor) -> bool:
     )
 
 
-def tensor_map(call: Call, vectors: Tensor, rows: int) -> dict[str, Any]:
+def tensor_map(call: Call, vectors: Tensor, rows: int, ahead: bool = True) -> dict[str, Any]:
     """A tensor map of `[page, vector, dimension]`, in boxes of 128 bytes of so many vectors."""
     (pages, count, dimension), (page_step, step, size) = vectors.shape, _steps(vectors)
     sizes, steps = (dimension * size, count, pages), (step, page_step if pages > 1 else step)
-    box = 128, rows, 1
-    return {"bytes": call.do(call.gpu.tensor_map, vectors.address, sizes, steps, box, stand_in=b"")}
+    shape = sizes, steps, (128, rows, 1), ahead
+    return {"bytes": call.do(call.gpu.tensor_map, vectors.address, *shape, stand_in=b"")}

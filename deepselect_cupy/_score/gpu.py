@@ -9,9 +9,10 @@ from .._core.symbols import apply
 from .._runtime import params, tma
 from .._runtime.launch import VECTOR_BYTES, Launch
 from .._runtime.trace import Call
+from .._topk.plan import HISTOGRAM_BYTES
 from . import plan
 from .scoring import Scoring, Target, parts
-from .tensor_plan import RUN_KEYS, Problem, StreamKernel
+from .tensor_plan import RUN_KEYS, SM90_PAGED, Problem, StreamKernel
 
 _FILL_THREADS, _FILL_COLUMNS = 256, 8192  # for a block
 _OWN_PAGE = 31  # the page shift at which every column is in page 0
@@ -27,17 +28,21 @@ def _run_keys(scoring: Scoring) -> int:
     return run if whole and run in RUN_KEYS else 0
 
 
-def _problem(scoring: Scoring, thresholded: bool = False) -> Problem:
+def _problem(scoring: Scoring, thresholded: bool = False, counts: bool = False) -> Problem:
     aligned = tma.can_read(scoring.q) and tma.can_read(scoring.k)
     columns = scoring.slots if scoring.candidates else scoring.columns
     present = map(bool, (scoring.end, scoring.table, scoring.candidates, _run_keys(scoring)))
     return Problem._make(
-        (scoring.format, *scoring.q.shape, columns, aligned, thresholded, *present)
+        (scoring.format, *scoring.q.shape, columns, aligned, thresholded, *present, counts)
     )
 
 
 def can_list(call: Call, scoring: Scoring) -> bool:
     return plan.can_list(_problem(scoring), call.gpu.limits)
+
+
+def can_count(call: Call, scoring: Scoring) -> bool:
+    return plan.can_count(_problem(scoring), call.gpu.limits)
 
 
 def unit_queries(call: Call, scoring: Scoring) -> int:
@@ -73,7 +78,7 @@ def _fields(scoring: Scoring) -> dict[str, Any]:
 def score(call: Call, scoring: Scoring, target: Target) -> None:
     columns, step = scoring.columns, 1 if target.step is None else target.step
     keys = scoring if target.step is None else scoring.sample(step)
-    problem = _problem(keys, target.threshold is not None)
+    problem = _problem(keys, target.threshold is not None, target.histograms is not None)
     launch, unit, most_units, splits = plan.plan(problem, call.gpu.limits)
     each = divide_up(problem.queries, unit)
     if most_units and problem.sequences * each > most_units:
@@ -90,11 +95,17 @@ def score(call: Call, scoring: Scoring, target: Target) -> None:
         "unit_queries": unit,
         "unit_shift": apply(int.bit_length, min(unit, 32) - 1),
         "sequence_units": each,
+        "block_fraction": (2**32 - 1) // launch.blocks,
         "flip": 0 if fields.pop("largest") else 1 << 31,
         "capacity": target.scores.shape[-1],
+        "histograms_at": launch.shared_bytes - unit * HISTOGRAM_BYTES if target.histograms else 0,
     }
+    if target.histograms:
+        fields["bins_offset"] = target.histograms.address + HISTOGRAM_BYTES - target.scores.address
     if isinstance(kernel := launch.kernel, StreamKernel):
         fields["key_map"] = tma.tensor_map(call, keys.k, kernel.stage_keys)
+    elif kernel.source == SM90_PAGED:
+        fields["key_map"] = tma.tensor_map(call, keys.k, _run_keys(keys), ahead=False)
     call.launch(launch, params.of(kernel.source).pack(fields))
 
 

@@ -5,7 +5,8 @@ take a threshold from it, list the scores that pass, and select in the lists. A 
 for the queries whose lists fell short or overflowed; for the others it has nothing to do.
 
 Only the GPU knows the windows. If they may be far shorter than the keys, a narrow dense pass comes
-first: it takes the short ones, many at a time, and the later steps pass over those.
+first: it takes the short ones, many at a time, and the later steps pass over those. With fusion, a
+second one takes those that are still too short to gain from it.
 """
 
 import functools
@@ -15,7 +16,7 @@ from .._core.sizes import divide_up
 from .._runtime.trace import Call
 from .._runtime.workspace import LINE, row_bytes
 from .._topk import fusion
-from .._topk.plan import MAX_K, MAX_LIST
+from .._topk.plan import HISTOGRAM_BYTES, MAX_K, MAX_LIST
 from .._topk.request import Operands, Request
 from .._topk.select import scratch_bytes, select
 from . import gpu, host
@@ -46,6 +47,11 @@ def _in_lists(call: Call, scoring: Scoring, wanted: Request) -> bool:
     return bool(call.gpu and scoring.candidates and scoring.slots <= MAX_LIST and wanted.k <= MAX_K)
 
 
+def _counted_bytes(width: int) -> int:
+    """A row's histogram, and the bins of its scores."""
+    return HISTOGRAM_BYTES + row_bytes(divide_up(width, 2))
+
+
 class Pipeline:
     """Its requests' inputs are placeholders, until the scores have their place."""
 
@@ -65,9 +71,17 @@ class Pipeline:
         notes = LINE * (scoring.has_own_windows and not listed)
         return (
             (1 + listed) * row_bytes(width)
+            + _counted_bytes(width) * self._counts(scoring, wanted)
             + notes
             + scratch_bytes(self._call, wanted, width, listed)
         )
+
+    def _counts(self, scoring: Scoring, wanted: Request) -> bool:
+        """Whether the scorer keeps each row's histogram for the selection."""
+        if not self._call.gpu or wanted.is_extended or wanted.k > MAX_K or wanted.skips_empty:
+            return False
+        least = row_bytes(scoring.width) + _counted_bytes(scoring.width) + LINE
+        return least <= self._memory.free and gpu.can_count(self._call, scoring)
 
     def _fusion(self, scoring: Scoring, wanted: Request) -> tuple[fusion.Fusion | None, int]:
         """How to select while scoring, if at all, and for how many queries at once."""
@@ -89,26 +103,28 @@ class Pipeline:
         most = min(self._memory.free // sum(map(row_bytes, widths)), counted, queries)
         return (how, most) if most else (None, 0)
 
-    def _narrow(self, scoring: Scoring, wanted: Request, how: fusion.Fusion | None) -> int:
-        """The longest window for a narrow pass, or 0 for none."""
+    def _narrow(self, scoring: Scoring, wanted: Request, how: fusion.Fusion | None) -> list[int]:
+        """The longest window for each narrow pass."""
         if not (self._call.gpu and (scoring.begin or scoring.end)) or scoring.candidates:
-            return 0
+            return []
         rows, each = math.prod(scoring.leading), self._dense_bytes(scoring, wanted)
         if wanted.k > MAX_K or self._memory.free < each + 2 * LINE:
-            return 0
-        if how:
-            longest = how.break_even
+            return []
+        if how:  # the first takes more queries at a time, unless the second takes them all
+            is_split = 4 * rows * how.break_even > self._memory.free
+            widths = [_LEAST_NARROW] if is_split and how.break_even > _LEAST_NARROW else []
+            widths.append(how.break_even)
         elif rows * each > 2 * self._memory.free:
-            longest = max(
-                _LEAST_NARROW, (self._memory.free // rows - 2 * LINE) // 4 - REBASE_COLUMNS
-            )
+            counts = self._counts(scoring, wanted)
+            room = self._memory.free // rows - 2 * LINE - counts * (HISTOGRAM_BYTES + LINE)
+            widths = [max(_LEAST_NARROW, room // (6 if counts else 4) - REBASE_COLUMNS)]
         else:
-            return 0
-        return longest if longest < scoring.columns else 0
+            return []
+        return [width for width in widths if width < scoring.columns]
 
     def _score(self, scoring: Scoring, wanted: Request) -> None:
         how, most = self._fusion(scoring, wanted)
-        if longest := self._narrow(scoring, wanted, how):
+        for longest in self._narrow(scoring, wanted, how):
             self._dense(scoring._replace(longest=longest), wanted)
             scoring = scoring._replace(shortest=longest + 1)
             wanted = wanted._replace(skips_empty=True)
@@ -121,11 +137,12 @@ class Pipeline:
     def _dense(self, scoring: Scoring, wanted: Request) -> None:
         each, call = self._dense_bytes(scoring, wanted), self._call
         most = self._memory.free // each if each else math.prod(scoring.leading)
+        in_windows = functools.partial(self._in_windows, counts=self._counts(scoring, wanted))
+        step = self._among_candidates if scoring.candidates else in_windows
         for part in parts(
             scoring.leading, most, gpu.unit_queries(call, scoring) if call.gpu else 1
         ):
             with self._memory.borrowed():
-                step = self._among_candidates if scoring.candidates else self._in_windows
                 step(scoring.part(part), _part(wanted, part))
 
     def _scored(self, scoring: Scoring, target: Target, wanted: Request) -> Request:
@@ -138,11 +155,20 @@ class Pipeline:
         score(self._call, scoring, target)
         return wanted.on(input=target.scores, begin=begin, end=end)
 
-    def _in_windows(self, scoring: Scoring, wanted: Request) -> None:
+    def _in_windows(self, scoring: Scoring, wanted: Request, counts: bool) -> None:
         if scoring.rebase_mask:
             wanted = wanted._replace(rebase_mask=scoring.rebase_mask, columns=scoring.columns)
-        scores = self._memory.rows(scoring.leading, scoring.width)
-        select(self._call, self._scored(scoring, Target(scores), wanted))
+        # A row's histogram follows its scores, so the scorer finds all bins at the same offset.
+        words, more = row_bytes(scoring.width) // 4, counts * _counted_bytes(scoring.width) // 4
+        rows = self._memory.rows(scoring.leading, words + more)
+        target = Target(rows.rows(0, scoring.width, 2), largest=wanted.largest)
+        if not wanted.reads_short_rows:
+            target = target._replace(unscored=wanted.k)
+        if counts:
+            target = target._replace(histograms=rows.rows(words, more, 2))
+            wanted = wanted.on(histograms=target.histograms)
+            wanted = wanted._replace(late_windows=scoring.has_own_windows)
+        select(self._call, self._scored(scoring, target, wanted))
 
     def _among_candidates(self, scoring: Scoring, wanted: Request) -> None:
         rows = functools.partial(self._memory.rows, scoring.leading)

@@ -14,6 +14,7 @@ from .formats import Format
 from .tensor_plan import Problem
 
 _MOST_LISTED_COLUMNS = 1 << 30  # `Candidate` in score/sm90_indexer.cu
+_MOST_COUNTED_QUERIES = 8  # of a sequence: their histograms take the room of as many heads
 _SIMT = Blocks(threads=256, resident=4, tile_keys=256, start=0.1, most_tiles=16)
 _SIMT_SHARED_BYTES = 8 << 10
 
@@ -27,7 +28,8 @@ class ScoreKernel(NamedTuple):
 
     def constants(self) -> dict[str, int | str]:
         own = {"thresholded": self.thresholded, "samples": not self.thresholded}
-        return self.format.constants() | own | {"shared_bytes": _SIMT_SHARED_BYTES}
+        fixed: dict[str, int | str] = {"shared_bytes": _SIMT_SHARED_BYTES, "paging": "unknown"}
+        return self.format.constants() | own | fixed
 
 
 FILL = ScoreKernel("score/fill_scores.cu", formats.FLOAT32)
@@ -49,6 +51,13 @@ def plan(problem: Problem, limits: Limits) -> tensor_plan.Plan:
     kernel = _simt(problem.format, problem.thresholded)
     launch = Launch(kernel, rows * splits, _SIMT.threads, _SIMT_SHARED_BYTES)
     return tensor_plan.Plan(launch, 1, splits=splits)
+
+
+def can_count(problem: Problem, limits: Limits) -> bool:
+    """Whether its kernel should keep each row's histogram."""
+    if problem.candidates or problem.queries > _MOST_COUNTED_QUERIES:
+        return False
+    return tensor_plan.serves(problem) and tensor_plan.reads_pages(problem, limits)
 
 
 def can_list(problem: Problem, limits: Limits) -> bool:

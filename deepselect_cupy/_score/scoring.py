@@ -105,9 +105,11 @@ class Target(NamedTuple):
     counters: Tensor | None = None
     threshold: Tensor | None = None
     threshold_place: Tensor | None = None
+    histograms: Tensor | None = None
+    unscored: int = 0  # a window of no more keys is noted, but not scored
     sample_step: int = 0
     step: int | None = None  # only every step-th key is scored
     largest: bool = True
 
     def part(self, part: Part) -> "Target":
-        return self._replace(**{name: part.of(getattr(self, name)) for name in self._fields[:6]})  # type: ignore[arg-type]
+        return self._replace(**{name: part.of(getattr(self, name)) for name in self._fields[:7]})  # type: ignore[arg-type]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from .._core.sizes import divide_up, round_up
 from .._runtime.launch import Launch, Limits
 from .._runtime.sources import Kernel
+from .._topk.plan import HISTOGRAM_BYTES
 from . import formats
 from .formats import Format
 
@@ -23,7 +24,9 @@ _RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each block
 _SET_QUERIES = {4: 16, 8: 8, 16: 8, 32: 4, 48: 2, 64: 2, 96: 1, 128: 1}
 _MOST_STREAMED_BYTES = 256  # of a key
 _MOST_GATHERED_QUERIES = 32  # kMaxQueries in score/unit_heads.cuh
-_RING_BYTES, _PAGED_WARPGROUPS = 48 << 10, 3
+_RING_BYTES = 64 << 10
+_PAGED_SCHEDULE_BYTES, _NOTE_BYTES = 8704, 1344  # `Shared` in score/sm90_paged.cu, and for a stage
+_WIDE_STEP = 64  # heads, if the keys take no registers
 RUN_KEYS = range(4, 65)  # that score/sm90_paged.cu can copy at a time
 
 
@@ -40,6 +43,7 @@ class Problem(NamedTuple):
     paged: bool
     candidates: bool
     in_runs: bool  # its pages or candidate blocks can be copied in bulk
+    counts: bool  # it keeps each row's histogram
 
 
 class Plan(NamedTuple):
@@ -91,7 +95,9 @@ class StreamKernel(NamedTuple):
     def constants(self) -> dict[str, int | str]:
         names = *self._fields[1:], "queries", "stage_keys", "candidates", "shared_bytes"
         own = {name: getattr(self, name) for name in names}
-        return self.format.constants() | own | {"samples": not self.thresholded}
+        return (
+            self.format.constants() | own | {"samples": not self.thresholded, "paging": "unknown"}
+        )
 
 
 class GatherKernel(NamedTuple):
@@ -102,6 +108,7 @@ class GatherKernel(NamedTuple):
     key_bytes: int
     aligned: bool = True
     head_step: int = 32  # the heads that are multiplied at once, and so padded to
+    paging: str = "unknown"  # `Paging` in score/scoring.cuh
 
     @property
     def _has_wgmma(self) -> bool:
@@ -119,36 +126,50 @@ class GatherKernel(NamedTuple):
         return self.key_bytes * (2 * self.format.per_item if widened else 1)
 
     @property
+    def keys_in_place(self) -> bool:
+        return self.source == SM90_PAGED and not self.format.block_scaled
+
+    @property
     def tiles(self) -> int:
         small = self.key_bytes <= 128 and self.product_bytes <= 256
-        return 2 if small and self.aligned and self.source != _SM90_PAGED else 1
+        return 2 if small and self.aligned and self.source != SM90_PAGED else 1
 
     @property
     def resident(self) -> int:
         """The blocks that a multiprocessor has registers for."""
-        if self.source == _SM90_PAGED:
-            return 2 if self.product_bytes <= 128 else 1
+        if self.source == SM90_PAGED:
+            return 1
         held = self.tiles * (self.key_bytes + self.product_bytes) // 8
         wide = not self.aligned or (self.head_step > 8 and not self._has_wgmma)
         return 2 if held > 96 or wide else 3 if held > 48 else 4
 
     @property
     def warpgroups(self) -> int:
-        return _PAGED_WARPGROUPS if self.source == _SM90_PAGED else 1
+        """A fourth would leave too few registers to hold the widest converted keys."""
+        if self.source != SM90_PAGED:
+            return 1
+        return 4 if self.keys_in_place or self.product_bytes <= 256 else 3
 
     @property
     def stages(self) -> int:
         """In each warpgroup's ring. More keys in flight would only delay every other load."""
-        if self.source != _SM90_PAGED:
+        if self.source != SM90_PAGED:
             return 0
-        return max(1, _RING_BYTES // self.warpgroups // (64 * self.key_bytes))
+        return divide_up(_RING_BYTES, self.warpgroups * self._tile_bytes)
+
+    @property
+    def _tile_bytes(self) -> int:
+        return 64 * round_up(self.key_bytes, 128)
 
     @property
     def fixed_bytes(self) -> int:
-        return _SCHEDULE_BYTES + self.warpgroups * self.stages * (64 * (self.key_bytes + 8) + 256)
+        if self.source != SM90_PAGED:
+            return _SCHEDULE_BYTES
+        rings = self.warpgroups * self.stages * (self._tile_bytes + _NOTE_BYTES)
+        return round_up(_PAGED_SCHEDULE_BYTES + rings, 1024)
 
-    def shared_bytes(self, queries: int, heads: int) -> int:
-        each = round_up(heads, self.head_step) * (self.product_bytes + 4)
+    def shared_bytes(self, queries: int, heads: int, counts: bool = False) -> int:
+        each = round_up(heads, self.head_step) * (self.product_bytes + 4) + counts * HISTOGRAM_BYTES
         return self.fixed_bytes + 16 * _MOST_GATHERED_QUERIES + queries * each
 
     def constants(self) -> dict[str, int | str]:
@@ -158,7 +179,7 @@ class GatherKernel(NamedTuple):
 
 
 _SM80_GATHER, _SM90_GATHER = "score/sm80_gather.cu", "score/sm90_gather.cu"
-_SM90_PAGED = "score/sm90_paged.cu"
+SM90_PAGED = "score/sm90_paged.cu"
 
 
 def _key_classes(format: Format) -> Iterator[int]:
@@ -176,8 +197,12 @@ def _key_bytes(problem: Problem) -> int:
 def kernels() -> Iterator[Kernel]:
     for format in FORMATS:
         for size in _key_classes(format):
-            for source in (_SM80_GATHER, _SM90_GATHER, _SM90_PAGED):
+            for source in (_SM80_GATHER, _SM90_GATHER):
                 yield GatherKernel(source, format, size)
+            for paging in ("pages", "candidates"):
+                yield (paged := GatherKernel(SM90_PAGED, format, size, paging=paging))
+                if paged.keys_in_place:
+                    yield paged._replace(head_step=_WIDE_STEP)
             yield from (GatherKernel(_SM80_GATHER, format, size, each, 8) for each in (False, True))
             if not format.block_scaled and size <= _MOST_STREAMED_BYTES:
                 for choice in itertools.product(_SET_QUERIES, (False, True)):
@@ -201,26 +226,33 @@ def streams(problem: Problem, limits: Limits) -> bool:
     return hopper and _in_vectors(problem) and _key_bytes(problem) <= _MOST_STREAMED_BYTES
 
 
+def reads_pages(problem: Problem, limits: Limits) -> bool:
+    """Whether it is for score/sm90_paged.cu."""
+    return limits.capability == WGMMA_CAPABILITY and _in_vectors(problem) and problem.in_runs
+
+
 def _gathering(problem: Problem, limits: Limits) -> tuple[Launch, int]:
     aligned = _in_vectors(problem)
     wgmma = aligned and limits.capability == WGMMA_CAPABILITY
-    source = _SM80_GATHER if not wgmma else _SM90_PAGED if problem.in_runs else _SM90_GATHER
+    source = _SM80_GATHER if not wgmma else SM90_PAGED if problem.in_runs else _SM90_GATHER
     step = 32 if wgmma or (aligned and problem.heads % 32 == 0) else 8
     kernel = GatherKernel(source, problem.format, _key_bytes(problem), aligned, step)
-    resident, threads = (
-        (1, 160 * kernel.warpgroups) if source == _SM90_PAGED else (kernel.resident, 128)
-    )
+    if source == SM90_PAGED:
+        kernel = kernel._replace(paging="candidates" if problem.candidates else "pages")
+    if kernel.keys_in_place and round_up(problem.heads, step) % _WIDE_STEP == 0:
+        kernel = kernel._replace(head_step=_WIDE_STEP)
+    resident, threads = kernel.resident, 160 * kernel.warpgroups if source == SM90_PAGED else 128
     heads, whole = int(problem.heads), limits.shared_bytes + _RESERVED_BYTES
     fitting = (
         n
         for n in range(_MOST_GATHERED_QUERIES, 1, -1)
-        if resident * (kernel.shared_bytes(n, heads) + _RESERVED_BYTES) <= whole
+        if resident * (kernel.shared_bytes(n, heads, problem.counts) + _RESERVED_BYTES) <= whole
     )
     most = 1 if problem.candidates else next(fitting, 1)
     # A few queries go in units of equal size. Many would make a new launch of each count.
     few = problem.queries <= 2 * most
     queries = divide_up(problem.queries, divide_up(problem.queries, most)) if few else most
-    shared_bytes = kernel.shared_bytes(queries, heads)
+    shared_bytes = kernel.shared_bytes(queries, heads, problem.counts)
     resident = min(resident, whole // (shared_bytes + _RESERVED_BYTES))
     return Launch(kernel, resident * limits.multiprocessors, threads, shared_bytes), queries
 
@@ -234,4 +266,7 @@ def plan(problem: Problem, limits: Limits) -> Plan:
     else:
         launch, queries = _gathering(problem, limits)
     # The units' tiles, of 64 keys or more, must add up in 32 bits.
-    return Plan(launch, queries, MAX_UNITS if problem.columns <= 1 << 27 else MAX_UNITS // 16)
+    most = MAX_UNITS if problem.columns <= 1 << 27 else MAX_UNITS // 16
+    if isinstance(launch.kernel, GatherKernel) and launch.kernel.source == SM90_PAGED:
+        most = min(most, 128 * launch.kernel.warpgroups)  # its schedule has a thread for each
+    return Plan(launch, queries, most)

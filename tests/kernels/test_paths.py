@@ -1,6 +1,7 @@
 """A small set that reaches every part of the kernels, for the sanitizers: see tests/sanitize."""
 
 import backends
+import counted
 import inputs
 import numpy as np
 import pytest
@@ -55,6 +56,14 @@ def test_every_part(kernels, how, dtype, by_rank):
                 kernels.check(adversary.mislead(rows, plan, too), k, sorted=by_rank)
 
 
+@pytest.mark.parametrize("shape", counted.SHAPES)
+def test_every_counted_row(kernels, shape):
+    """Three rows start afresh: for equal scores, tiny ones, and more than a block can hold."""
+    x, end = inputs.normal((6, 30_000), "float32"), np.int32([9000, 100, 3001, 0, 8000, 30_000])
+    x[2], x[4] = 1, x[4] * 1e-9
+    counted.check(kernels, shape, x, 301, end=end, sorted=shape == "rows")
+
+
 @pytest.mark.parametrize(
     ("format", "heads", "dimension"), [("fp8", 64, 128), ("bfloat16", 3, 72), ("mxfp4", 32, 128)]
 )
@@ -76,6 +85,11 @@ def test_every_scorer(scorer, format, heads, dimension):
     for options in (case.options, case.options | {"candidate_blocks": blocks}):
         top = scorer.call(ds.paged_indexer_topk, *operands, table, np.array([n]), 32, **options)
         assert (top.indices == np.arange(32)).all()
+
+    case, lengths = Case(format, 3, 2, n, heads, dimension), np.int32([n, 9, n // 2 + 1])
+    top = scorer.call(ds.paged_indexer_topk, *case.paged(32), lengths, 32, **case.options)
+    wanted = reference.topk(case.scores.astype("float32"), 32, end=lengths[:, None] + [-1, 0])
+    np.testing.assert_array_equal(top.indices.ravel(), wanted[1].ravel())
 
 
 @pytest.mark.parametrize("how", ["sized", "starved"])

@@ -15,7 +15,8 @@ from deepselect_cupy._runtime import compiler, driver, sources
 from deepselect_cupy._runtime.launch import H100, Launch
 from deepselect_cupy._sample.plan import selection
 from deepselect_cupy._score import plan as _score_plan
-from deepselect_cupy._score.tensor_plan import MAX_HEADS, GatherKernel
+from deepselect_cupy._score.formats import FLOAT8
+from deepselect_cupy._score.tensor_plan import MAX_HEADS, SM90_PAGED, GatherKernel
 from deepselect_cupy._search import plan as _search_plan
 from deepselect_cupy._search.operands import Search
 from deepselect_cupy._topk import fusion as _fusion
@@ -50,6 +51,23 @@ def test_every_plan_fits_its_gpu(gpu):
             assert plan.shared_bytes <= limits.shared_bytes, problem
             assert cluster <= limits.max_cluster and problem.rows * cluster < 2**31, problem
             assert plan.kernel in compiled, problem
+
+
+@pytest.mark.parametrize("cluster", [1, 2, 8, 16])
+def test_every_counted_plan_fits_a_part_of_hopper(cluster):
+    limits, compiled = H100._replace(max_cluster=cluster), set(KERNELS)
+    for *shape, by_rank, plain in itertools.product(ROWS, COLUMNS, KS, *[(False, True)] * 2):
+        problem = Problem("float32", *shape, by_rank, windowed=True, plain=plain, counted=True)
+        plan = planner.plan(limits, *problem)
+        assert plan.kernel.method == "counted_rows" and plan.kernel in compiled, problem
+        assert plan.geometry.cluster.value <= cluster, problem
+
+
+@pytest.mark.parametrize(("rows", "queries"), [(1, 1), (64, 1), (256, 1), (64, 2)])
+def test_the_counted_select_fits_beside_its_scorer(rows, queries):
+    scorer = GatherKernel(SM90_PAGED, FLOAT8, 128).shared_bytes(queries, 64, counts=True)
+    problem = Problem("float32", rows, 163840, 2048, windowed=True, counted=True)
+    assert scorer + planner.plan(H100, *problem).shared_bytes + 1024 <= H100.shared_bytes
 
 
 @pytest.mark.parametrize("gpu", GPUS)
@@ -165,6 +183,7 @@ def test_nvrtc_compiles(gpu, source):
         if gpu == "sm_90" and not small:  # an array of keys in local memory would halve the speed
             most = next((n for name, n in STACK_BYTES.items() if name in source), 64)
             most *= 4 if getattr(kernel, "extended", False) else 1  # for the rarer options
+            most *= 2 if getattr(kernel, "method", "") == "counted_rows" else 1  # and rarer rows
             assert int(re.search(r"(\d+) bytes stack frame", log)[1]) <= most, kernel
         assert sources.entry(kernel).encode() in cubin
 

@@ -37,15 +37,19 @@ def test_a_narrow_pass_takes_the_short_windows(kernels, options):
     assert_same(got, wanted)
 
 
-def test_packed_requests_on_both_sides_of_the_break_even(fusing):
+@pytest.mark.parametrize("workspace", [None, 30_000])
+def test_packed_requests_on_both_sides_of_the_break_even(fusing, workspace):
+    """With the small workspace, there are two narrow passes."""
     sizes = np.array([3000, 40, 255, 257, 0, 2600])
-    (q, k, weights), scale = Case("fp8", 1, 12, sizes.sum(), 2, 16, exact=False).contiguous()
-    stops = sizes.cumsum().repeat(2)[None]
-    window = {"begin": stops - sizes.repeat(2), "end": stops - np.tile([1, 0], 6)}
+    (q, k, weights), scale = Case("fp8", 1, 36, sizes.sum(), 2, 16, exact=False).contiguous()
+    stops = sizes.cumsum().repeat(6)[None]
+    window = {"begin": stops - sizes.repeat(6), "end": stops - np.tile([1, 0], 18)}
     scores = fusing.call(ds.indexer_scores, q, k, weights, **scale)
-    got = fusing.call(ds.indexer_topk, q, k, weights, 1, **scale, **window)
-    assert_same(got, reference.topk(scores, 1, **window))
-    got = fusing.call(ds.indexer_topk, q, k, weights, 1, **scale, **window, relative=True)
+    scale["workspace_bytes"] = workspace
+    with narrow():
+        got = fusing.call(ds.indexer_topk, q, k, weights, 1, **scale, **window)
+        assert_same(got, reference.topk(scores, 1, **window))
+        got = fusing.call(ds.indexer_topk, q, k, weights, 1, **scale, **window, relative=True)
     assert_same(got, reference.topk(scores, 1, **window, output_idx_offset=-window["begin"]))
 
 
