@@ -1,21 +1,21 @@
-"""Turns the sources into functions of the current context, by way of CuPy's disk cache.
+"""Turns the sources into functions of the current context.
 
-CuPy always names the architecture itself. The kernels with `wgmma` need sm_90a, and NVRTC 12.8
-refuses a second name. So those go to NVRTC directly, and their `RawModule` takes the cubin.
+A kernel that was compiled ahead of time comes from its file: see cubins.py. Any other comes from
+its `RawModule`, and so from CuPy's cache. NVRTC is called directly for what CuPy cannot do: to
+compile with no GPU, with an unusable cache, or for sm_90a, which `wgmma` needs.
 """
 
-import hashlib
+import contextlib
 import os
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from . import sources
+from . import cubins, sources
 from .cuda import cupy
 from .sources import Kernel
 
-HOPPER_OPTIONS = ("-ftz=true", "--device-as-default-execution-space", "-arch=sm_90a")
+_CUPYS_OPTIONS = "-ftz=true", "--device-as-default-execution-space"
 _modules: dict[Kernel, Any] = {}
 
 
@@ -23,41 +23,55 @@ def load(kernels: Iterable[Kernel]) -> None:
     """Each compiles on first use. This creates no context."""
     for kernel in kernels if cupy else ():
         if not sources.needs_hopper(kernel):
-            code = sources.TEXTS[kernel.source]
+            code = sources.whole(kernel.source)
             _modules[kernel] = cupy.RawModule(code=code, options=sources.options(kernel))
 
 
-def function(kernel: Kernel) -> Any:
-    """CuPy's, which keeps its module loaded. Racing threads may each compile."""
-    if not sources.needs_hopper(kernel):
-        return _modules[kernel].get_function(sources.entry(kernel))
-    if os.environ.get("CUPY_CACHE_IN_MEMORY", "0") not in ("", "0"):
-        with tempfile.TemporaryDirectory() as folder:
-            return _for_hopper(kernel, folder)
-    return _for_hopper(kernel, os.environ.get("CUPY_CACHE_DIR", "~/.cupy/kernel_cache"))
+def _options(kernel: Kernel, capability: int) -> tuple[str, ...]:
+    arch = f"-arch=sm_{capability}" + "a" * sources.needs_hopper(kernel)
+    return *sources.options(kernel), *_CUPYS_OPTIONS, arch
 
 
-def _for_hopper(kernel: Kernel, folder: str) -> Any:
-    options = *sources.options(kernel), *HOPPER_OPTIONS
-    key = hashlib.sha256(repr((options, cupy.cuda.nvrtc.getVersion())).encode()).hexdigest()
-    path = Path(folder).expanduser() / f"deepselect_{key[:32]}.cubin"
-    if not path.exists():
-        cubin = compiled(kernel.source, options)[0]
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as part:
-            part.write(cubin)
-        os.replace(part.name, path)
-    return cupy.RawModule(path=str(path)).get_function(sources.entry(kernel))
+def _file_name(kernel: Kernel, capability: int) -> str:
+    version = cupy.cuda.nvrtc.getVersion()
+    return cubins.name_for(sources.whole(kernel.source), _options(kernel, capability), version)
 
 
-def compiled(source: str, options: Iterable[str]) -> tuple[bytes, str]:
+def compiled(kernel: Kernel, capability: int, *more_options: str) -> tuple[bytes, str]:
     """The cubin, and NVRTC's log."""
     nvrtc = cupy.cuda.nvrtc
-    program = nvrtc.createProgram(sources.TEXTS[source], source, [], [])
+    if capability not in nvrtc.getSupportedArchs():
+        raise ValueError(
+            "NVRTC {}.{} cannot compile for sm_{}; ".format(*nvrtc.getVersion(), capability)
+            + f"install a later CUDA. It knows {', '.join(map(str, nvrtc.getSupportedArchs()))}"
+        )
+    program = nvrtc.createProgram(sources.whole(kernel.source), kernel.source, [], [])
     try:
-        nvrtc.compileProgram(program, list(options))
+        nvrtc.compileProgram(program, [*_options(kernel, capability), *more_options])
         return nvrtc.getCUBIN(program), nvrtc.getProgramLog(program)
     except nvrtc.NVRTCError as error:
-        raise RuntimeError(f"{source} does not compile: {nvrtc.getProgramLog(program)}") from error
+        log = nvrtc.getProgramLog(program)
+        raise RuntimeError(f"{kernel.source} does not compile: {log}") from error
     finally:
         nvrtc.destroyProgram(program)
+
+
+def ship(kernel: Kernel, capability: int, folder: Path) -> None:
+    """Makes sure that the folder has the kernel. It needs no GPU."""
+    if not cubins.read(folder, name := _file_name(kernel, capability)):
+        cubins.write(folder, name, cubins.find(name) or compiled(kernel, capability)[0])
+
+
+def function(kernel: Kernel, capability: int) -> Any:
+    """CuPy's `Function`, which keeps its module loaded. Racing threads may each compile."""
+    cubin = cubins.find(name := _file_name(kernel, capability))
+    if not cubin and kernel in _modules:
+        with contextlib.suppress(OSError, cupy.cuda.compiler.CompileException):
+            return _modules[kernel].get_function(sources.entry(kernel)).kernel
+    if not cubin:
+        cubin = compiled(kernel, capability)[0]
+        if os.environ.get("CUPY_CACHE_IN_MEMORY", "0") in ("", "0"):
+            with contextlib.suppress(OSError):
+                cubins.write(cubins.cache_folder(), name, cubin)
+    (module := cupy.cuda.Module()).load(cubin)
+    return module.get_function(sources.entry(kernel))

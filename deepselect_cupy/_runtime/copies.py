@@ -1,7 +1,6 @@
 """Copies between any two layouts, into memory that a graph or a tracer knows of."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,17 +9,10 @@ from .._core.sizes import divide_up
 from .._core.symbols import apply
 from . import params
 from .launch import Launch
+from .sources import CopyKernel
 from .trace import Call
 
 _THREADS, _TILE = 256, 4096  # as in common/copy.cu
-
-
-class CopyKernel(NamedTuple):
-    element_bytes: int
-    source: str = "common/copy.cu"
-
-    def constants(self) -> dict[str, int | str]:
-        return {"element_bytes": self.element_bytes}
 
 
 KERNELS = tuple(map(CopyKernel, (1, 2, 4, 8)))

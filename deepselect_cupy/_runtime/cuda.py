@@ -1,10 +1,37 @@
 """CuPy and the CUDA driver's bindings, which only GPU arrays need."""
 
+import importlib
+import importlib.util
+import os
 from typing import Any
+
+from .cubins import cache_folder
+
+
+def _import_cupy() -> Any:
+    """CuPy raises at import if it cannot make its cache's folder. It then does without one."""
+    if not importlib.util.find_spec("cupy") or _has_cache_folder():
+        return importlib.import_module("cupy")
+    given = os.environ.get("CUPY_CACHE_DIR")
+    os.environ.update(CUPY_CACHE_DIR=os.sep, CUPY_CACHE_IN_MEMORY="1")
+    try:
+        return importlib.import_module("cupy")
+    finally:
+        del os.environ["CUPY_CACHE_DIR"]
+        os.environ.update({} if given is None else {"CUPY_CACHE_DIR": given})
+
+
+def _has_cache_folder() -> bool:
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return False
+    return True
+
 
 _missing: ImportError | None = None
 try:
-    import cupy
+    cupy = _import_cupy()
     from cuda.bindings import driver
 except ImportError as error:
     _missing, cupy, driver = error, None, None

@@ -1,23 +1,28 @@
 """A GPU, or a partition of one: its limits, its launches and the order of its streams.
 
-Contexts are compared as integers, since the handles of cuda-bindings 12.9.0 are never equal.
+Contexts are compared as integers, since CuPy gives them so.
 """
 
 import contextlib
 import ctypes
 import functools
+import os
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent import futures
 from typing import Any, NamedTuple
 
 from . import compiler
 from .cuda import checked, cupy, driver, require_cupy
 from .holder import Holder
 from .launch import Launch, Limits
-from .sources import Kernel
+from .sources import CopyKernel, Kernel
 
 _MOST_PARAMS_BYTES = 4096
 MAP_BYTES = 128
+_QUIET_SECONDS = 2  # that a call may compile for before it says so
+_LARGEST_CLUSTER = 16
 _LAST_DEFAULT_STREAM = 2  # these handles mean a stream of whichever context is current
 _PARTITION_CLUSTER = 8  # CUDA splits a GPU in groups that can run it, unless told not to
 
@@ -85,6 +90,22 @@ def _pushed(context: int) -> Iterator[None]:
         driver.cuCtxPopCurrent()
 
 
+def _allow_large_clusters(function: Any) -> None:
+    above_8 = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+    checked(driver.cuFuncSetAttribute(function, above_8, 1))
+
+
+@contextlib.contextmanager
+def allocating() -> Iterator[None]:
+    """Lets this thread allocate during a capture whose mode forbids it, as torch's default does."""
+    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    mode = checked(driver.cuThreadExchangeStreamCaptureMode(relaxed))
+    try:
+        yield
+    finally:
+        driver.cuThreadExchangeStreamCaptureMode(mode)
+
+
 class Gpu:
     """Whatever takes a stream must be called in the scope that `place` gives."""
 
@@ -99,19 +120,34 @@ class Gpu:
         """Compiles on first use. Racing threads may each compile; all then share one result."""
         if kernel not in self._functions:
             with _pushed(self.primary):
-                compiled = compiler.function(kernel)
+                compiled = compiler.function(kernel, self.limits.capability)
                 # CuPy's own launch cannot set clusters or PDL, hence its private handle.
-                function = driver.CUfunction(compiled.kernel.ptr)
+                function = driver.CUfunction(compiled.ptr)
                 attribute = driver.CUfunction_attribute
                 most_shared = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 checked(driver.cuFuncSetAttribute(function, most_shared, self.limits.shared_bytes))
                 if kernel.constants().get("clustered"):
-                    above_8 = attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
-                    checked(driver.cuFuncSetAttribute(function, above_8, 1))
+                    _allow_large_clusters(function)
             self._functions.setdefault(kernel, (function, compiled))
         return self._functions[kernel][0]
 
+    def compile(self, kernels: Iterable[Kernel]) -> None:
+        """Compiles the new ones side by side. It leaves any error for `function` to raise."""
+        missing = set(kernels) - self._functions.keys()
+        if not missing or _thread.room[2] is not None:
+            return
+        # Python refuses new threads while it shuts down.
+        with contextlib.suppress(RuntimeError), futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+            jobs = [pool.submit(self.function, kernel) for kernel in missing]
+            if late := futures.wait(jobs, _QUIET_SECONDS).not_done:
+                print(
+                    f"deepselect_cupy: compiling {len(late)} of this call's kernels; "
+                    "`deepselect warmup` can do that ahead of time",
+                    file=sys.stderr,
+                )
+
     def _prepare(self, launch: Launch, stream: int) -> tuple[Any, Any]:
+        self.compile([launch.kernel])
         return config(launch, stream, self.limits), self.function(launch.kernel)
 
     def launch(self, launch: Launch, params: bytes, stream: int) -> None:
@@ -190,6 +226,16 @@ class Gpu:
         self._holder.hold(memory, self._recorded(stream))
 
 
+def _largest_cluster(own: Gpu) -> int:
+    """A power of two, for blocks that fill a multiprocessor. Any kernel serves to ask with."""
+    function = own.function(kernel := CopyKernel(4))
+    launch = Launch(kernel, _LARGEST_CLUSTER, 32, own.limits.shared_bytes, overlaps=False)
+    with _pushed(own.primary):
+        _allow_large_clusters(function)
+        most = driver.cuOccupancyMaxPotentialClusterSize(function, config(launch, 0, own.limits))
+    return min(_LARGEST_CLUSTER, 1 << max(1, int(checked(most))).bit_length() - 1)
+
+
 @functools.cache
 def gpu(ordinal: int) -> Gpu:
     properties = require_cupy().cuda.runtime.getDeviceProperties(ordinal)
@@ -200,10 +246,11 @@ def gpu(ordinal: int) -> Gpu:
         properties["multiProcessorCount"],
         10 * major + properties["minor"],
     )
-    # Clusters of 16 need 16 multiprocessors in one group, which only the full-size parts have.
-    max_cluster = 1 if major < 9 else 16 if major in (9, 10) and multiprocessors >= 128 else 8
-    limits = Limits(capability, multiprocessors, properties["sharedMemPerBlockOptin"], max_cluster)
-    return Gpu(name, limits, int(checked(driver.cuDevicePrimaryCtxRetain(ordinal))))
+    limits = Limits(capability, multiprocessors, properties["sharedMemPerBlockOptin"], 1)
+    made = Gpu(name, limits, int(checked(driver.cuDevicePrimaryCtxRetain(ordinal))))
+    if major >= 9:
+        made.limits = limits._replace(max_cluster=_largest_cluster(made))
+    return made
 
 
 def current_gpu() -> Gpu:

@@ -1,11 +1,11 @@
 """The CUDA sources, and the options that compile a specialisation of them."""
 
 import functools
-import hashlib
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 # A wheel holds the sources inside the package, and a checkout beside it.
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -17,16 +17,34 @@ def read(folder: Path) -> dict[str, str]:
     return {path.relative_to(folder).as_posix(): path.read_text("utf-8") for path in paths}
 
 
-def digest(source: str, texts: dict[str, str]) -> str:
-    """Of a file and all that it includes, which CuPy's disk cache does not look at."""
-    names = [source]
-    for name in names:
-        names += (n for n in re.findall(r'#include "(.+)"', texts[name]) if n not in names)
-    return hashlib.sha256("".join(map(texts.__getitem__, names)).encode()).hexdigest()[:16]
-
-
 TEXTS = read(FOLDER)
-_digest = functools.cache(functools.partial(digest, texts=TEXTS))
+_DIRECTIVE = re.compile(r'^#(?:include "(.+)"|(if)|(endif)|pragma once).*', re.MULTILINE)
+
+
+def _expanded(name: str, included: set[str]) -> Iterator[str]:
+    """A header is left out once it is sure to be `included`. Under an #if, it gets a guard."""
+    text, guard, done, scopes = TEXTS[name], re.sub(r"\W", "_", name), 0, [included]
+    included.add(name)
+    yield f'#ifndef {guard}\n#define {guard}\n#line 1 "{name}"\n'
+    for directive in _DIRECTIVE.finditer(text):
+        header, opens, closes = directive.groups()
+        if opens:
+            scopes.append(set(scopes[-1]))
+        elif closes:
+            scopes.pop()
+        else:
+            yield text[done : directive.start()]
+            done = directive.end()
+            if header and header not in scopes[-1]:
+                yield from _expanded(header, scopes[-1])
+                yield f'#line {text.count(chr(10), 0, done) + 1} "{name}"\n'
+    yield f"{text[done:]}#endif\n"
+
+
+@functools.cache
+def whole(source: str) -> str:
+    """A .cu file with its headers in place, so that a cache sees them, and not where they lie."""
+    return "".join(_expanded(source, set()))
 
 
 class Kernel(Protocol):
@@ -39,6 +57,14 @@ class Kernel(Protocol):
     def constants(self) -> dict[str, int | str]: ...
 
     def __hash__(self) -> int: ...
+
+
+class CopyKernel(NamedTuple):
+    element_bytes: int
+    source: str = "common/copy.cu"
+
+    def constants(self) -> dict[str, int | str]:
+        return {"element_bytes": self.element_bytes}
 
 
 def entry(kernel: Kernel) -> str:
@@ -59,5 +85,4 @@ def defines(kernel: Kernel) -> tuple[str, ...]:
 def options(kernel: Kernel) -> tuple[str, ...]:
     """All but the architecture, and the others that CuPy adds."""
     lines = ("-lineinfo",) if os.environ.get("DEEPSELECT_LINEINFO") else ()
-    version = f"-DSOURCES_{_digest(kernel.source)}"
-    return ("-std=c++17", f"-I{FOLDER}", version, *defines(kernel), *lines)
+    return ("-std=c++17", *defines(kernel), *lines)

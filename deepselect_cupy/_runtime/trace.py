@@ -64,7 +64,7 @@ class Call:
             {name: self._tensor(trace.item(all_views, i)) for i, name in enumerate(names)}
         )
         self._made: dict[str, Any] = {}
-        self.has_launched = False
+        self._kernels: list[Any] = []
         self.workspace = Workspace(trace.scoped(_UNALLOCATED), self.device)
 
     def _scalar(self, symbol: Any) -> Any:
@@ -131,7 +131,11 @@ class Call:
         if os.environ.get("DEEPSELECT_PRINT_PLAN"):
             self.do(_print, launch)
         self.do(self.gpu.launch, launch, params, self.stream)
-        self.has_launched = True
+        self._kernels.append(value_of(launch.kernel))
+
+    @property
+    def has_launched(self) -> bool:
+        return bool(self._kernels)
 
     def program(self, operation: Operation) -> Program:
         result = operation(self, **self.scalars)
@@ -139,4 +143,6 @@ class Call:
             allocator = self.library.allocator("uint8", self.device)
             where = self.library, allocator, self.device, self.gpu, self.stream
             self._trace.enclose(memory, size, self.workspace.room, *where)
+        if self._kernels:
+            self.gpu.compile(self._kernels)
         return codegen.function(self._trace, result)

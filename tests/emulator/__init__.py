@@ -103,6 +103,9 @@ class Device:
     def is_capturing(self, stream):
         return False
 
+    def compile(self, kernels):
+        assert set(kernels) <= set(KERNELS)
+
     def launch(self, plan, params, stream):
         assert plan.shared_bytes <= self.limits.shared_bytes
         assert plan.cluster <= self.limits.max_cluster

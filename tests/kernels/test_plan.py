@@ -1,9 +1,7 @@
 """The planner and the compiler, for GPUs that need not be here."""
 
-import io
 import itertools
 import re
-from unittest import mock
 
 import pytest
 from backends import GPUS
@@ -157,14 +155,8 @@ def some_kernels(source, limits):
 
 def compiled(kernel, gpu):
     """The cubin and the log, with the options that a launch on that GPU compiles with."""
-    cupy, options = pytest.importorskip("cupy"), (*sources.options(kernel), "--ptxas-options=-v")
-    if sources.needs_hopper(kernel):
-        return compiler.compiled(kernel.source, (*options, *compiler.HOPPER_OPTIONS))
-    log, text = io.StringIO(), sources.TEXTS[kernel.source]
-    theirs, target = cupy.cuda.compiler, (f"-arch={gpu}", "cubin")  # it would ask the driver
-    with mock.patch.object(theirs, "_get_arch_for_options_for_nvrtc", return_value=target):
-        cubin, _ = theirs.compile_using_nvrtc(text, (*options, "-ftz=true"), log_stream=log)
-    return cubin, log.getvalue()
+    pytest.importorskip("cupy")
+    return compiler.compiled(kernel, GPUS[gpu].capability, "--ptxas-options=-v")
 
 
 STACK_BYTES = {"direct": 512, "draw": 256, "general": 128, "gather": 128, "sm80_filter": 128}
@@ -195,11 +187,3 @@ def test_this_cuda_version_compiles_and_configures(source):
     assert sources.entry(kernel).encode() in compiled(kernel, "sm_90")[0]
     config = driver.config(Launch(kernel, 16, 128, 0, 8), 0, H100)
     assert config.attrs[0].value.clusterDim.x == 8
-
-
-def test_editing_an_included_header_changes_the_cache_key():
-    source = "topk/select_rows.cu"
-    options = " ".join(sources.options(some_kernels(source, H100)[0]))
-    for header, changes in (("common/types.cuh", True), ("score/scoring.cuh", False)):
-        texts = sources.TEXTS | {header: sources.TEXTS[header] + "\n"}
-        assert (sources.digest(source, texts) not in options) == changes
