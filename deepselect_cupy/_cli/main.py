@@ -1,6 +1,7 @@
 """The `deepselect` command."""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,6 +27,14 @@ def _count(text: str) -> int:
             f"{text!r} is not a count from 1 to 2**31 - 1, like 512 or 128K"
         )
     return int(digits) * scale
+
+
+def _capability(text: str) -> int:
+    if not (match := re.fullmatch(r"sm_(\d+)a?", text)) or int(match[1]) < 80:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not an architecture from sm_80 on, like sm_90"
+        )
+    return int(match[1])
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -77,6 +86,17 @@ def _parser() -> argparse.ArgumentParser:
 
     add = commands.add_parser("warmup", help="compile the kernels ahead of serving").add_argument
     add("--dtype", choices=FLOATS, nargs="+", default=FLOATS, help="default: all")
+    add("--arch", type=_capability, nargs="+", help="such as sm_90; default: this machine's GPU")
+    add(
+        "--only",
+        choices=list(warmup.FUNCTIONS),
+        nargs="+",
+        metavar="FUNCTION",
+        help=f"any of {', '.join(warmup.FUNCTIONS)}",
+    )
+    add(
+        "--out", type=Path, metavar="DIR", help="for DEEPSELECT_KERNELS to name; default: the cache"
+    )
     add("--nan-last", action="store_true", help='has no effect: nan_rank="last" is always in')
     return parser
 

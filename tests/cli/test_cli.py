@@ -8,12 +8,13 @@ import inputs
 import numpy as np
 import pytest
 from conftest import NO_GPU
+from indexers import Case
 
 import deepselect_cupy as ds
 from deepselect_cupy._bench import decode_step, rivals, scores, workloads
 from deepselect_cupy._cli import bench
 from deepselect_cupy._cli.main import main
-from deepselect_cupy._runtime import cuda, driver
+from deepselect_cupy._runtime import compiler
 
 SMALL = ["--batch", "3", "--length", "2K", "-k", "16"]
 
@@ -150,21 +151,66 @@ def test_info_shows_the_plan(deepselect):
 
 
 @pytest.mark.skipif(not NO_GPU, reason="needs a machine without a GPU")
-def test_warmup_needs_a_gpu(deepselect):
+def test_warmup_needs_a_gpu_or_an_architecture(deepselect):
     status, _, error = deepselect("warmup")
-    assert status == 2 and "no GPU" in error
+    assert status == 2 and "no GPU" in error and "--arch" in error
+
+
+@pytest.fixture
+def warmed(deepselect, monkeypatch):
+    """Gives the kernels that `warmup` would compile."""
+    pytest.importorskip("cupy")
+
+    def run(gpu, *flags):
+        compiled = set()
+        monkeypatch.setattr(compiler, "ship", lambda kernel, *_: compiled.add(kernel))
+        status, text, _ = deepselect("warmup", "--arch", gpu, "--out", "kernels", *flags)
+        assert status == 0 and f"{len(compiled)} kernels are ready for {gpu} in kernels" in text
+        return compiled
+
+    return run
+
+
+def recording(gpu):
+    device, launched = emulator.Device(backends.GPUS[gpu]), set()
+    device.limits, device.tensor_map = backends.GPUS[gpu], lambda *_: b""
+    device.launch = lambda launch, *_: launched.add(launch.kernel)
+    return device, launched
 
 
 @pytest.mark.parametrize("gpu", ["sm_86", "sm_90"])
-def test_warmup_compiles_what_later_calls_launch(deepselect, monkeypatch, gpu):
-    compiled, launched = set(), set()
-    device = emulator.Device(backends.GPUS[gpu])
-    device.name, device.function = gpu, compiled.add
-    device.launch = lambda launch, *_: launched.add(launch.kernel)
-    monkeypatch.setattr(cuda, "why_no_gpu", lambda: None)
-    monkeypatch.setattr(driver, "current_gpu", lambda: device)
-    status, text, _ = deepselect("warmup", "--dtype", "bfloat16")
-    assert status == 0 and f"{len(compiled)} kernels are ready" in text
+def test_warmup_of_only_one_function_has_its_kernels(warmed, gpu):
+    x, case = np.ones((3, 9000), "bfloat16"), Case("fp8", 2, 1, 8192, 4, 32)
+    paged, (vectors, _) = (*case.paged(64), np.int32([9, 99])), case.contiguous()
+    calls = {
+        "topk": (x[:, ::2], 4400),
+        "merge_topk": (x, x.astype("int32"), 50),
+        "sample": (x,),
+        "filter_logits": (x,),
+        "logprobs": (x, np.arange(3), 5),
+        "indexer_scores": vectors,
+        "indexer_topk": (*vectors, 8),
+        "paged_indexer_scores": paged,
+        "paged_indexer_topk": (*paged, 8),
+        "knn": (x.T[:70], x.T, 5),
+    }
+    for name, arguments in calls.items():
+        device, launched = recording(gpu)
+        with backends.fused("sized"):
+            backends.Emulator(device).call(getattr(ds, name), *arguments)
+        compiled = warmed(gpu, "--only", name, "--dtype", "bfloat16")
+        assert launched and launched <= compiled < warmed(gpu), name
+
+
+@pytest.mark.parametrize("flags", [("--arch", "sm_75"), ("--arch", "90"), ("--only", "sort")])
+def test_warmup_refuses_what_it_does_not_know(deepselect, flags):
+    status, _, error = deepselect("warmup", *flags)
+    assert status == 2 and flags[1] in error
+
+
+@pytest.mark.parametrize("gpu", ["sm_86", "sm_90"])
+def test_warmup_compiles_what_later_calls_launch(warmed, gpu):
+    compiled, (device, launched) = warmed(gpu, "--dtype", "bfloat16"), recording(gpu)
     assert {kernel.constants().get("dtype") for kernel in compiled} == {"bfloat16", "float32", None}
 
     backend = backends.Emulator(device)
