@@ -48,15 +48,26 @@ class Function:
         return self.returns(*[arrays.get(n) for n in self.outputs[: len(self.returns._fields)]])
 
 
+def dynamo_compiles() -> bool:
+    """Dynamo traces this. A torch too old to ask has its tensors refused anyway."""
+    try:
+        return "torch" in _modules and bool(_modules["torch"].compiler.is_dynamo_compiling())
+    except AttributeError:
+        return False
+
+
 def torch_observes() -> bool:
-    """Whether torch would miss a call on plain tensors. Dynamo traces this."""
+    """Whether torch would miss a call on plain tensors. Dynamo traces this too."""
     if (torch := _modules.get("torch")) is None:
         return False
-    return bool(
-        torch.compiler.is_dynamo_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-    )
+    try:
+        return bool(
+            torch.compiler.is_dynamo_compiling()
+            or torch._C._len_torch_dispatch_stack()
+            or torch._C._is_tracing()
+        )
+    except AttributeError:
+        return False
 
 
 def is_traced(name: str, array: Any) -> bool:

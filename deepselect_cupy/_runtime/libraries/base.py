@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +21,15 @@ def numpy_layout(
     shape: Shape, strides: Shape, dtype: np.dtype, device: int, writable: bool
 ) -> Layout:
     return Layout(shape, strides, str(dtype), dtype.itemsize, device, writable)
+
+
+def require_version(module: Any, least: str, use: str) -> None:
+    def numbers(version: str) -> list[int]:
+        return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+    if numbers(module.__version__) < numbers(least):
+        name = module.__name__
+        raise ImportError(f"{name} is {module.__version__}; {use} {name} {least} or later")
 
 
 class Library:
@@ -70,13 +80,17 @@ class Library:
         if device == HOST:
             return on_host
         cupy = cuda.require_cupy()
-        current_device = cupy.cuda.runtime.getDevice
+        current_device, current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
 
         def on_gpu(shape: Shape, strides: Shape) -> tuple[int, Any]:
             if current_device() != device:
                 with cupy.cuda.Device(device):
                     return on_gpu(shape, strides)
-            array = cupy.ndarray(shape, dtype)
+            if current_stream(device).ptr:  # it may be capturing
+                with driver.allocating():
+                    array = cupy.ndarray(shape, dtype)
+            else:
+                array = cupy.ndarray(shape, dtype)
             return array.data.ptr, array
 
         return on_gpu

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..._core.layout import HOST, Layout, Shape, View
 from .. import driver
-from .base import Allocator, Library
+from .base import Allocator, Library, require_version
 
 _PER_THREAD_STREAM = 2
 
@@ -26,6 +26,7 @@ class Torch(Library):
 
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
+        require_version(self._torch, "2.3", "its tensors need")
         self._own_captures = functools.lru_cache(maxsize=16)(self._is_own_capture)
 
     def is_traced(self, kind: Any) -> bool:

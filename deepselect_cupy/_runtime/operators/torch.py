@@ -11,8 +11,10 @@ import torch
 
 from ..call import eager
 from ..function import FUNCTIONS, Function
+from ..libraries.base import require_version
 from . import traceable
 
+require_version(torch, "2.4", "tracing and deepselect_cupy.torch need")
 _library = torch.library.Library("deepselect_cupy", "FRAGMENT")
 _operators: dict[str, Any] = {}
 
