@@ -29,7 +29,18 @@ def _select_jvp(k: int, axis: int, primals: tuple[Any], tangents: tuple[Any]) ->
 
 
 _select.defjvp(_select_jvp)
-_compiled = jax.jit(_select, static_argnums=(1, 2))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _compiled(operand: Any, k: int, axis: int) -> Any:
+    """On an explicit mesh, it gathers the axis to select along, and keeps any other sharding."""
+    sharding = jax.typeof(operand).sharding if hasattr(jax.sharding, "reshard") else None
+    if sharding is None or not any(parts := list(sharding.spec)):
+        return _select(operand, k, axis)
+    parts[axis] = None
+    spec = jax.sharding.PartitionSpec(*parts)
+    select = jax.shard_map(lambda own: _select(own, k, axis), mesh=sharding.mesh, out_specs=spec)
+    return select(jax.sharding.reshard(operand, sharding.update(spec=spec)))
 
 
 def top_k(operand: Any, k: int, *, axis: int = -1) -> tuple[Any, Any]:

@@ -15,6 +15,11 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax._src import xla_bridge
+
+from .libraries.base import require_version
+
+require_version(jax, "0.5", "tracing and GPU arrays need")
 
 # Takes the call's one attribute, its operands' and results' addresses, and a GPU's stream or None.
 Handler = Callable[[bytes, list[int], int | None], None]
@@ -126,7 +131,11 @@ def _probe(device: Any) -> int:
     """Runs a handler behind all that is queued on a device, and gives its stream."""
     key, call = str(device), jax.ffi.ffi_call(_PROBE, jax.ShapeDtypeStruct((1,), "int32"))
     placed = jax.jit(lambda: call(key=key), out_shardings=jax.sharding.SingleDeviceSharding(device))
-    with jax.core.eval_context():
+    with jax.core.eval_context(), contextlib.ExitStack() as stack:
+        # The caller's mesh would have it run on all of its devices. shard_map's does not.
+        mesh = jax.sharding.get_abstract_mesh() if hasattr(jax, "set_mesh") else None
+        if mesh is not None and not mesh.empty and not mesh.manual_axes:
+            stack.enter_context(jax.set_mesh(jax.sharding.Mesh([device], "probe")))
         placed().block_until_ready()
     stream: int = _streams[key.encode()]
     return stream
@@ -136,13 +145,10 @@ def _probe(device: Any) -> int:
 compute_stream = functools.cache(_probe)
 
 
-@functools.cache
-def finish_at_exit() -> None:
+@atexit.register
+def _finish() -> None:
     """A computation that is still queued must not call into an interpreter that is gone."""
-
-    @atexit.register
-    def finish() -> None:
-        for backend in (None, "cpu"):
-            with contextlib.suppress(RuntimeError):  # it is switched off, or its GPU was lost
-                for device in jax.local_devices(backend=backend):
-                    _probe(device)
+    for backend in (None, "cpu") if xla_bridge.backends_are_initialized() else ():
+        with contextlib.suppress(RuntimeError):  # it is switched off, or its GPU was lost
+            for device in jax.local_devices(backend=backend):
+                _probe(device)

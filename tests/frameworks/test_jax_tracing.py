@@ -116,3 +116,55 @@ def test_shards_of_rows(devices):
     x = versions("top_k")[0][0].round()
     found = jax.jit(jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec))(x)
     assert as_lists(tuple(a[:, :200] for a in found)) == as_lists(ds.topk(x, 200, sorted=True))
+
+
+_LOADS_AND_LEAVES = """
+import sys, jax, numpy, deepselect_cupy.jax
+program = jax.export.deserialize(sys.stdin.buffer.read())
+call, x = jax.jit(program.call), jax.numpy.ones((1500, 1500))
+call(x).block_until_ready()
+for _ in range(5):
+    x = call(x)
+"""
+
+
+def test_a_process_that_only_loads_a_program_can_exit_with_it_queued():
+    pytest.importorskip("flatbuffers")  # which jax.export saves with
+
+    def step(x):
+        return x * ds.topk(x @ x, 1).values.clip(0, 1)
+
+    ours = jax.export.DisabledSafetyCheck.custom_call("deepselect_cupy")
+    program = jax.export.export(jax.jit(step), disabled_checks=[ours])
+    saved = program(jax.ShapeDtypeStruct((1500, 1500), "float32")).serialize()
+    subprocess.run([sys.executable, "-c", _LOADS_AND_LEAVES], input=saved, check=True, timeout=60)
+
+
+@pytest.mark.parametrize("spec", [("b", None), (None, "b")], ids=["rows", "columns"])
+def test_top_k_keeps_the_rows_sharding_on_an_explicit_mesh(devices, spec):
+    from deepselect_cupy.jax import top_k
+
+    explicit, rows = (jax.sharding.AxisType.Explicit,), jax.P(spec[0], None)
+    host = np.random.default_rng(0).permutation(64).reshape(4, 16).astype("float32")
+    best = np.argsort(-host)[:, :3]
+    with jax.set_mesh(jax.sharding.Mesh(devices[:2], "b", explicit)):
+        x = jax.device_put(host, jax.P(*spec))
+        found, gradient = top_k(x, 3), jax.grad(lambda x: top_k(x, 3)[0].sum())(x)
+    assert all(jax.typeof(a).sharding.spec == rows for a in found)
+    assert found[1].tolist() == best.tolist()
+    assert gradient.tolist() == (host >= np.sort(host)[:, -3:-2]).tolist()
+
+
+def test_the_probe_for_a_stream_runs_under_a_mesh(devices):
+    from deepselect_cupy._runtime import xla
+
+    wanted = xla._probe(devices[0])
+    mesh = jax.sharding.Mesh(devices[:2], "b")
+
+    def probe(x):
+        assert xla._probe(devices[0]) == wanted
+        return x
+
+    jax.shard_map(probe, mesh=mesh, in_specs=jax.P("b"), out_specs=jax.P("b"))(np.zeros(2))
+    with jax.set_mesh(mesh):
+        jax.jit(probe)(probe(0))

@@ -126,7 +126,6 @@ def run(function: Function, arrays: Arrays, scalars: dict[str, Any], stream: Any
     _check(function, given, scalars)
     if function.draws_entropy(given, scalars):
         raise ValueError("seed is None; a computation of JAX is pure, so it needs seed or uniform")
-    xla.finish_at_exit()
     call = jax.custom_jvp(lambda own: _mappable(function, scalars, own))
 
     def derivative(primals: tuple[Arrays], _: Any) -> tuple[Arrays, Arrays]:
