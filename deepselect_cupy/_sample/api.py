@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from .._core import checks as check
 from .._core.layout import Layout, Shape
-from .._runtime.function import Function, Results, run
+from .._runtime.function import Function, Results, dynamo_compiles, run
 from .._runtime.trace import Call
-from . import gpu, host
+from . import for_torch, gpu, host
 from .request import SETTINGS, FilterOrder, checked, is_greedy, logits_of, setting
 
 
@@ -22,8 +22,10 @@ class Logprobs(NamedTuple):
 
 def _split(logits: Any, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The arrays, and the scalars. A setting that is an array is None among those."""
-    arrays = {"logits": logits}
+    arrays, compiles = {"logits": logits}, dynamo_compiles() and for_torch.is_tensor(logits)
     for name, value in settings.items():
+        if compiles and isinstance(value, float):
+            value = for_torch.unspecialised(logits, name, value)
         if not isinstance(value, (int, float)) and hasattr(value, "__dlpack__"):
             arrays[name], settings[name] = value, None
     return arrays, settings
@@ -57,7 +59,8 @@ def sample(
             exceeds it.
         seed, position: With a seed for each row, or with a position, a token depends on its own
             row's arguments alone. A lone seed gives each row other numbers. With neither `seed`
-            nor `uniform`, they come from fresh entropy.
+            nor `uniform`, they come from torch's generator for a tensor, and else from fresh
+            entropy.
         filter_order: Whose mass `top_p` is a share of: what `top_k` keeps (transformers), what
             `top_k` and `min_p` keep ("min_p_first", vLLM), or the whole row ("joint", SGLang).
         requests: One integer a row: its entry in the arrays from `top_k` to `temperature` and in
@@ -78,6 +81,8 @@ def sample(
     }
     arrays, scalars = _split(logits, settings)
     arrays["requests"], scalars["filter_order"] = requests, filter_order
+    if seed is None and for_torch.is_tensor(logits) and _draws_entropy(arrays, scalars):
+        arrays["position"], scalars["seed"] = for_torch.random_positions(logits, stream), 0
     return run(_SAMPLE, arrays, scalars, stream)
 
 

@@ -142,3 +142,87 @@ def test_a_write_is_seen_by_autograd(device, name):
         loss.backward()
     with torch.inference_mode():
         ds.topk(torch.ones(3, 4, device=device), 2, **{name: buffer.clone()})
+
+
+def test_unseeded_draws_follow_torchs_generator(device):
+    logits = torch.zeros(64, 5000, device=device)
+    torch.manual_seed(3)
+    first, second = ds.sample(logits), ds.sample(logits, requests=logits[:, 0].int())
+    torch.manual_seed(3)
+    assert ds.sample(logits, top_k=1).eq(0).all()  # which draws nothing
+    assert ds.sample(logits).equal(first) and not first.equal(second)
+    assert len(first.unique()) > 55 and len(second.unique()) > 55
+
+
+def test_a_checkpoint_draws_the_same_tokens_again(device):
+    def loss(logits):
+        drawn.append(ds.sample(logits))
+        return logits.gather(1, drawn[-1].long()[:, None]).exp().sum()
+
+    drawn, logits = [], torch.zeros(16, 300, device=device, requires_grad=True)
+    torch.utils.checkpoint.checkpoint(loss, logits, use_reentrant=False).backward()
+    assert len(drawn) == 2 and logits.grad.argmax(1).equal(drawn[0].long())
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_two_draws_in_one_training_graph_differ(device, backend):
+    @torch.compile(fullgraph=True, backend=backend)
+    def step(logits):
+        return ds.sample(logits), ds.sample(logits), logits.exp().sum()
+
+    torch.manual_seed(0)
+    logits = torch.zeros(16, 300, device=device, requires_grad=True)
+    assert len({tuple(tokens.tolist()) for _ in range(2) for tokens in step(logits)[:2]}) == 4
+
+
+@pytest.mark.gpu
+def test_each_replay_of_an_unseeded_draw_differs():
+    logits, graph = torch.zeros(16, 5000, device="cuda"), torch.cuda.CUDAGraph()
+    ds.sample(logits, stream=torch.cuda.Stream())
+    with torch.cuda.graph(graph):
+        tokens = ds.sample(logits)
+    assert len({(graph.replay(), *tokens.tolist()) for _ in range(3)}) == 3
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_new_floats_compile_nothing(device, backend):
+    def step(logits, temperature, top_p):
+        rule = {"temperature": temperature, "top_p": top_p}
+        tokens = ds.sample(logits, seed=5, **rule)
+        logprob = ds.logprobs(logits, tokens, temperature=temperature).logprob
+        return tokens, ds.filter_logits(logits, **rule), logprob
+
+    torch.manual_seed(0)
+    compiled = torch.compile(step, fullgraph=True, backend=backend)
+    logits = torch.randn(8, 300, device=device)
+    for i in range(12):
+        arguments = logits, 0.3 + i / 7, 0.95 - i / 17
+        with torch.compiler.set_stance("default" if i < 2 else "fail_on_recompile"):
+            assert as_lists(compiled(*arguments)) == as_lists(step(*arguments))
+    with pytest.raises(ValueError, match=r"top_p is 1\.5; it must be from 0 to 1"):
+        compiled(logits, 0.5, 1.5)
+
+
+@pytest.mark.gpu
+def test_cupy_results_in_torchs_capture():
+    cupy = pytest.importorskip("cupy")
+    x, graph, stream = cupy.zeros((4, 9000), "float32"), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    ds.topk(x, 2)
+    pool = cupy.cuda.MemoryPool()  # which has nothing to reuse
+    with cupy.cuda.using_allocator(pool.malloc), torch.cuda.graph(graph, stream=stream):
+        indices = ds.topk(x, 2, stream=stream).indices
+    x[:, [5, 77]] = 1
+    graph.replay()
+    assert indices.tolist() == [[5, 77]] * 4
+
+
+def test_an_old_torch_spoils_only_its_own_tensors():
+    program = """
+import numpy, pytest, torch, deepselect_cupy as ds
+torch.__version__ = "2.2.2+cu121"
+del torch.compiler.is_dynamo_compiling
+assert ds.sample(numpy.float32([0, 99])) == 1
+with pytest.raises(ImportError, match="torch is 2.2.2.cu121; its tensors need torch 2.3 or later"):
+    ds.topk(torch.ones(3), 1)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
