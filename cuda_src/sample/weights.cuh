@@ -6,7 +6,8 @@
 
 #include "common/keys.cuh"
 
-constexpr u32 kFractionBits = 26;  // of an exponent
+constexpr u32 kFractionBits = 26;     // of an exponent
+constexpr float kWeightlessGap = 28;  // in temperatures
 
 // A logit's bits are the low ones of a word.
 DEVICE float logit_of(u32 bits) { return ptx::widen<kDtype>(bits); }

@@ -4,8 +4,6 @@
 #include "sample/race.cuh"
 #include "sample/search.cuh"
 
-constexpr float kWeightlessGap = 28;  // in temperatures
-
 // The item of the k-th token, or none if fewer are possible.
 DEVICE u64 kth_item(Passes& passes, Block& block, LogitBins bins, const Scale& scale, u32 k) {
   histogram<2>(passes, search_memory().masses, [&](u32 bits, u32) {

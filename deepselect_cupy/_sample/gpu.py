@@ -52,8 +52,13 @@ def _draw(call: Call, draw: Draw, logits: Tensor, results: Tensor) -> None:
             for name in SETTINGS
         ]
         requests = draw.requests and _flat(call, draw.requests).rows(batch.first_row, 1, 0)
-        own = {"order": draw.order, "source": draw.source, "requests": requests}
-        gpu.launch(call, batch, epilogue, settings=settings, **own)
+        own: dict[str, Any] = {"order": draw.order, "source": draw.source, "requests": requests}
+        if plan.is_small(top_k, logits.shape[1]):
+            launch = apply(plan.small_draw, logits.dtype, *batch.operands.input.shape)
+            own |= gpu.fields(batch) | {"settings": settings, "plan": {"cluster": divisor(1)}}
+            call.launch(launch, params.of(epilogue.source).pack(own))
+        else:
+            gpu.launch(call, batch, epilogue, settings=settings, **own)
 
 
 def sample(call: Call, draw: Draw, tokens: Tensor) -> None:

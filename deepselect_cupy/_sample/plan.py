@@ -13,6 +13,7 @@ DRAW = plan.Epilogue("sample/draw.cu", header_bytes=1280)  # SampleHeader in sam
 DRAW_OR_SEARCH = DRAW._replace(shared_bytes=49792)
 KEPT_WORDS = 8  # Kept in sample/settings.cuh
 _SELECTED_K = 2048  # room for more would slow the rows with the usual k
+_DRAW_SMALL = "sample/draw_small.cu"
 _FILTER_COLUMNS = 8  # kColumnsEach in sample/filter.cu
 
 
@@ -20,16 +21,20 @@ class RowKernel(NamedTuple):
     source: str
     dtype: str
     clustered: bool = False
+    tokens: int = 0  # to a thread of sample/draw_small.cu
 
     def constants(self) -> dict[str, int | str]:
         """It shares the selection's headers, and so their constants."""
         modes = self.dtype, 1, self.clustered, True, False
-        return plan.SelectKernel(self.source, "short_rows", *modes).constants()
+        return plan.SelectKernel(self.source, "short_rows", *modes).constants() | {
+            "tokens": self.tokens
+        }
 
 
 def kernels() -> Iterator[Kernel]:
     yield from catalog.for_whole_rows(DRAW.source, by_rank=(True,), nan_last=(False,))
     for dtype in plan.ITEM_SIZES:
+        yield from (RowKernel(_DRAW_SMALL, dtype, tokens=each) for each in (8, 16))
         yield RowKernel("sample/filter.cu", dtype)
         yield from (RowKernel("sample/logprobs.cu", dtype, each) for each in (False, True))
 
@@ -40,6 +45,25 @@ def selection(top_k: int | None, columns: int) -> tuple[int, plan.Epilogue]:
     if most <= plan.MAX_K:
         return max(most, 1), DRAW
     return _SELECTED_K if top_k is None else 1, DRAW_OR_SEARCH
+
+
+def is_small(top_k: int | None, columns: int) -> bool:
+    """Whether a row is drawn from faster in registers than by sorting its top k.
+
+    For 2048 rows of 4096, that takes 88 microseconds. Sorting takes 30 for 250, and 298 for all.
+    """
+    return 0 < columns <= plan.MAX_K and (not top_k or top_k > max(1, columns // 4))
+
+
+def small_draw(dtype: str, rows: int, columns: int) -> Launch:
+    tokens = (
+        8 if columns <= 256 else 16
+    )  # 256 rows of 2048 take 7.4 microseconds so, and 8.5 with 8
+    kernel, threads = (
+        RowKernel(_DRAW_SMALL, dtype, tokens=tokens),
+        32 * divide_up(columns, 32 * tokens),
+    )
+    return Launch(kernel, rows, threads, plan.HEADER_BYTES + DRAW.header_bytes, overlaps=False)
 
 
 def filtering(dtype: str, rows: int, columns: int) -> Launch:

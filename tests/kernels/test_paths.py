@@ -134,9 +134,11 @@ def test_every_general_stage(kernels, share):
             assert_same(merged, reference.topk(x, k, sorted=True))
 
 
-@pytest.mark.parametrize("how", ["binned-cluster-3", "streamed"])
-def test_every_draw(kernels, how):
-    logits, rule = mixed_batch(9001, "float16")
+@pytest.mark.parametrize(
+    ("how", "n"), [("binned-cluster-3", 9001), ("streamed", 9001), ("sm_90", 1001), ("sm_90", 99)]
+)
+def test_every_draw(kernels, how, n):
+    logits, rule = mixed_batch(n, "float16")
     rule["filter_order"], seeds = "joint", np.arange(len(logits))
     with kernels.planned(how):
         tokens = kernels.call(ds.sample, logits, seed=seeds, **rule)
