@@ -5,6 +5,7 @@ import functools
 import hashlib
 import itertools
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -60,10 +61,12 @@ class Launch(ctypes.Structure):
 
 @functools.cache
 def library(root, source, flags):
-    """Compiled once for each state of the sources, and shared between test processes."""
-    texts = [
-        path.read_bytes() for folder in (HERE, root) for path in sorted(folder.rglob("*.[ch]*"))
-    ]
+    """Compiled once for each state of what it includes, and shared between test processes."""
+    names, texts = [source], [path.read_text("utf-8") for path in sorted(HERE.rglob("*.[ch]*"))]
+    for name in names:
+        if (root / name).exists():
+            texts.append((root / name).read_text("utf-8"))
+            names += (n for n in re.findall(r'#include "(.+)"', texts[-1]) if n not in names)
     built = (
         BUILD / f"{hashlib.sha256(repr((str(source), flags, texts)).encode()).hexdigest()[:20]}.so"
     )
