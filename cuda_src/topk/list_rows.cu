@@ -55,6 +55,7 @@ KERNEL(list_rows, ListParams) {
   Counters* counters = p.counters.at<Counters>(ptx::block());
   const Vec noted = ptx::load_vector(reinterpret_cast<Vec*>(counters));
   const u32 passed = noted.word[0], end = noted.word[2];
+  if (passed > p.columns) return;  // a list that overflowed has slots that nothing wrote
   const Codec codec(p.largest);
   List held(p, row);
   const Slots<u32> slots(p, ptx::block());
@@ -62,7 +63,7 @@ KERNEL(list_rows, ListParams) {
   const u32* columns = p.ids.at<u32>(ptx::block());
   const u32 length = p.complete ? close_gaps(p, row, held, columns, block) : noted.word[1];
   const u32 need = lesser(p.k, length);
-  if (passed > p.columns || passed < need) return;
+  if (passed < need) return;
   if (need == 0) {
     if (ptx::thread() == 0) ptx::store(&counters->redo_end, 0u);
     return slots.fill_from(0);
