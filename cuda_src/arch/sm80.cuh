@@ -133,6 +133,13 @@ DEVICE float fused(float a, float b, float c) {
   return c;
 }
 
+// a / b, correctly rounded, with denormals kept.
+DEVICE double quotient(double a, double b) { return a / b; }
+DEVICE float quotient(float a, float b) {
+  asm("div.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // As fmaxf, with denormals kept.
 DEVICE float greater_number(float x, float y) {
   asm("max.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
@@ -163,6 +170,12 @@ DEVICE bool at_least(float x, float y) {
       : "=r"(result)
       : "f"(x), "f"(y));
   return result;
+}
+
+// 2^x, within 2 units in the last place.
+DEVICE float rough_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 DEVICE float rounded_root(float x) { return __fsqrt_rn(x); }

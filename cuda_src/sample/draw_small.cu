@@ -1,7 +1,9 @@
 // What draw.cu does, for vocabularies of up to 4096 tokens, without sorting them.
 //
 // A block holds a row's keys and weights in registers. It finds the token at a place in the ranked
-// mass by bisection: each round adds up the tokens that rank ahead of a pivot.
+// mass by bisection: each round adds up the tokens that rank ahead of a pivot. A draw with no
+// filter can first try that with float32 weights, which cost half as much and nearly always settle
+// it.
 #include "sample/outcome.cuh"
 
 constexpr u32 kTokens = TOKENS;  // to a thread
@@ -12,6 +14,8 @@ struct Tally {
   u64 mass;
   u32 count;
 };
+
+constexpr Token kNoToken = {~0ull};
 
 // The whole block calls every function. A `rank` is a key directly above a column.
 class SmallRow {
@@ -74,7 +78,60 @@ class SmallRow {
         to = middle, through = ahead;
       }
     }
-    return among_finalists(scale, own_bound(from), own_bound(to), before, place, by_count);
+    from = own_bound(from), to = own_bound(to);
+    const auto is_finalist = [&](u32 i) { return !is_ahead(i, from) & is_ahead(i, to); };
+    return among_finalists(scale, is_finalist, before, [&](Tally ahead, u64 weight) {
+      return by_count ? ahead.count == place : place - ahead.mass < weight;
+    });
+  }
+
+  // The token that `find` gives at the share `uniform` of the whole mass, or else kNoToken.
+  //
+  // Masses are in units of 2^kLowBits here. A thread's sum is rounded by under one unit. The
+  // weights and the sums have relative errors that add up to under 2^-17.5 of the whole mass, since
+  // the mean weight is at most 12 powers of two below the best. So a token is the right one if the
+  // place lies further than `margin` from both of its ends.
+  DEVICE Token find_roughly(const Scale& scale, float temperature, double uniform) {
+    constexpr float kBest = 39 - kLowBits;  // the best token's exponent: see Scale::of_best
+    const float factor = ptx::quotient(-1.44269504f, bounded(temperature));
+    float exponents[kTokens], weights[kTokens];
+#pragma unroll
+    for (u32 i = 0; i < kTokens; ++i) {
+      exponents[i] = ptx::fused(gap(scale.best(), Codec::value(keys_[i])), factor, kBest);
+      weights[i] = ptx::rough_exp2(exponents[i]);
+    }
+    const auto mass_above = [&](float exponent) {
+      float own = 0;
+#pragma unroll
+      for (u32 i = 0; i < kTokens; ++i) {
+        if (exponents[i] > exponent) own += weights[i];
+      }
+      const u32 sum = ptx::warp_sum(ptx::saturated(own));
+      return ptx::threads() > 32 ? ptx::warp_sum(share({{sum}}, 0).word[0]) : sum;
+    };
+    const u32 whole = mass_above(-kBest), place = uniform * whole;
+    const u32 margin = (whole >> 17) + ptx::threads() + 2;
+
+    // The tokens below `low` cannot make up the mass behind the place.
+    float high = kBest, low = ptx::rough_log2(ptx::divide(whole - place, columns_));
+    u32 before = 0, through = whole;
+#pragma unroll 1
+    for (u32 round = 0; through - before > kFinalists * ptx::rough_exp2(low); ++round) {
+      if (round == kRoughRounds) return kNoToken;
+      const float part = 0.125f + 0.75f * ptx::divide(place - before, through - before);
+      const float middle = high + part * (low - high);
+      if (const u32 ahead = mass_above(middle); ahead <= place) {
+        high = middle, before = ahead;
+      } else {
+        low = middle, through = ahead;
+      }
+    }
+    const auto is_finalist = [&](u32 i) { return (exponents[i] > low) & (exponents[i] <= high); };
+    const u64 first = u64(place) << kLowBits, room = u64(margin) << kLowBits;
+    return among_finalists(
+        scale, is_finalist, {u64(before) << kLowBits}, [&](Tally ahead, u64 weight) {
+          return ahead.mass + room <= first && first + room < ahead.mass + weight;
+        });
   }
 
  private:
@@ -83,6 +140,7 @@ class SmallRow {
   static constexpr u32 kLowBits = 20, kLowMask = (1 << kLowBits) - 1, kCounted = 1 << 27;
   static constexpr u32 kFinalists = 16;
   static constexpr u32 kRoundsByValue = 16;  // after those, 44 rounds by rank are enough
+  static constexpr u32 kRoughRounds = 10;    // many equal logits would never come apart
 
   // These two count columns from this thread's first, which spares each token an addition.
   DEVICE bool is_ahead(u32 i, u64 bound) const { return make_item(keys_[i], 32 * i) < bound; }
@@ -125,22 +183,25 @@ class SmallRow {
     return {(u64(sums.word[0]) << kLowBits) + sums.word[1], sums.word[2]};
   }
 
-  // Lists the columns of the tokens between two bounds. In each warp, a lane then ranks one.
-  DEVICE Token among_finalists(const Scale& scale, u64 from, u64 to, Tally before, u64 place,
-                               bool by_count) {
-    u32 marks = 0, *list = header().bins + (1 + finds_) * kFinalists,
-        *listed = header().bins + finds_;
+  // Lists the columns of the finalists, which follow the tokens `before`. In each warp, a lane then
+  // ranks one. Gives the one for which spans(the tokens ahead of it, its weight), if there is one.
+  template <class IsFinalist, class Spans>
+  DEVICE Token among_finalists(const Scale& scale, IsFinalist is_finalist, Tally before,
+                               Spans spans) {
+    u32 marks = 0, *list = header().bins + (1 + finds_) * 32, *listed = header().bins + finds_;
     ++finds_;
 #pragma unroll
-    for (u32 i = 0; i < kTokens; ++i) marks |= u32(!is_ahead(i, from) & is_ahead(i, to)) << i;
+    for (u32 i = 0; i < kTokens; ++i) marks |= u32(is_finalist(i)) << i;
 #pragma unroll 1
     for (u32 i; marks; marks ^= 1 << i) {
       i = ptx::highest_bit(marks);
-      list[ptx::shared_add(listed, 1)] = first_ + 32 * i;
+      if (const u32 slot = ptx::shared_add(listed, 1); slot < 32) list[slot] = first_ + 32 * i;
     }
     ptx::sync_block();
 
-    const u32 count = *listed, column = list[lesser(lane(), count - 1)];
+    const u32 count = *listed;
+    if (count == 0 || count > 32) return kNoToken;
+    const u32 column = list[lesser(lane(), count - 1)];
     const u32 bits = ptx::load(logits_ + column);
     const u64 item = make_item(key_for(bits), column), weight = scale(logit_of(bits));
     const auto from_lane = [](u64 x, u32 i) {
@@ -151,8 +212,8 @@ class SmallRow {
       const u64 theirs = from_lane(weight, i);
       if (from_lane(item, i) < item) before.mass += theirs, ++before.count;
     }
-    const bool spans = by_count ? before.count == place : place - before.mass < weight;
-    const u32 winner = ptx::highest_bit(ptx::ballot(spans));
+    const u32 winners = ptx::ballot(spans(before, weight)), winner = ptx::highest_bit(winners | 1);
+    if (!winners) return kNoToken;
     return {from_lane(item, winner), from_lane(before.mass + weight, winner)};
   }
 
@@ -179,6 +240,10 @@ BOUNDED_KERNEL(draw_small, DrawParams, kMostSorted / kTokens, kTokens / 8 + 1) {
 
   const Rule rule = own_rule(p);
   const Scale scale(best, rule.temperature(), p.columns);
+  if (p.tries_roughly && rule.k() == p.columns && !rule.has_top_p() && !rule.has_min_p()) {
+    const u64 item = row.find_roughly(scale, rule.temperature(), rule.uniform(0)).item;
+    if (item != kNoToken.item) return put_token(p, column_of(item));
+  }
   const u64 whole = row.weigh(scale, rule.temperature()),
             least = rule.least_weight(scale.of_best());
   const Token last =

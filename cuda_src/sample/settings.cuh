@@ -41,6 +41,7 @@ struct DrawParams : Params {
   Setting settings[7];
   FilterOrder order;
   Source source;
+  u32 tries_roughly;    // see draw_small.cu
   Strided<1> requests;  // [rows], int32 or int64
 
   DEVICE Number setting(u32 name, u32 row) const {

@@ -22,7 +22,7 @@ DEVICE float gap(float best, float logit) { return ptx::positive_part(best - log
 // An infinite logit stays so at any temperature.
 template <class Real>
 DEVICE Real tempered(Real logit, Real temperature) {
-  return logit - logit == 0 ? logit / temperature : logit;
+  return logit - logit == 0 ? ptx::quotient(logit, temperature) : logit;
 }
 
 // Beyond these bounds, a temperature changes nothing.

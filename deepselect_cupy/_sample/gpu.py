@@ -56,6 +56,8 @@ def _draw(call: Call, draw: Draw, logits: Tensor, results: Tensor) -> None:
         if plan.is_small(top_k, logits.shape[1]):
             launch = apply(plan.small_draw, logits.dtype, *batch.operands.input.shape)
             own |= gpu.fields(batch) | {"settings": settings, "plan": {"cluster": divisor(1)}}
+            rough = draw.source != "none" and plan.tries_roughly(*batch.operands.input.shape)
+            own["tries_roughly"] = bool(rough)
             call.launch(launch, params.of(epilogue.source).pack(own))
         else:
             gpu.launch(call, batch, epilogue, settings=settings, **own)

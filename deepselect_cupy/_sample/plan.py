@@ -55,14 +55,20 @@ def is_small(top_k: int | None, columns: int) -> bool:
     return 0 < columns <= plan.MAX_K and (not top_k or top_k > max(1, columns // 4))
 
 
+def tries_roughly(rows: int, columns: int) -> bool:
+    """Whether a draw first tries float32 weights. One row in 48,000 / columns then starts again.
+
+    That row delays a batch that runs all at once: 256 rows of 2048 take 9.2 microseconds so, and
+    7.5 otherwise. But one row of 1024 takes 4.2 and 5.3, and 1024 rows of 2048 take 14.1 and 17.6.
+    """
+    return not 1 << 13 < rows * columns < 1 << 21
+
+
 def small_draw(dtype: str, rows: int, columns: int) -> Launch:
-    tokens = (
-        8 if columns <= 256 else 16
-    )  # 256 rows of 2048 take 7.4 microseconds so, and 8.5 with 8
-    kernel, threads = (
-        RowKernel(_DRAW_SMALL, dtype, tokens=tokens),
-        32 * divide_up(columns, 32 * tokens),
-    )
+    # 256 rows of 2048 take 7.4 microseconds with 16 tokens to a thread, and 8.5 with 8.
+    tokens = 8 if columns <= 256 else 16
+    kernel = RowKernel(_DRAW_SMALL, dtype, tokens=tokens)
+    threads = 32 * divide_up(columns, 32 * tokens)
     return Launch(kernel, rows, threads, plan.HEADER_BYTES + DRAW.header_bytes, overlaps=False)
 
 

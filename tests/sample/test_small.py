@@ -1,11 +1,19 @@
 """Vocabularies of up to 4096 tokens, which the kernel bisects and the host sorts."""
 
+import backends
 import inputs
 import numpy as np
 import pytest
 from sampling import ORDERS
 
 import deepselect_cupy as ds
+from deepselect_cupy._sample import plan as _plan
+
+
+@pytest.fixture(autouse=True)
+def _rough_weights_first():
+    with backends.replaced(_plan, tries_roughly=lambda *_: True):
+        yield
 
 
 @pytest.mark.parametrize("dtype", inputs.DTYPES)
@@ -27,7 +35,29 @@ def test_every_kind_of_row_and_setting(kernels, dtype, n):
             (ds.sample, rule | {"uniform": uniform}),
             (ds.sample, rule | {"seed": seeds}),
             (ds.sample, {"seed": int(seeds[0])}),
-            (ds.filter_logits, rule | {"probs": True}),
+            (ds.sample, {"seed": seeds, "temperature": rule["temperature"]}),
+            (ds.filter_logits, rule | {"probs": order == "joint"}),
         ):
             got = kernels.call(function, logits, filter_order=order, **options)
             np.testing.assert_array_equal(got, function(logits, filter_order=order, **options))
+
+
+@pytest.mark.parametrize("n", [100, 4096])
+@pytest.mark.parametrize("deviation", [0.01, 1, 5])
+def test_places_next_to_a_tokens_end(kernels, n, deviation):
+    """There, float32 weights would name the neighbour."""
+    rows, random = 48 if kernels.name == "emulator" else 4096, np.random.default_rng(n)
+    logits = deviation * random.standard_normal((rows, n), np.float32)
+    ends = np.exp(-np.sort(-logits.astype(np.float64)) / np.float32(0.7)).cumsum(1)
+    ends /= ends[:, -1:]
+    chosen = (ends < random.random((rows, 1))).sum(1)
+    nudges = random.choice([-1, 1], rows) * 2.0 ** -random.uniform(15, 25, rows)
+    options = {"uniform": np.float32(ends[np.arange(rows), chosen] + nudges), "temperature": 0.7}
+    got = kernels.call(ds.sample, logits, **options)
+    np.testing.assert_array_equal(got, ds.sample(logits, **options))
+
+
+def test_tempered_logits_keep_their_denormals(kernels):
+    logits = inputs.row("denormals", 100, "float32")[None]
+    got = kernels.call(ds.filter_logits, logits, temperature=0.1)
+    np.testing.assert_array_equal(got, logits / np.float32(0.1))

@@ -71,6 +71,9 @@ inline u32 as_bits(float x) { return __builtin_bit_cast(u32, x); }
 inline double as_double(u64 bits) { return __builtin_bit_cast(double, bits); }
 inline double logarithm(double x) { return __builtin_log(x); }
 inline float rough_log2(float x) { return __builtin_log2f(x); }
+inline float rough_exp2(float x) { return __builtin_exp2f(x); }
+inline float quotient(float a, float b) { return a / b; }
+inline double quotient(double a, double b) { return a / b; }
 inline float magnitude(float x) { return __builtin_fabsf(x); }
 inline float product(float a, float b) { return a * b; }
 inline float positive_part(float x) { return x > 0 ? x : 0; }
