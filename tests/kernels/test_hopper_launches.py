@@ -1,0 +1,76 @@
+"""The launch code for Hopper's tensor cores, which the emulator cannot run, on a recorder."""
+
+import contextlib
+import random
+
+import pytest
+from random_calls import CALLS
+from recorder import Recorder, TensorMap, array
+
+import deepselect_cupy as ds
+from deepselect_cupy._runtime.launch import H100
+
+
+@pytest.fixture
+def h100():
+    with Recorder(H100).installed() as recorder:
+        yield recorder
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [
+        ("indexer_scores", {"sm90_indexer"}),
+        ("indexer_topk", {"sm90_indexer", "list_rows"}),
+        ("paged_indexer_scores", {"sm90_paged"}),
+        ("paged_indexer_topk", {"sm90_paged", "list_rows"}),
+        ("knn", {"sm90_filter", "prepare_keys", "rescore"}),
+    ],
+)
+def test_cuda_would_accept_every_launch_and_tensor_map(h100, name, kernels):
+    seen = set()
+    for seed in range(60):
+        function, arguments, options = CALLS[name](random.Random(seed))
+        with contextlib.suppress(ValueError):  # its workspace is too small
+            seen |= {record.name for record in h100.call(function, *arguments, **options)}
+    assert seen >= kernels
+
+
+def test_a_decode_step_counts_into_the_rows_that_it_selects_from(h100):
+    q, cache = array(0, (8, 1, 64, 128), "uint8"), array(1, (900, 64, 1, 132), "uint8")
+    table, lengths = array(2, (8, 2560), "int32"), array(3, (8, 1), "int32")
+    scorer, select = h100.call(ds.paged_indexer_topk, q, cache, None, table, lengths, 2048)
+    scoring, selecting = scorer.fields, select.fields
+    assert (scorer.name, select.launch.kernel.method) == ("sm90_paged", "counted_rows")
+    assert scorer.launch.blocks == H100.multiprocessors and select.launch.overlaps
+    pages = TensorMap(cache.address, (128, 64, 900), (128, 64 * 132), (128, 64, 1))
+    assert scoring["key_map"] == pages and scoring["scale"]["address"] == cache.address + 64 * 128
+    assert scoring["scores"]["address"] == selecting["input"]["address"]
+    assert scoring["histograms"]["address"] == selecting["histograms"]["address"]
+    assert scoring["bins_offset"] == 4 * 2560 * 64 + 8192
+
+
+def test_prefill_samples_through_a_strided_map_and_then_lists(h100):
+    q, keys = array(0, (512, 64, 128), "uint8"), array(1, (1 << 17, 128), "uint8")
+    sample, rank, listing, select, *_ = h100.call(ds.indexer_topk, q, keys, None, 2048)
+    step, sampled = sample.fields["step"], rank.fields["columns"]
+    assert sampled == -(-(1 << 17) // step) and listing.fields["sample_step"] == step > 1
+    assert sample.fields["key_map"][:3] == (keys.address, (128, sampled, 1), (128 * step,) * 2)
+    assert listing.fields["key_map"][:3] == (keys.address, (128, 1 << 17, 1), (128, 128))
+    last = rank.fields["values"]["address"] + 4 * (rank.fields["k"] - 1)
+    assert listing.fields["threshold"]["address"] == last
+    assert listing.fields["capacity"] == select.fields["columns"] and select.name == "list_rows"
+
+
+def test_a_search_filters_each_piece_of_a_copied_corpus_once(h100):
+    queries, corpus = array(0, (1000, 128), "float32"), array(1, (10**7, 128), "float32")
+    records, done = h100.call(ds.knn, queries, corpus, 10), 0
+    pieces = [i for i, record in enumerate(records) if record.name == "prepare_keys"]
+    for copying, filtering in ((records[i].fields, records[i + 1].fields) for i in pieces):
+        halves = copying["halves"]
+        assert copying["first_key"] == filtering["first_key"] == done
+        assert copying["keys"]["address"] == corpus.address + 512 * done
+        assert filtering["key_map"][:2] == (halves["address"], (256, halves["count"], 1))
+        assert filtering["query_map"].sizes == (256, 1000, 1)
+        done += halves["count"]
+    assert done == 10**7 and len(pieces) > 1
