@@ -15,8 +15,9 @@ import cupy
 import deepselect_cupy as ds
 from deepselect_cupy._bench import scores, timing
 from deepselect_cupy._catalog import KERNELS
-from deepselect_cupy._runtime import call, driver
+from deepselect_cupy._runtime import driver
 from deepselect_cupy._runtime.launch import Limits
+from deepselect_cupy._runtime.programs import programs
 from deepselect_cupy._topk import plan as _plan
 from deepselect_cupy._topk import planner, ragged
 from deepselect_cupy._topk import tuning as whole
@@ -58,7 +59,7 @@ def _sweep(problem: Problem, live: int | None) -> list[tuple[float, Tuning]]:
     for tuning, plan in _plans(problem, driver.current_gpu().limits):
         got = cupy.zeros_like(want)
         steps = [functools.partial(select, output_idx=got)] * timing.steps_for(x.nbytes)
-        call.programs.clear()
+        programs.clear()
         with mock.patch.object(planner, "plan", return_value=plan):
             span = timing.step_microseconds(steps, write)
         if not (got == want).all():

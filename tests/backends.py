@@ -10,6 +10,7 @@ import reference
 import deepselect_cupy as ds
 from deepselect_cupy._runtime import call as _call
 from deepselect_cupy._runtime.launch import H100, Limits
+from deepselect_cupy._runtime.programs import programs
 from deepselect_cupy._score import tensor_plan as _tensor_plan
 from deepselect_cupy._search import plan as _search_plan
 from deepselect_cupy._topk import fusion as _fusion
@@ -107,7 +108,7 @@ def _tuning(how, problem):
 @contextlib.contextmanager
 def replaced(module, **values):
     """Changes what plans depend on, and forgets those made with the other values."""
-    with mock.patch.multiple(module, **values), mock.patch.dict(_call.programs, clear=True):
+    with mock.patch.multiple(module, **values), mock.patch.dict(programs, clear=True):
         yield
 
 

@@ -1,10 +1,13 @@
 """Writes a trace as straight-line Python: see symbols.py."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
-from .symbols import Symbol, Trace, is_cached, is_symbol, symbols_in
+from .symbols import Guard, Symbol, Trace, is_cached, is_symbol, symbols_in
+
+_FILE = "<deepselect_cupy trace>"
 
 
 class _Body:
@@ -22,8 +25,9 @@ class _Body:
     def add(self, line: str) -> None:
         self.lines.append(self.indent + line)
 
-    def guard(self, form: str, operands: tuple[Any, ...]) -> None:
-        self.add(f"if not ({self.fill(form, operands)}): return None")
+    def guard(self, guard: Guard) -> None:
+        test = self.fill(guard.form, guard.operands)
+        self.add(f"if not ({test}): return None  # {guard.branch!r}")
 
     def end_guards(self) -> None:
         for symbol in self._provisional or ():
@@ -49,14 +53,19 @@ class _Body:
                 self._names[id(x)] = self._compute(x)
             return self._names[id(x)]
         if any(True for _ in symbols_in(x)):
-            items = "(" + "".join(f"{self.text(item)}, " for item in x) + ")"
-            return items if type(x) is tuple else f"new({self.text(type(x))}, {items})"
+            every = x.items() if isinstance(x, dict) else x
+            items = "(" + "".join(f"{self.text(item)}, " for item in every) + ")"
+            if type(x) is tuple:
+                return items
+            kind = self.text(type(x))
+            return f"new({kind}, {items})" if isinstance(x, tuple) else f"{kind}({items})"
         if x is None or type(x) in (int, bool, str):
             return repr(x)
         self._constants[name := f"constant{len(self._constants)}"] = x
         return name
 
     def _compute(self, symbol: Symbol) -> str:
+        symbol._trace.check_is_running()
         if self._provisional is not None and symbol._is_step:
             self._provisional.add(id(symbol))
             return self.text(symbol._value)
@@ -71,17 +80,17 @@ def function(trace: Trace, result: Any) -> Callable[..., Any]:
     constants: dict[str, Any] = {"new": tuple.__new__, "cache": functools.lru_cache(256)}
     cache = _Body(constants)
     body, mixed = _Body(constants, cache), []
-    for form, operands in trace.guards.values():
-        if is_cached(operands):
-            cache.guard(form, operands)
-        elif any(map(_needs_keys, symbols_in(operands))):
-            mixed.append((form, operands))
+    for guard in trace.guards.values():
+        if is_cached(guard.operands):
+            cache.guard(guard)
+        elif any(map(_needs_keys, symbols_in(guard.operands))):
+            mixed.append(guard)
         else:
-            body.guard(form, operands)
+            body.guard(guard)
     body.add(f"if (known := prepare({', '.join(map(body.text, trace.keys))})) is None: return None")
     unpacking = len(body.lines)
     for guard in mixed:
-        body.guard(*guard)
+        body.guard(guard)
     body.end_guards()
     if trace.scope is not None:
         body.add(f"with {body.text(trace.scope)} as scoped:")
@@ -98,9 +107,26 @@ def function(trace: Trace, result: Any) -> Callable[..., Any]:
     lines = ["@cache", f"def prepare({keys}):", " try:", *cache.lines, f"  return {results}"]
     lines += [" except Exception: return None"]
     lines += [f"def traced({', '.join(trace.parameters)}):", *body.lines]
-    exec(compile("\n".join(lines), "<deepselect_cupy trace>", "exec"), constants)
+    constants["source"], trace.has_ended = lines, True
+    exec(compile("\n".join(lines), _FILE, "exec"), constants)
     traced: Callable[..., Any] = constants["traced"]
     return traced
+
+
+def source(program: Callable[..., Any]) -> list[str]:
+    lines: list[str] = program.__globals__["source"]
+    return lines
+
+
+def failed_guard(program: Callable[..., Any], *arguments: Any) -> str:
+    """The line at which a program declines these arguments, as it is known to do."""
+    exits, before = [], sys.getprofile()
+    program.__globals__["prepare"].cache_clear()
+    sys.setprofile(lambda frame, event, _: exits.append((event, frame.f_code, frame.f_lineno)))
+    program(*arguments)
+    sys.setprofile(before)
+    lines = (source(program)[n - 1] for e, f, n in exits if (e, f.co_filename) == ("return", _FILE))
+    return next(line for line in lines if "return None" in line).strip()
 
 
 def _needs_keys(symbol: Symbol) -> bool:

@@ -7,11 +7,8 @@ from .._core.dlpack import UNORDERED
 from .._core.layout import HOST, View, device_name
 from . import driver
 from .libraries import Library, library_of
-from .trace import Call, Operation, Program
-
-_MOST_PROGRAMS = 64  # for the same operation on the same arguments' names
-# By operation, library, GPU and the arrays' names. The last one used is first.
-programs: dict[tuple[Any, ...], tuple[Program, ...]] = {}
+from .programs import replay
+from .trace import Operation, trace_call
 
 
 def eager(
@@ -35,31 +32,12 @@ def eager(
             key.append(name)
             views.append(_other(name, array, library, view[1].device, gpu, handle, loans))
     if scope is None:
-        result = dispatch(tuple(key), arrays, views, scalars, handle)
+        result = replay(trace_call, tuple(key), handle, arrays, views, scalars)
     else:
         with scope:
-            result = dispatch(tuple(key), arrays, views, scalars, handle)
+            result = replay(trace_call, tuple(key), handle, arrays, views, scalars)
     for lender, view in loans:
         lender.give_back(view, gpu, handle)
-    return result
-
-
-def dispatch(
-    key: tuple[Any, ...], arrays: dict[str, Any], views: list[View], scalars: dict[str, Any],
-    stream: int | None,
-) -> Any:  # fmt: skip
-    """For arrays that are ready on the stream, in its context. The key is one of `programs`."""
-    known = programs.get(key, ())
-    for program in known:
-        if (result := program(arrays, views, scalars, stream)) is not None:
-            break
-    else:
-        operation, library, gpu = key[:3]
-        program = Call(library, gpu, arrays, views, scalars, stream).program(operation)
-        result = program(arrays, views, scalars, stream)
-        assert result is not None, "a program must serve the call that it was traced on"
-    if not known or program is not known[0]:
-        programs[key] = (program, *(p for p in known if p is not program))[:_MOST_PROGRAMS]
     return result
 
 

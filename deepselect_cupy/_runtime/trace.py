@@ -1,5 +1,7 @@
 """Runs an operation once on symbols, and gives a program for all calls that decide alike."""
 
+import contextlib
+import functools
 import numbers
 import os
 import sys
@@ -10,16 +12,15 @@ import numpy as np
 
 from .._core import aliasing, codegen
 from .._core.layout import Layout, Tensor, View, contiguous_strides
-from .._core.symbols import Trace, value_of
+from .._core.symbols import Trace, Untraced, value_of
 from .launch import Launch
 from .libraries import Library, library_of
+from .programs import Program
 from .workspace import Workspace, memory
 
 # Stands in for the address of memory that is yet to be allocated. It is as well aligned.
 _UNALLOCATED = 1 << 60
 
-# Takes a call's arrays, their views, its scalars and its stream. Gives None unless it serves them.
-Program = Callable[[dict[str, Any], list[View], dict[str, Any], int | None], Any]
 Operation = Callable[..., Any]  # takes a Call, and the scalars by name
 
 
@@ -44,28 +45,35 @@ class Call:
     """
 
     def __init__(
-        self, library: Library, gpu: Any, arrays: dict[str, Any], views: list[View],
-        scalars: dict[str, Any], stream: int | None,
-    ) -> None:  # fmt: skip
+        self, trace: Trace, library: Library, gpu: Any, device: int, stream: int | None
+    ) -> None:
         """`gpu` is None on the host."""
-        trace = self._trace = Trace()
-        self.library, self.gpu, self.device = library, gpu, views[0][1].device
-        # A trace lasts until the collector runs, so it must keep none of the caller's memory.
-        self._given = trace.parameter("arrays", dict.fromkeys(arrays))
-        views = [(address, layout, None) for address, layout, _ in views]
-        all_views, all_scalars = (
-            trace.parameter("views", views),
-            trace.parameter("scalars", scalars),
-        )
+        self._trace, self.library, self.gpu, self.device = trace, library, gpu, device
         self.stream: int = trace.parameter("stream", stream)
-        self.scalars = {name: self._scalar(trace.item(all_scalars, name)) for name in scalars}
-        names = [name for name, array in arrays.items() if array is not None]
-        self.arrays = _Arrays(
-            {name: self._tensor(trace.item(all_views, i)) for i, name in enumerate(names)}
-        )
+        self.workspace = Workspace(trace.scoped(_UNALLOCATED), device)
         self._made: dict[str, Any] = {}
         self._kernels: list[Any] = []
-        self.workspace = Workspace(trace.scoped(_UNALLOCATED), self.device)
+
+    def run(
+        self, operation: Operation, arrays: dict[str, Any], views: list[View],
+        scalars: dict[str, Any],
+    ) -> Any:  # fmt: skip
+        """There is a view for each array that is not None."""
+        trace, item = self._trace, self._trace.item
+        names = [name for name, array in arrays.items() if array is not None]
+        # A trace lasts until the collector runs, so it must keep none of the caller's memory.
+        if not isinstance(trace, Untraced):
+            arrays, views = dict.fromkeys(arrays), [(*view[:2], None) for view in views]
+        self._given, all_views = trace.parameter("arrays", arrays), trace.parameter("views", views)
+        all_scalars = trace.parameter("scalars", scalars)
+        scalars = {name: self._scalar(item(all_scalars, name)) for name in scalars}
+        self.arrays = _Arrays({n: self._tensor(item(all_views, i)) for i, n in enumerate(names)})
+        result = operation(self, **scalars)
+        if (size := self.workspace.peak) is not None:
+            allocator = self.library.allocator("uint8", self.device)
+            where = self.library, allocator, self.device, self.gpu, self.stream
+            trace.enclose(memory, size, self.workspace.room, *where)
+        return result
 
     def _scalar(self, symbol: Any) -> Any:
         """A number stays a symbol. The program is for just this value of anything else."""
@@ -137,12 +145,30 @@ class Call:
     def has_launched(self) -> bool:
         return bool(self._kernels)
 
-    def program(self, operation: Operation) -> Program:
-        result = operation(self, **self.scalars)
-        if (size := self.workspace.peak) is not None:
-            allocator = self.library.allocator("uint8", self.device)
-            where = self.library, allocator, self.device, self.gpu, self.stream
-            self._trace.enclose(memory, size, self.workspace.room, *where)
+    def program(self, result: Any) -> Program:
         if self._kernels:
             self.gpu.compile(self._kernels)
         return codegen.function(self._trace, result)
+
+
+def trace_call(
+    key: tuple[Any, ...], stream: int | None, arrays: dict[str, Any], views: list[View],
+    scalars: dict[str, Any],
+) -> Program:  # fmt: skip
+    """The key starts with the operation, the library and the GPU."""
+    operation, library, gpu = key[:3]
+    if os.environ.get("DEEPSELECT_UNTRACED"):
+        return functools.partial(_run_untraced, operation, library, gpu)
+    call = Call(Trace(), library, gpu, views[0][1].device, stream)
+    return call.program(call.run(operation, arrays, views, scalars))
+
+
+def _run_untraced(
+    operation: Operation, library: Library, gpu: Any, stream: int | None, arrays: dict[str, Any],
+    views: list[View], scalars: dict[str, Any],
+) -> Any:  # fmt: skip
+    """The first run finds any error, and how much workspace the second one needs."""
+    place = library, gpu, views[0][1].device, stream
+    Call(first := Untraced(), *place).run(operation, arrays, views, scalars)
+    with first.scope or contextlib.nullcontext(0) as address:
+        return Call(Untraced(address), *place).run(operation, arrays, views, scalars)

@@ -62,3 +62,38 @@ def test_steps_follow_all_guards_and_see_real_results():
     function = traced(guarded, 8)
     assert (function(-8), function(9), log) == (None, None, [])
     assert (function(16), log) == (1000 + 33 * 16, [16])
+
+
+@pytest.mark.parametrize("keys", [0, 1])
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda _, n: apply(round, 12.3456, ndigits=n),
+        lambda _, n: apply(sum, [1, n]),
+        lambda _, n: apply(lambda own: own["a"][0] * own["b"], {"a": [n], "b": 3}),
+        lambda _, n: ([n, 5], {"n": (n,)}),
+    ],
+)
+def test_symbols_are_followed_into_keywords_lists_and_dicts(source, keys):
+    assert traced(source, 1, keys=keys)(2) == source(None, 2) != source(None, 1)
+
+
+def test_a_list_counts_as_it_was_when_it_was_passed():
+    def source(_, n):
+        first = apply(sum, items := [n])
+        items.append(n)
+        return first, apply(sum, items)
+
+    assert traced(source, 1)(2) == (2, 4)
+
+
+@pytest.mark.parametrize("text", [lambda n: f"{n}", lambda n: f"{n!r}", str])
+def test_text_pins_its_symbol(text):
+    function = traced(lambda _, n: text(n), 1)
+    assert (function(1), function(2)) == ("1", None)
+
+
+def test_a_symbol_in_a_closure_raises():
+    function = traced(lambda trace, n: trace.step(lambda: n + 1), 1)
+    with pytest.raises(RuntimeError, match="used after its trace"):
+        function(2)

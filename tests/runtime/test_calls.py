@@ -15,7 +15,8 @@ import pytest
 from conftest import NEEDS_COMPILER
 
 import deepselect_cupy as ds
-from deepselect_cupy._runtime import call, params, sources
+from deepselect_cupy._runtime import params, sources
+from deepselect_cupy._runtime.programs import programs
 
 
 @pytest.fixture
@@ -23,7 +24,7 @@ def planner():
     """The GPU's path with no programs yet, whose launches are noted and not run."""
     device = emulator.Device(backends.H100)
     device.launch = mock.Mock()
-    with mock.patch.dict(call.programs, clear=True):
+    with mock.patch.dict(programs, clear=True):
         yield backends.Emulator(device)
 
 
@@ -58,7 +59,7 @@ def test_new_sizes_and_scalars_need_no_new_program(planner, make):
     for n in range(5000, 100_000, 997):
         function, arguments, options = make(n)
         planner.call(function, *arguments, **options)
-    assert sum(map(len, call.programs.values())) <= 2
+    assert sum(map(len, programs.values())) <= 2
     assert len({params for (_, params, _), _ in planner.device.launch.call_args_list}) >= 96
 
 
@@ -132,7 +133,7 @@ def test_a_first_call_keeps_no_array_alive():
     alive = weakref.ref(x)
     gc.disable()
     try:
-        with mock.patch.dict(call.programs, clear=True):
+        with mock.patch.dict(programs, clear=True):
             ds.topk(x, 3)
         del x
         assert alive() is None

@@ -9,6 +9,7 @@ import pytest
 
 import deepselect_cupy as ds
 from deepselect_cupy._runtime import call, driver
+from deepselect_cupy._runtime.programs import programs
 
 
 def ones(*shape, dtype="bfloat16"):
@@ -36,7 +37,7 @@ def test_every_size_is_covered(function):
     def step(rows, n):
         function(ones(rows, n))
 
-    with mock.patch.object(call, "first", on_the_gpu), mock.patch.dict(call.programs):
+    with mock.patch.object(call, "first", on_the_gpu), mock.patch.dict(programs):
         assert ds.warmup(step, rows=range(1, 300), n=range(2000, 150_000)) == len(ready) > 4
         choose = random.Random(0).randrange
         with driver.rehearsal() as needed:

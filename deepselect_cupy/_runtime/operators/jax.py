@@ -14,12 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._core.layout import HOST, Layout
+from ..._core.symbols import Trace
 from .. import driver, xla
-from ..call import dispatch
 from ..function import FUNCTIONS, Function
 from ..libraries.jax import Jax
 from ..libraries.part import Part, Parts, PartsOnStream
-from ..trace import Call
+from ..programs import replay
+from ..trace import Call, trace_call
 from . import traceable
 
 _TARGET = "deepselect_cupy"
@@ -47,7 +48,8 @@ def _execute(text: bytes, addresses: list[int], stream: int | None) -> None:
     views = [(address, layout, None) for address, layout in zip(addresses, layouts, strict=True)]
     gpu, context = (None, None) if stream is None else driver.place(layouts[0].device, stream)
     with context or _NO_SCOPE:
-        dispatch((operation, _library(stream), gpu, *arrays), arrays, views, scalars, stream)
+        key = operation, _library(stream), gpu, *arrays
+        replay(trace_call, key, stream, arrays, views, scalars)
 
 
 xla.register(_TARGET, _execute)
@@ -57,9 +59,7 @@ def _check(function: Function, arrays: Arrays, scalars: dict[str, Any]) -> None:
     """Raises what an eager call would. It takes none of the steps."""
     layouts = (Layout.contiguous(a.shape, a.dtype.name, HOST) for a in arrays.values())
     views = [(i << 48, own._replace(writable=False), None) for i, own in enumerate(layouts, 1)]
-    library = Jax()
-    call = Call(library, None, arrays, views, scalars, None)
-    function.operation(call, **call.scalars)
+    Call(Trace(), Jax(), None, HOST, None).run(function.operation, arrays, views, scalars)
 
 
 def _custom_call(function: Function, scalars: dict[str, Any], arrays: Arrays) -> Arrays:
