@@ -13,7 +13,7 @@ from .._topk.request import Operands, Request
 from .._topk.select import with_outputs
 from . import gpu, host
 from .operands import Checked
-from .pipeline import Pipeline, score
+from .scorer import Pipeline, score
 from .scoring import Scoring, Target
 
 Check = Callable[..., Checked]  # takes the arrays, and the scalars that describe them

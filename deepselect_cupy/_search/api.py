@@ -19,7 +19,7 @@ from .._topk.select import with_outputs
 from . import operands, plan
 from .gpu import Launches
 from .operands import METRICS, Prepared, Search
-from .pipeline import Pipeline
+from .scorer import Pipeline
 
 Metric = Literal["ip", "cosine", "l2"]
 

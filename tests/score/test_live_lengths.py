@@ -10,13 +10,14 @@ from indexers import Case, within
 from reference import assert_same
 
 import deepselect_cupy as ds
-from deepselect_cupy._score import pipeline, tensor_plan
+from deepselect_cupy._score import scorer as _scorer
+from deepselect_cupy._score import tensor_plan
 
 NARROW = 100
 
 
 def narrow():
-    return backends.replaced(pipeline, _LEAST_NARROW=NARROW)
+    return backends.replaced(_scorer, _LEAST_NARROW=NARROW)
 
 
 @pytest.mark.parametrize(
