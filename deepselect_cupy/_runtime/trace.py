@@ -53,6 +53,7 @@ class Call:
         self.workspace = Workspace(trace.scoped(_UNALLOCATED), device)
         self._made: dict[str, Any] = {}
         self._kernels: list[Any] = []
+        self.is_traced, self.has_launched = not isinstance(trace, Untraced), False
 
     def run(
         self, operation: Operation, arrays: dict[str, Any], views: list[View],
@@ -62,7 +63,7 @@ class Call:
         trace, item = self._trace, self._trace.item
         names = [name for name, array in arrays.items() if array is not None]
         # A trace lasts until the collector runs, so it must keep none of the caller's memory.
-        if not isinstance(trace, Untraced):
+        if self.is_traced:
             arrays, views = dict.fromkeys(arrays), [(*view[:2], None) for view in views]
         self._given, all_views = trace.parameter("arrays", arrays), trace.parameter("views", views)
         all_scalars = trace.parameter("scalars", scalars)
@@ -140,10 +141,7 @@ class Call:
             self.do(_print, launch)
         self.do(self.gpu.launch, launch, params, self.stream)
         self._kernels.append(value_of(launch.kernel))
-
-    @property
-    def has_launched(self) -> bool:
-        return bool(self._kernels)
+        self.has_launched = True
 
     def program(self, result: Any) -> Program:
         if self._kernels:

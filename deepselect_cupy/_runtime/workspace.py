@@ -13,10 +13,16 @@ from .libraries import Allocator, Library
 
 DEFAULT_BYTES = 480 << 20  # under 512 MB, even once an allocator has rounded it up
 LINE = 128  # bytes; everything in the workspace starts on a cache line
+Buffers = dict[str, tuple[int, str]]  # by name, the width of a row, and its dtype of four bytes
 
 
 def row_bytes(words: int) -> int:
     return round_up(4 * words, LINE)
+
+
+def buffer_bytes(buffers: Buffers) -> int:
+    """What `Workspace.allocate` takes for each row."""
+    return sum(row_bytes(width) for width, _ in buffers.values())
 
 
 @contextlib.contextmanager
@@ -39,9 +45,11 @@ def memory(
 
 
 class Workspace:
+    """Once it has a limit, nothing can be taken beyond that."""
+
     def __init__(self, address: int, device: int) -> None:
         self.address, self.device, self.used = address, device, 0
-        self.room = DEFAULT_BYTES  # that the caller allows
+        self.room, self._is_limited = DEFAULT_BYTES, False
         self._tops: dict[int, int] = {}  # by identity, since hashing would pin a symbol
 
     @property
@@ -51,7 +59,7 @@ class Workspace:
 
     @property
     def free(self) -> int:
-        return self.room - self.used
+        return (self.room - self.used) // LINE * LINE
 
     def require(self, least: int, keys: int) -> None:
         if self.room < least:
@@ -59,7 +67,9 @@ class Workspace:
                 f"workspace_bytes is {self.room}; for {keys} keys it must be at least {least}"
             )
 
-    def allow(self, workspace_bytes: Any) -> None:
+    def limit(self, workspace_bytes: Any) -> None:
+        """None stands for the default."""
+        self._is_limited = True
         if workspace_bytes is not None:
             self.room = integer("workspace_bytes", workspace_bytes, 0, 2**63)
 
@@ -67,6 +77,8 @@ class Workspace:
         """The address of so many bytes."""
         at = self.used
         self.used += round_up(size, LINE)
+        if self._is_limited and self.used > self.room:
+            raise AssertionError(f"a step needs {self.used} bytes of a workspace of {self.room}")
         self._tops[id(self.used)] = self.used
         return self.address + at
 
@@ -75,6 +87,9 @@ class Workspace:
         strides = *contiguous_strides(leading, stride), 4
         layout = Layout((*leading, width), strides, dtype, 4, self.device)
         return Tensor(self.take(math.prod(leading) * stride), layout)
+
+    def allocate(self, leading: Shape, buffers: Buffers) -> dict[str, Tensor]:
+        return {name: self.rows(leading, *buffer) for name, buffer in buffers.items()}
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:

@@ -55,7 +55,7 @@ def top(check_operands: Check, call: Call, topk: Any, workspace_bytes: Any, **op
             "candidate_blocks was given with keep_first, keep_last or block_size; use those in the "
             "call that picks the blocks"
         )
-    call.workspace.allow(workspace_bytes)
+    call.workspace.limit(workspace_bytes)
 
     def fill(_: Call, request: Request) -> None:
         operands = Operands._make(t and _by_sequence(t, scoring, rows) for t in request.operands)

@@ -32,7 +32,7 @@ def _knn(call: Call, topk: Any, workspace_bytes: Any, metric: str, **options: An
         0, Layout.contiguous((*leading, search.columns), "float32", call.device)
     )
     request = checked(call, Role(k_name="k"), arrays, topk, options)
-    call.workspace.allow(workspace_bytes)
+    call.workspace.limit(workspace_bytes)
 
     def fill(_: Call, request: Request) -> None:
         own = request.operands
