@@ -25,6 +25,4 @@ def runs(total: int, most: int, whole: int = 1) -> Iterator[tuple[int, int]]:
         return
     count = divide_up(total, most // whole * whole or most)
     size = min(round_up(divide_up(total, count), whole), most)
-    last = int(divide_up(total, size)) - 1
-    yield from ((i * size, size) for i in range(last))
-    yield last * size, total - last * size
+    yield from ((first, min(size, total - first)) for first in range(0, total, size))

@@ -9,9 +9,10 @@ from .._core.symbols import apply
 from .._runtime import params, tma
 from .._runtime.launch import VECTOR_BYTES, Launch
 from .._runtime.trace import Call
+from .._topk.pipeline import in_parts
 from .._topk.plan import HISTOGRAM_BYTES
 from . import plan
-from .scoring import Scoring, Target, parts
+from .scoring import Scoring, Target
 from .tensor_plan import RUN_KEYS, SM90_PAGED, Problem, StreamKernel
 
 _FILL_THREADS, _FILL_COLUMNS = 256, 8192  # for a block
@@ -83,9 +84,7 @@ def score(call: Call, scoring: Scoring, target: Target) -> None:
     each = divide_up(problem.queries, unit)
     if most_units and problem.sequences * each > most_units:
         most = most_units // each * problem.queries or most_units * unit
-        for part in parts(scoring.leading, most, unit):
-            score(call, scoring.part(part), target.part(part))
-        return
+        return in_parts(call, 0, most, unit, score, scoring, target)
 
     fields = _fields(keys) | target._asdict()
     fields |= {

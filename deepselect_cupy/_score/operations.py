@@ -13,7 +13,7 @@ from .._topk.request import Operands, Request
 from .._topk.select import with_outputs
 from . import gpu, host
 from .operands import Checked
-from .scorer import Pipeline, score
+from .scorer import score, select_keys
 from .scoring import Scoring, Target
 
 Check = Callable[..., Checked]  # takes the arrays, and the scalars that describe them
@@ -61,6 +61,6 @@ def top(check_operands: Check, call: Call, topk: Any, workspace_bytes: Any, **op
         operands = Operands._make(t and _by_sequence(t, scoring, rows) for t in request.operands)
         if options["relative"] and request.block_size == 1:
             operands = operands._replace(origin=scoring.begin)
-        Pipeline(call).run(scoring, request._replace(operands=operands))
+        select_keys(call, scoring, request._replace(operands=operands))
 
     return with_outputs(call, request, fill)

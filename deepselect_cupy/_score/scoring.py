@@ -1,36 +1,12 @@
 """The checked operands of an indexer, as the host and the GPU both take them."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._core.layout import Shape, Tensor
-from .._core.sizes import INT32_MAX, divide_up, runs
+from .._core.sizes import INT32_MAX, divide_up
 from .formats import Format
 
 REBASE_COLUMNS = 32  # a narrow row of scores starts at its window's begin, rounded down to this
-
-
-class Part(NamedTuple):
-    """Some whole sequences, or some queries of one."""
-
-    sequence: int
-    sequences: int
-    query: int
-    queries: int
-
-    def of(self, tensor: Tensor | None) -> Tensor | None:
-        """For an array whose leading axes are the sequence and the query."""
-        return tensor and tensor.rows(*self[:2], 0).rows(*self[2:], 1)
-
-
-def parts(leading: Shape, most: int, whole: int = 1) -> Iterator[Part]:
-    """Each has at most `most` queries. A sequence is cut at multiples of `whole`, if at all."""
-    sequences, queries = leading
-    if queries <= most:
-        yield from (Part(*run, 0, queries) for run in runs(sequences, most // queries))
-    else:
-        for sequence in range(sequences):
-            yield from (Part(sequence, 1, *run) for run in runs(queries, most, whole))
 
 
 class Scoring(NamedTuple):
@@ -81,14 +57,15 @@ class Scoring(NamedTuple):
         """Whether they are other than `begin` and `end` say."""
         return self.lag is not None or self.longest is not None or bool(self.shortest)
 
-    def part(self, part: Part) -> "Scoring":
-        by_query = "q", "weights", "q_scale", "begin", "end", "candidates"
-        cut = {name: part.of(getattr(self, name)) for name in by_query}
-        paged = ("table_rows",) if self.table_rows else ("table",)
-        for name in paged if self.table else ("k", "scale"):
-            cut[name] = (tensor := getattr(self, name)) and tensor.rows(*part[:2], 0)
-        lag = None if self.lag is None else self.lag - part.query
-        return self._replace(lag=lag, **cut)  # type: ignore[arg-type]
+    def cut(self, first: int, count: int, axis: int) -> "Scoring":
+        """With only some of its sequences, for axis 0, or some queries of each."""
+        names = ["q", "weights", "q_scale", "begin", "end", "candidates"]
+        if axis == 0:
+            names += (
+                ["table_rows"] if self.table_rows else ["table"] if self.table else ["k", "scale"]
+            )
+        cut = {name: (t := getattr(self, name)) and t.rows(first, count, axis) for name in names}
+        return self._replace(lag=None if self.lag is None else self.lag - first * axis, **cut)
 
     def sample(self, step: int) -> "Scoring":
         """With only every step-th of its contiguous keys."""
@@ -111,5 +88,6 @@ class Target(NamedTuple):
     step: int | None = None  # only every step-th key is scored
     largest: bool = True
 
-    def part(self, part: Part) -> "Target":
-        return self._replace(**{name: part.of(getattr(self, name)) for name in self._fields[:7]})  # type: ignore[arg-type]
+    def cut(self, first: int, count: int, axis: int) -> "Target":
+        cut: Any = (x.rows(first, count, axis) if isinstance(x, Tensor) else x for x in self)
+        return Target(*cut)

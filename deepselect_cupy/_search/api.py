@@ -19,7 +19,7 @@ from .._topk.select import with_outputs
 from . import operands, plan
 from .gpu import Launches
 from .operands import METRICS, Prepared, Search
-from .scorer import Pipeline
+from .scorer import find_nearest
 
 Metric = Literal["ip", "cosine", "l2"]
 
@@ -38,7 +38,7 @@ def _knn(call: Call, topk: Any, workspace_bytes: Any, metric: str, **options: An
         own = request.operands
         if not leading:
             own = Operands._make(t and t.viewed((1, *t.shape), (0, *t.strides)) for t in own)
-        Pipeline(call, search).run(search, request._replace(operands=own, of_search=True))
+        find_nearest(call, search, request._replace(operands=own, of_search=True))
 
     return with_outputs(call, request, fill)
 

@@ -33,14 +33,14 @@ class Launches:
         self._call, self._search, self._limits = call, search, call.gpu.limits
         self._nans = on_nan if on_nan in ("last", "skip") else "first"
         frame, terms, _ = search.prepared or (None, None, None)
-        self.fields = fields | {
+        self._fields: dict[str, Any] = fields | {
             "queries": _vectors(search.queries), "metric": search.metric, "nans": self._nans,
             "columns": search.columns, "mask": search.mask, "frame": frame, "terms": terms,
             "step": 1,
         }  # fmt: skip
 
     def _launch(self, made: plan.Plan, keys: Tensor, **more: Any) -> None:
-        fields = self.fields | {"keys": _vectors(keys), "splits": made.splits} | more
+        fields = self._fields | {"keys": _vectors(keys), "splits": made.splits} | more
         self._call.launch(made.launch, params.declared("SearchParams").pack(fields))
 
     def _every(self, step: int, keys: Tensor) -> Tensor:
@@ -83,12 +83,13 @@ class Launches:
         made = plan.mma_filter(self._search, keys.shape[0], self._limits)
         self._launch(made, keys, step=step, **more)
 
-    def bound_halves(self, first: int, halves: Tensor, operands: Tensor, **more: Any) -> None:
+    def bound_halves(self, first: int, halves: Tensor) -> None:
         """With wgmma."""
+        operands = self._fields["operands"]
         layout = operands.layout._replace(dtype="float16", item_size=2)
         shape = operands.shape[0], divide_up(halves.shape[1], PADDING) * PADDING
         queries = operands._replace(layout=layout).viewed(shape, (operands.strides[0], 2))
-        self._wgmma(halves, queries, "bound", first_key=first, **more)
+        self._wgmma(halves, queries, "bound", first_key=first)
 
     def rescore(self, expected: int, **more: Any) -> None:
         made = plan.rescore(self._search, expected, self._limits)

@@ -20,7 +20,7 @@ _LATE_TIES = 256  # ties with the threshold pass until the end of its tile
 PRODUCT, _STORED, LISTED = 0.0018, 3, 40
 _LEAST_KEYS_A_SLOT = 8
 _MOST_SUMMED = 400  # a Poisson distribution with a greater mean is as good as normal
-COUNTER_WORDS, PASSED, REDO_END, DIRECT_END = 4, 0, 2, 3  # `Counters` in common/array.cuh
+PASSED, REDO_END, DIRECT_END = 0, 2, 3  # `Counters` in common/array.cuh
 
 
 class Costs(NamedTuple):

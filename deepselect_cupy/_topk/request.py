@@ -74,12 +74,20 @@ class Request(NamedTuple):
     def on(self, **arrays: Tensor | None) -> "Request":
         return self._replace(operands=self.operands._replace(**arrays))  # type: ignore[arg-type]
 
-    def interim(self, values: Tensor, indices: Tensor) -> "Request":
-        """The same ranking, into the workspace, with NaN left for the final selection to report."""
+    def cut(self, first: int, count: int, axis: int) -> "Request":
+        """With only some of its rows along one of the leading axes."""
+        operands = Operands._make(t and t.rows(first, count, axis) for t in self.operands)
+        skipped = first * math.prod(self.operands.input.shape[axis + 1 : -1])
+        return self._replace(operands=operands, first_row=self.first_row + skipped)
+
+    def interim(self) -> "Request":
+        """The same ranking, with no outputs yet. It leaves NaN for a later selection to report."""
         worst = float_bits("", -math.inf if self.largest else math.inf, "float32")
         on_nan = self.on_nan if self.nan_last else "first"
-        operands = Operands(self.operands.input, indices, values)
-        return Request(operands, self.k, self.largest, False, on_nan, INT32_MAX, worst)
+        return Request(
+            Operands(self.operands.input, self.operands.output_idx), k=self.k, largest=self.largest,
+            by_rank=False, on_nan=on_nan, index_fill=INT32_MAX, value_fill=worst,
+        )  # fmt: skip
 
     @property
     def nan_last(self) -> bool:
