@@ -12,9 +12,9 @@ from .launch import Launch
 from .sources import CopyKernel
 from .trace import Call
 
-_THREADS, _TILE = 256, 4096  # as in common/copy.cu
-
-
+_THREADS = params.constant("common/copy.cu", "kThreads")
+_TILE_SHIFT = params.constant("common/copy.cu", "kTileShift")
+_TILE = 1 << _TILE_SHIFT
 KERNELS = tuple(map(CopyKernel, (1, 2, 4, 8)))
 
 
@@ -36,7 +36,11 @@ def _axes(source: Tensor, target: Tensor) -> list[tuple[int, int, int]]:
 
 def _width_shift(width: int, height: int, transposes: bool) -> int:
     """A tile is square if it transposes and else flat, as far as the array fills it."""
-    wanted = max(6, 12 - (height - 1).bit_length()) if transposes else 12
+    wanted = (
+        max(_TILE_SHIFT // 2, _TILE_SHIFT - (height - 1).bit_length())
+        if transposes
+        else _TILE_SHIFT
+    )
     return min(wanted, (width - 1).bit_length())
 
 

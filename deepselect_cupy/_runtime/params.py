@@ -1,10 +1,11 @@
-"""Packs a kernel's one argument by the struct that its CUDA source declares.
+"""Reads constants from the CUDA sources, and packs a kernel's argument by the struct there.
 
 A struct may have one base, and fields that are numbers, pointers, `u32` enums, such structs, or
 arrays, with one integer template parameter. Its data must come before its functions.
 """
 
 import functools
+import math
 import re
 import struct
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 from .._core.symbols import apply, is_cached, is_symbol, value_of
 from .sources import TEXTS
 
-_CODES = {"u32": "I", "i64": "q", "u64": "Q", "double": "d", "u8*": "Q"}
+_CODES = {"u32": "I", "i64": "q", "u64": "Q", "float": "f", "double": "d", "u8*": "Q"}
 _CODE = re.sub(r"//.*", "", "\n".join(TEXTS.values()))
 
 
@@ -110,6 +111,12 @@ def declared(name: str) -> Struct:
             fields[field] = size, kind
             size, alignment = size + kind.size, max(alignment, kind.alignment)
     return Struct(fields, size + -size % alignment, alignment)
+
+
+def constant(source: str, name: str) -> int:
+    """What a file sets the name to, or asserts that it equals: an integer, or a product of some."""
+    (text,) = re.findall(rf"(?<!\w){re.escape(name)} ==? ([\d *]+)[,;)]", TEXTS[source])
+    return math.prod(map(int, text.split("*")))
 
 
 @functools.cache

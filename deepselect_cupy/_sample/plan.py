@@ -4,17 +4,20 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._core.sizes import divide_up, round_up
+from .._runtime import params
 from .._runtime.launch import Launch, Limits
 from .._runtime.sources import Kernel
 from .._topk import catalog, plan
 
-DRAW = plan.Epilogue("sample/draw.cu", header_bytes=1280)  # SampleHeader in sample/passes.cuh
-# For rows that may have to be searched whole: SearchMemory in sample/search.cuh.
-DRAW_OR_SEARCH = DRAW._replace(shared_bytes=49792)
-KEPT_WORDS = 8  # Kept in sample/settings.cuh
+DRAW = plan.Epilogue("sample/draw.cu", params.constant("sample/passes.cuh", "kSampleHeaderBytes"))
+# For rows that may have to be searched whole.
+DRAW_OR_SEARCH = DRAW._replace(
+    shared_bytes=params.constant("sample/search.cuh", "sizeof(SearchMemory)")
+)
+KEPT_WORDS = params.declared("Kept").size // 4
 _SELECTED_K = 2048  # room for more would slow the rows with the usual k
 _DRAW_SMALL = "sample/draw_small.cu"
-_FILTER_COLUMNS = 8  # kColumnsEach in sample/filter.cu
+_FILTER_COLUMNS = params.constant("sample/filter.cu", "kColumnsEach")
 
 
 class RowKernel(NamedTuple):

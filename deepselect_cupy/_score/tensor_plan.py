@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from .._core.sizes import divide_up, round_up
 from .._runtime.launch import Launch, Limits
+from .._runtime.params import constant
 from .._runtime.sources import Kernel
 from .._topk.plan import HISTOGRAM_BYTES
 from . import formats
@@ -17,13 +18,13 @@ from .formats import Format
 FORMATS = (formats.FLOAT8, formats.BFLOAT16, formats.FLOAT16, *formats.BY_NAME.values())
 MAX_HEADS, MAX_DIMENSION = 128, 256
 WGMMA_CAPABILITY = 90
-MAX_UNITS = 1024  # kMaxUnits in score/schedule.cuh
+MAX_UNITS = constant("score/schedule.cuh", "kMaxUnits")
 _SCHEDULE_BYTES = 12 * MAX_UNITS + 256
 _RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each block
 # A query's heads with their padding, and the queries in a warpgroup's set.
 _SET_QUERIES = {4: 16, 8: 8, 16: 8, 32: 4, 48: 2, 64: 2, 96: 1, 128: 1}
 _MOST_STREAMED_BYTES = 256  # of a key
-_MOST_GATHERED_QUERIES = 32  # kMaxQueries in score/unit_heads.cuh
+_MOST_GATHERED_QUERIES = constant("score/unit_heads.cuh", "kMaxQueries")
 _RING_BYTES = 64 << 10
 _PAGED_SCHEDULE_BYTES, _NOTE_BYTES = 8704, 1344  # `Shared` in score/sm90_paged.cu, and for a stage
 _WIDE_STEP = 64  # heads, if the keys take no registers

@@ -5,11 +5,12 @@ from typing import NamedTuple
 from .._core import checks as check
 from .._core.layout import Layout, Tensor
 from .._core.sizes import round_up
+from .._runtime.params import constant
 from .._runtime.workspace import row_bytes
 
 METRICS = ("ip", "cosine", "l2")
 DTYPES = (*check.FLOATS, "int8", "uint8")
-PADDING = 64  # kPadding in search/params.cuh
+PADDING = constant("search/params.cuh", "kPadding")
 
 
 def frame_bytes(dimensions: int) -> int:

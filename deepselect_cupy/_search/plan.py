@@ -8,12 +8,14 @@ from typing import NamedTuple
 from .._core.sizes import INT32_MAX, divide_up, round_up
 from .._core.symbols import apply
 from .._runtime.launch import VECTOR_BYTES, Blocks, Launch, Limits, best_splits
+from .._runtime.params import constant
 from .._topk import fusion
 from .._topk.plan import HEADER_BYTES, MAX_K, MAX_LIST
 from .operands import DTYPES, METRICS, PADDING, Search
 
 WGMMA_CAPABILITY = 90
-GROUP_QUERIES, TILE_KEYS = 64, 256  # as in search/sm90_filter.cu
+GROUP_QUERIES = constant("search/sm90_filter.cu", "kGroupQueries")
+TILE_KEYS = constant("search/candidate_buffer.cuh", "kTileKeys")
 _WGMMA_SHARED_BYTES = 225 << 10
 _HALVES = ("bfloat16", "float16")
 # For each number of queries in a block: threads, and blocks on a multiprocessor.

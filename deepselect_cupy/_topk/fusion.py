@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from .._core.sizes import round_up, size_class
 from .._core.symbols import apply
+from .._runtime import params
 from .plan import MAX_K, MAX_LIST
 
 # Primes, so that keys with a period, such as a page's, are sampled at every phase.
@@ -20,7 +21,11 @@ _LATE_TIES = 256  # ties with the threshold pass until the end of its tile
 PRODUCT, _STORED, LISTED = 0.0018, 3, 40
 _LEAST_KEYS_A_SLOT = 8
 _MOST_SUMMED = 400  # a Poisson distribution with a greater mean is as good as normal
-PASSED, REDO_END, DIRECT_END = 0, 2, 3  # `Counters` in common/array.cuh
+# The words of a query's counters.
+PASSED, REDO_END, DIRECT_END = (
+    params.declared("Counters").fields[name][0] // 4
+    for name in ("passed", "redo_end", "direct_end")
+)
 
 
 class Costs(NamedTuple):

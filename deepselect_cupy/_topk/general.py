@@ -17,10 +17,10 @@ from .plan import HEADER_BYTES, MAX_K, SORT_ITEMS, Geometry, sort_layout, sort_t
 from .request import Request, batches
 
 _ROWS, _SORT = "topk/general_rows.cu", "topk/general_sort.cu"
-_SHARE_BYTES = 2096  # Scratch::Share in topk/general.cuh
+_SHARE_BYTES = params.constant("topk/general.cuh", "sizeof(Scratch::Share)")
 _LEAST_SHARE = 8192  # elements for a block that shares its row
 _SPLIT_THREADS, _MERGE_THREADS = 512, 256
-_MERGED = 4  # kMerged in topk/general_sort.cu
+_MERGED = params.constant(_SORT, "kMerged")
 _MOST_SCRATCH = 256 << 20  # unless one row needs more
 # A multiprocessor reads so many bytes while the general path's launches go by, and so many times
 # its share of the GPU's bandwidth.

@@ -4,10 +4,11 @@ import math
 from typing import NamedTuple
 
 from .._core.sizes import divide_up, round_up
+from .._runtime.params import constant
 from .._runtime.workspace import row_bytes
 
-SOURCE, THREADS = "topk/general_filter.cu", 256
-_TILE = 1024  # kTile
+SOURCE = "topk/general_filter.cu"
+THREADS, _TILE = constant(SOURCE, "kThreads"), constant(SOURCE, "kTile")
 _LEAST_SAMPLE_SHIFT, _MOST_SAMPLE_SHIFT = 8, 12
 # These affect only speed.
 _LEAST_ELEMENTS = 1 << 15  # in a row: fewer are not worth three more launches, unless rows are many

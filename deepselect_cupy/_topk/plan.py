@@ -11,14 +11,14 @@ MAX_LIST = 16384  # slots: four vectors for each of a block's threads
 CANDIDATE_BYTES = VECTOR_BYTES + 4  # and its place in the row
 ITEM_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4}
 HEADER_BYTES = 2048  # Header in common/block.cuh, and what topk/long_rows.cuh saves behind it
-MAX_SAMPLES = 4  # to a thread: kMaxSamples in topk/estimate.cuh
-SAMPLE_RUN = 4  # kSampleRun there
-OUTLIER_UNIT = 4096  # kOutlierUnit in topk/params.cuh
+MAX_SAMPLES = params.constant("topk/estimate.cuh", "kMaxSamples")
+SAMPLE_RUN = params.constant("topk/estimate.cuh", "kSampleRun")
+OUTLIER_UNIT = params.constant("topk/params.cuh", "kOutlierUnit")
 SORT_ITEMS = 8
-HISTOGRAM_BYTES = 8192  # ScoreHistogram in common/bins.cuh
+HISTOGRAM_BYTES = 2 << params.constant("common/bins.cuh", "kBits")  # of a ScoreHistogram
 _ROUND_BYTES = 512  # 256 16-bit counts
-_LIST_BYTES = 4 * 512  # kListWords in topk/cluster.cuh
-_BLOCK_GROUP = 4  # Cluster::kGroup there
+_LIST_BYTES = 4 * params.constant("topk/cluster.cuh", "kListWords")
+_BLOCK_GROUP = params.constant("topk/cluster.cuh", "kGroup")
 
 
 class Epilogue(NamedTuple):

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 
 from .._core.layout import Layout, Tensor
-from .._runtime import copies
+from .._runtime import copies, params
 from .._runtime.trace import Call
 from . import TopK, general, gpu, host
 from .options import OUTPUTS
 from .request import Request
 
-_MOST_FOLDS = 6  # as in topk/params.cuh
+_MOST_FOLDS = params.declared("Params").fields["fold_sizes"][1].size // 4
 
 
 def select(call: Call, request: Request) -> None:

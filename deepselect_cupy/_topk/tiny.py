@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from .._core.sizes import divide_up
 from .._runtime.launch import VECTOR_BYTES, Launch, Limits
+from .._runtime.params import constant
 from .plan import HEADER_BYTES, ITEM_SIZES
 
 SOURCE = "topk/tiny_rows.cu"
@@ -15,7 +16,7 @@ REPEATED = ("input", "indices", "values", "rows", "columns", "k", "largest", "fo
 _SHAPES = ((0, False), (1, False), (2, False), (4, False), (4, True), (8, True))
 _MOST_VECTORS = _SHAPES[-1][0]
 _THREADS, _COUNTING_THREADS = 128, 512  # counting is so brief that starting many blocks shows
-_LEAST_COUNTED = 8  # kLeastCounted
+_LEAST_COUNTED = constant(SOURCE, "kLeastCounted")
 _BUSY_THREADS = 512  # to a multiprocessor: up to here, more lanes only shorten a row's time
 
 
