@@ -1,7 +1,5 @@
 """An array of any library, reduced to its address and layout."""
 
-import itertools
-import math
 from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -33,15 +31,9 @@ class Layout(NamedTuple):
 
     def merged(self, axes: int) -> "Layout | None":
         """With its first `axes` axes as one, if a single stride can step through them."""
-        if axes == 1:
-            return self
-        long = [pair for pair in zip(self.shape[:axes], self.strides, strict=False) if pair[0] > 1]
-        if any(outer != size * inner for (_, outer), (size, inner) in itertools.pairwise(long)):
-            return None
-        shape = math.prod(self.shape[:axes]), *self.shape[axes:]
-        return self._replace(
-            shape=shape, strides=(long[-1][1] if long else 0, *self.strides[axes:])
-        )
+        first, *others = merged_axes(zip(self.shape[:axes], self.strides, strict=False)) or [(1, 0)]
+        shape, strides = (first[0], *self.shape[axes:]), (first[1], *self.strides[axes:])
+        return None if others else self._replace(shape=shape, strides=strides)
 
     def overlaps_itself(self) -> bool:
         span = self.item_size
@@ -138,6 +130,21 @@ def contiguous_strides(shape: Shape, item_size: int) -> Shape:
         strides.append(item_size)
         item_size *= size
     return tuple(reversed(strides))
+
+
+def merged_axes(axes: Iterable[Shape]) -> list[Shape]:
+    """Joins neighbouring axes wherever one stride can step through both, in each of some arrays.
+
+    An axis is its size, and then its stride in each array. The outermost comes first.
+    """
+    merged: list[Shape] = []
+    for size, *strides in axes:
+        if merged and size == 1:
+            continue
+        if merged and (merged[-1][0] == 1 or merged[-1][1:] == tuple(size * s for s in strides)):
+            size *= merged.pop()[0]
+        merged.append((size, *strides))
+    return merged
 
 
 def device_name(device: int) -> str:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from .._core.layout import Layout, Tensor
+from .._core.layout import Layout, Tensor, merged_axes
 from .._core.sizes import divide_up
 from .._core.symbols import apply
 from . import params
@@ -20,18 +20,6 @@ KERNELS = tuple(map(CopyKernel, (1, 2, 4, 8)))
 
 def _on_host(source: Tensor, target: Tensor) -> None:
     np.copyto(target.numpy(), source.numpy())
-
-
-def _axes(source: Tensor, target: Tensor) -> list[tuple[int, int, int]]:
-    """Sizes and both strides, from the target's innermost axis outwards, merged where they can."""
-    axes: list[tuple[int, int, int]] = []
-    every = zip(source.shape, source.strides, target.strides, strict=True)
-    for size, *steps in sorted((a for a in every if a[0] > 1), key=lambda axis: axis[2]):
-        if axes and steps == [axes[-1][0] * step for step in axes[-1][1:]]:
-            inner, *steps = axes.pop()
-            size *= inner
-        axes.append((size, steps[0], steps[1]))
-    return axes + [(1, 0, 0)] * (2 - len(axes))
 
 
 def _width_shift(width: int, height: int, transposes: bool) -> int:
@@ -55,7 +43,10 @@ def copy(call: Call, source: Tensor, target: Tensor) -> None:
     if not call.gpu:
         call.do(_on_host, source, target)
         return
-    axes = _axes(source, target)
+    # Each is a size and both strides, from the target's innermost axis outwards.
+    long = (a for a in zip(source.shape, source.strides, target.strides, strict=True) if a[0] > 1)
+    axes = merged_axes(sorted(long, key=lambda axis: -axis[2]))[::-1]
+    axes += [(1, 0, 0)] * (2 - len(axes))
     inner = min(range(len(axes)), key=lambda i: abs(axes[i][1]) or math.inf)
     if inner:
         axes.insert(1, axes.pop(inner))

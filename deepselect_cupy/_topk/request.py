@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._core.checks import float_bits
-from .._core.layout import Tensor
+from .._core.layout import Shape, Tensor, contiguous_strides, merged_axes
 from .._core.sizes import INT32_MAX, divide_up
 from .._runtime.launch import VECTOR_BYTES
 from .plan import ITEM_SIZES, MAX_K, MAX_LIST
@@ -69,7 +69,7 @@ class Request(NamedTuple):
     # On the tuned kernels, an input row may start at column `begin & rebase_mask` of `columns`.
     rebase_mask: int = 0
     columns: int | None = None
-    folds: tuple[tuple[int, int], ...] = ()  # sizes and strides: see input_row in topk/params.cuh
+    folds: tuple[Shape, ...] = ()  # sizes and strides: see input_row in topk/params.cuh
 
     def on(self, **arrays: Tensor | None) -> "Request":
         return self._replace(operands=self.operands._replace(**arrays))  # type: ignore[arg-type]
@@ -176,22 +176,15 @@ def batches(request: Request, most_rows: int = _MAX_ROWS) -> Iterator[Request]:
     if request.k == 0 or 0 in leading:
         return
     # An axis is its size, and its step in each array and then in the row number.
-    axes: list[tuple[int, list[int]]] = []
-    for axis, size in enumerate(leading):
-        steps = [tensor.strides[axis] if tensor else 0 for tensor in operands]
-        steps.append(math.prod(leading[axis + 1 :]))
-        if axes and size == 1:
-            continue
-        if axes and (axes[-1][0] == 1 or axes[-1][1] == [step * size for step in steps]):
-            size *= axes.pop()[0]
-        axes.append((size, steps))
-    axes = axes or [(1, [0] * (len(operands) + 1))]
-    length, along = axes.pop(max(range(len(axes)), key=lambda i: axes[i][0]))
+    steps = [tensor.strides if tensor else [0] * len(leading) for tensor in operands]
+    axes = merged_axes(zip(leading, *steps, contiguous_strides(leading, 1), strict=False))
+    axes = axes or [(1, *[0] * (len(operands) + 1))]
+    length, *along = axes.pop(max(range(len(axes)), key=lambda i: axes[i][0]))
     parts = 1 if length <= most_rows else divide_up(length, most_rows)
-    axes.append((parts, [step * most_rows for step in along]))
+    axes.append((parts, *(step * most_rows for step in along)))
 
-    for index in itertools.product(*(range(size) for size, _ in axes)):
-        moves = ([i * step for step in steps] for i, (_, steps) in zip(index, axes, strict=True))
+    for index in itertools.product(*(range(axis[0]) for axis in axes)):
+        moves = ([i * step for step in axis[1:]] for i, axis in zip(index, axes, strict=True))
         *offsets, first_row = map(sum, zip(*moves, strict=True))
         count, rank = min(length - index[-1] * most_rows, most_rows), len(leading)
         flat = Operands._make(

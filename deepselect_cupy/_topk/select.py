@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from .._core.layout import Layout, Tensor
+from .._core.layout import Layout, Tensor, merged_axes
 from .._runtime import copies, params
 from .._runtime.trace import Call
 from . import TopK, general, gpu, host
@@ -38,17 +38,6 @@ def with_outputs(call: Call, request: Request, fill: Callable[[Call, Request], N
     return TopK(call.result("output_val"), call.result("output_idx"))
 
 
-def _folds(source: Tensor) -> list[tuple[int, int]]:
-    """The sizes and strides of its leading axes, from the innermost, merged where they can be."""
-    folds: list[tuple[int, int]] = []
-    for size, stride in zip(source.shape[-2::-1], source.strides[-2::-1], strict=True):
-        if folds and stride == folds[-1][0] * folds[-1][1]:
-            folds[-1] = folds[-1][0] * size, folds[-1][1]
-        elif size > 1:
-            folds.append((size, stride))
-    return folds
-
-
 def select_given(call: Call, request: Request, spreads: bool = False) -> None:
     """Selects among the caller's own arrays, in as many launches whatever their strides.
 
@@ -67,7 +56,8 @@ def select_given(call: Call, request: Request, spreads: bool = False) -> None:
         if name in OUTPUTS:
             outputs.append((own := copies.scratch(call, tensor.layout), tensor))
         elif name == "input" and has_rows:
-            if not _can_fold(folds := _folds(source)):
+            folds = merged_axes(zip(source.shape[:-1], source.strides, strict=False))[::-1]
+            if len(folds) > _MOST_FOLDS or math.prod(source.shape[:-1]) >= 2**32:
                 continue
             request = request._replace(folds=tuple(folds))
             own = source.viewed(source.shape, (*[0] * axes, source.strides[-1]))
@@ -78,7 +68,3 @@ def select_given(call: Call, request: Request, spreads: bool = False) -> None:
     (general.select if spreads else select)(call, request)
     for own, given in outputs:
         copies.copy(call, own, given)
-
-
-def _can_fold(folds: list[tuple[int, int]]) -> bool:
-    return len(folds) <= _MOST_FOLDS and math.prod(size for size, _ in folds) < 2**32
