@@ -1,5 +1,6 @@
 """Arithmetic on sizes."""
 
+import math
 from collections.abc import Iterator
 
 INT32_MAX = 2**31 - 1
@@ -16,6 +17,11 @@ def round_up(a: int, b: int) -> int:
 def size_class(size: int) -> int:
     """Rounds up by less than a sixteenth, so that nearly equal sizes share a plan."""
     return size + -size % (1 << size.bit_length() >> 5 or 1)
+
+
+def above_mean(mean: float, deviations: float) -> float:
+    """A Poisson count so many standard deviations above its mean, such as a rank in a sample."""
+    return mean + deviations * math.sqrt(mean)
 
 
 def runs(total: int, most: int, whole: int = 1) -> Iterator[tuple[int, int]]:

@@ -1,11 +1,10 @@
 """Chooses how a search is done, its kernels and their grids. It is pure."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._core.sizes import INT32_MAX, divide_up, round_up
+from .._core.sizes import INT32_MAX, above_mean, divide_up, round_up
 from .._core.symbols import apply
 from .._runtime.launch import VECTOR_BYTES, Blocks, Launch, Limits, best_splits
 from .._runtime.params import constant
@@ -234,5 +233,5 @@ def candidates(capacity: int, k: int, columns: int) -> int:
 
 def overflow_rank(capacity: int, step: int, columns: int) -> int:
     """If so many of a sample pass, all but surely more than `capacity` of the corpus do; or 0."""
-    rank = round(capacity / step + 4 * math.sqrt(capacity / step)) + 4
+    rank = round(above_mean(capacity / step, 4)) + 4
     return rank if rank <= min(MAX_K, columns // step) else 0

@@ -7,7 +7,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from .._core.sizes import round_up, size_class
+from .._core.sizes import above_mean, round_up, size_class
 from .._core.symbols import apply
 from .._runtime import params
 from .plan import MAX_K, MAX_LIST
@@ -55,8 +55,8 @@ def _poisson_below(count: int, mean: float) -> float:
 def sized(k: int, step: int) -> Fusion:
     """If the order of keys is unrelated to their scores, a query fails with at most twice _RISK."""
     if k > MAX_K and (mean := k / step) > _MOST_SUMMED:
-        rank = round(mean + 5 * math.sqrt(mean))
-        return Fusion(step, rank, round_up(round(rank + 5.5 * math.sqrt(rank)) * step, 32))
+        rank = round(above_mean(mean, 5))
+        return Fusion(step, rank, round_up(round(above_mean(rank, 5.5)) * step, 32))
     rank = next((r for r in range(k // step + 1, k) if 1 - _poisson_below(r, k / step) < _RISK), k)
     sampled = next(n for n in range(rank, 99 * rank) if _poisson_below(rank, n) < _RISK)
     return Fusion(step, rank, round_up(sampled * step + _LATE_TIES, 32))
@@ -65,7 +65,7 @@ def sized(k: int, step: int) -> Fusion:
 @functools.lru_cache(maxsize=4096)
 def _cheapest(columns: int, k: int, sampled: float, listed: float) -> Fusion:
     def cost(step: int) -> float:
-        passing = k + 5 * math.sqrt(k * step) + 3 * step
+        passing = (above_mean(k / step, 5) + 3) * step
         return columns / step * (sampled + _STORED) + passing * listed
 
     fusions = (sized(k, step) for step in sorted(_STEPS, key=cost))

@@ -1,9 +1,8 @@
 """Whether and how the general path narrows its rows first: topk/general_filter.cu. It is pure."""
 
-import math
 from typing import NamedTuple
 
-from .._core.sizes import divide_up, round_up
+from .._core.sizes import above_mean, divide_up, round_up
 from .._runtime.params import constant
 from .._runtime.workspace import row_bytes
 
@@ -28,8 +27,8 @@ def choose(rows: int, columns: int, k: int) -> Filter | None:
     if shift < _LEAST_SAMPLE_SHIFT or (columns < _LEAST_ELEMENTS and rows < _MANY_ROWS):
         return None
     step = columns / (1 << shift)
-    rank = k / step + 5 * math.sqrt(k / step) + 4
-    capacity = round_up(round((rank + 5 * math.sqrt(rank) + 8) * step) + _TILE, 32)
+    rank = above_mean(k / step, 5) + 4
+    capacity = round_up(round((above_mean(rank, 5) + 8) * step) + _TILE, 32)
     return Filter(shift, capacity) if _LEAST_NARROWING * capacity <= columns else None
 
 

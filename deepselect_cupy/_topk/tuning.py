@@ -8,7 +8,7 @@ so on: hence the steps.
 import math
 from collections.abc import Iterator
 
-from .._core.sizes import divide_up, round_up
+from .._core.sizes import above_mean, divide_up, round_up
 from .._runtime.launch import H100, VECTOR_BYTES, Limits
 from .plan import (
     CANDIDATE_BYTES,
@@ -161,9 +161,7 @@ def _sample_stride(problem: Problem) -> int:
 def _hits(problem: Problem, threads: int) -> int:
     """How many vectors pass the threshold of topk/estimate.cuh: the mean, plus three deviations."""
     stride = max(_sample_stride(problem), problem.vectors / (MAX_SAMPLES * threads))
-    mean = problem.need / stride
-    rank = mean + 4 * math.sqrt(mean) + 3
-    return int(stride * (rank + 3 * math.sqrt(rank)))
+    return int(stride * above_mean(above_mean(problem.need / stride, 4) + 3, 3))
 
 
 def budget(tuning: Tuning, limits: Limits) -> int:
