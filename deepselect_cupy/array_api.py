@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from ._core.checks import choice
-from ._runtime.function import run as _run
+from ._runtime.dispatch import run as _run
 from ._topk import TopK
 from ._topk import any_axis as _any_axis
 

@@ -12,7 +12,7 @@ from ._core.layout import HOST, Layout, contiguous_strides
 from ._core.sizes import INT32_MAX, round_up
 from ._runtime import cuda
 from ._runtime.call import eager, first
-from ._runtime.function import is_traced, run
+from ._runtime.dispatch import is_traced, run
 from ._runtime.launch import VECTOR_BYTES
 from ._runtime.libraries import Library, Part, library_of
 from ._runtime.trace import Call

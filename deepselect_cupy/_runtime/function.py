@@ -1,20 +1,16 @@
-"""The one description of a public function, and the choice between running and tracing it."""
+"""The one description of a public function, from which the frameworks' operators follow."""
 
 import dataclasses
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from .._core.layout import Shape
-from .call import eager
-from .libraries import TracedError, library_of
 from .trace import Operation
 
 # By name, each result's shape and dtype. A dtype of None is that of the first array.
 Results = dict[str, tuple[Shape, str | None]]
 Question = Callable[[dict[str, Any], dict[str, Any]], bool]  # of a call's arrays and scalars
 FUNCTIONS: dict[str, "Function"] = {}
-_modules = sys.modules
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -46,50 +42,3 @@ class Function:
         if self.returns is None:
             return arrays[self.outputs[0]]
         return self.returns(*[arrays.get(n) for n in self.outputs[: len(self.returns._fields)]])
-
-
-def dynamo_compiles() -> bool:
-    """Dynamo traces this. A torch too old to ask has its tensors refused anyway."""
-    try:
-        return "torch" in _modules and bool(_modules["torch"].compiler.is_dynamo_compiling())
-    except AttributeError:
-        return False
-
-
-def torch_observes() -> bool:
-    """Whether torch would miss a call on plain tensors. Dynamo traces this too."""
-    if (torch := _modules.get("torch")) is None:
-        return False
-    try:
-        return bool(
-            torch.compiler.is_dynamo_compiling()
-            or torch._C._len_torch_dispatch_stack()
-            or torch._C._is_tracing()
-        )
-    except AttributeError:
-        return False
-
-
-def is_traced(name: str, array: Any) -> bool:
-    if torch_observes():
-        return isinstance(array, _modules["torch"].Tensor)
-    try:
-        library_of(name, array)
-    except TracedError:
-        return True
-    return False
-
-
-def run(function: Function, arrays: dict[str, Any], scalars: dict[str, Any], stream: Any) -> Any:
-    if not torch_observes():
-        try:
-            return eager(function.operation, arrays, scalars, stream)
-        except TracedError as error:
-            by_jax = error.by_jax
-        if by_jax:
-            from .operators import jax
-
-            return jax.run(function, arrays, scalars, stream)
-    from .operators import torch
-
-    return torch.run(function, arrays, scalars, stream)

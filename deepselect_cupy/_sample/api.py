@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from .._core import checks as check
 from .._core.layout import Layout, Shape
-from .._runtime.function import Function, Results, dynamo_compiles, run
+from .._runtime.dispatch import dynamo_compiles, run
+from .._runtime.function import Function, Results
 from .._runtime.trace import Call
 from . import for_torch, gpu, host
 from .request import SETTINGS, FilterOrder, checked, is_greedy, logits_of, setting

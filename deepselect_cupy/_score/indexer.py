@@ -4,7 +4,8 @@ import functools
 from typing import Any, Literal, Unpack
 
 from .._core.layout import Shape
-from .._runtime.function import Function, Results, run
+from .._runtime.dispatch import run
+from .._runtime.function import Function, Results
 from .._topk import TopK
 from .._topk.function import selection
 from .._topk.options import IndexerOptions, split

@@ -8,7 +8,7 @@ from typing import Any, Literal, Unpack
 from .._core.checks import choice
 from .._core.layout import Layout, Tensor
 from .._runtime.call import eager
-from .._runtime.function import is_traced, run
+from .._runtime.dispatch import is_traced, run
 from .._runtime.trace import Call
 from .._topk import TopK
 from .._topk.checks import Role, checked

@@ -4,7 +4,7 @@ from typing import Any, Unpack
 
 from .._core import checks as check
 from .._core.sizes import INT32_MAX
-from .._runtime.function import run
+from .._runtime.dispatch import run
 from .._runtime.trace import Call
 from . import TopK
 from .checks import Role, checked
