@@ -17,12 +17,12 @@ from ._runtime.launch import VECTOR_BYTES
 from ._runtime.libraries import Library, Part, library_of
 from ._runtime.trace import Call
 from ._topk import TopK
+from ._topk.api import SCALARS, selection, split
+from ._topk.api import rows as _rows
 from ._topk.api import topk as _topk
 from ._topk.checks import Role, checked
-from ._topk.function import rows as _rows
-from ._topk.function import selection
 from ._topk.merge import merge
-from ._topk.options import SCALARS, Options, split
+from ._topk.options import Options
 from ._topk.request import Request
 from ._topk.select import select_given, with_outputs
 

@@ -7,8 +7,8 @@ from .._core.layout import Shape
 from .._runtime.dispatch import run
 from .._runtime.function import Function, Results
 from .._topk import TopK
-from .._topk.function import selection
-from .._topk.options import IndexerOptions, split
+from .._topk.api import selection, split
+from .._topk.options import IndexerOptions
 from . import operands, operations
 
 Format = Literal["mxfp4", "mxfp8"] | None

@@ -7,8 +7,9 @@ from .._core import checks as check
 from .._core.layout import Layout, Shape, Tensor
 from .._runtime.trace import Call
 from .._topk import TopK
+from .._topk.api import SCALARS
 from .._topk.checks import Role, checked
-from .._topk.options import ARRAYS, SCALARS
+from .._topk.options import ARRAYS
 from .._topk.request import Operands, Request
 from .._topk.select import with_outputs
 from . import gpu, host

@@ -11,9 +11,9 @@ from .._runtime.call import eager
 from .._runtime.dispatch import is_traced, run
 from .._runtime.trace import Call
 from .._topk import TopK
+from .._topk.api import rows, selection, split
 from .._topk.checks import Role, checked
-from .._topk.function import rows, selection
-from .._topk.options import ARRAYS, KnnOptions, split
+from .._topk.options import ARRAYS, KnnOptions
 from .._topk.request import Operands, Request
 from .._topk.select import with_outputs
 from . import operands, plan

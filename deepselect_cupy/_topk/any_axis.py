@@ -9,8 +9,8 @@ from .._runtime import copies
 from .._runtime.function import Function, Results
 from .._runtime.trace import Call
 from . import TopK
+from .api import SCALARS
 from .checks import Role, checked
-from .options import SCALARS
 from .select import select_given, with_outputs
 
 

@@ -1,14 +1,19 @@
-"""The public `topk`."""
+"""The public `topk`, and how other functions take its options by the same names."""
 
+import inspect
 import math
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+from .._core.checks import index_type
+from .._core.layout import Shape
 from .._core.sizes import INT32_MAX
 from .._runtime.dispatch import run
+from .._runtime.function import Function, Results
 from .._runtime.trace import Call
 from . import TopK
 from .checks import Role, checked
-from .function import rows, selection
+from .options import ARRAYS
 from .select import select_given, with_outputs
 
 
@@ -118,6 +123,59 @@ def topk(
     }
     result: TopK = run(_TOPK, arrays, scalars, stream)
     return result
+
+
+_NO_SCALARS = ("input", "topk", "begin", "end", "lengths", "hint", "stream", *ARRAYS)
+# The other options, and their defaults. Saved programs rely on their order.
+SCALARS = {
+    n: p.default for n, p in inspect.signature(topk).parameters.items() if n not in _NO_SCALARS
+}
+_WORDS = ("indices_type", "nan_rank")
+_NUMBERS = ("topk", *(name for name in SCALARS if name not in _WORDS))
+
+
+def split(options: Mapping[str, Any], kind: Any) -> tuple[dict[str, Any], dict[str, Any], Any]:
+    """The arrays, all of SCALARS, and the stream. `kind` is the TypedDict of the known options."""
+    arrays, scalars = {}, SCALARS.copy()
+    for name, value in options.items():
+        if name not in kind.__optional_keys__:
+            raise TypeError(f"{name} is no option; they are {', '.join(kind.__annotations__)}")
+        if name in ARRAYS:
+            arrays[name] = value
+        elif name != "stream":
+            scalars[name] = value
+    return arrays, scalars, options.get("stream")
+
+
+def selection(
+    leading: Callable[[Shape], Shape], dtype: str | None, *, by_row: tuple[str, ...],
+    tables: tuple[str, ...] = (), numbers: tuple[str, ...] = (), words: tuple[str, ...] = (),
+    **rest: Any,
+) -> Function:  # fmt: skip
+    """Describes a function that takes these options, and returns a `TopK`.
+
+    `leading` gives the results' leading axes from the first array's shape.
+    """
+
+    def results(arrays: dict[str, Any], scalars: dict[str, Any]) -> Results:
+        shape = *leading(tuple(arrays[by_row[0]].shape)), scalars["topk"]
+        made: Results = {"output_idx": (shape, index_type(scalars["indices_type"] or "int64"))}
+        return made | {"output_val": (shape, dtype)} if scalars["return_value"] else made
+
+    return Function(
+        results=results,
+        by_row=(*by_row, "output_idx_offset"),
+        tables=(*tables, "page_rows", "page_table"),
+        outputs=("output_val", "output_idx", "output_raw_idx"),
+        returns=TopK,
+        numbers=_NUMBERS + numbers,
+        words=_WORDS + words,
+        **rest,
+    )
+
+
+def rows(shape: Shape) -> Shape:
+    return shape[:-1]
 
 
 def _topk(call: Call, topk: Any, **options: Any) -> TopK:

@@ -7,9 +7,9 @@ from .._core.sizes import INT32_MAX
 from .._runtime.dispatch import run
 from .._runtime.trace import Call
 from . import TopK
+from .api import rows, selection, split
 from .checks import Role, checked
-from .function import rows, selection
-from .options import MergeOptions, split
+from .options import MergeOptions
 from .select import select_given, with_outputs
 
 

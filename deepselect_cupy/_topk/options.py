@@ -1,10 +1,6 @@
 """`topk`'s options, for the functions that take them by the same names. Its docstring has them."""
 
-import math
-from collections.abc import Mapping
 from typing import Any, Literal, TypedDict
-
-from .._core.sizes import INT32_MAX
 
 
 class _Shared(TypedDict, total=False):
@@ -45,33 +41,3 @@ class IndexerOptions(Options, total=False):
 
 OUTPUTS = ("output_idx", "output_val", "output_raw_idx")
 ARRAYS = (*OUTPUTS, "output_idx_offset", "page_rows", "page_table")
-# The other options, but for the stream, and their defaults.
-SCALARS: dict[str, Any] = {
-    "sorted": False,
-    "sorted_index": False,
-    "indices_type": None,
-    "idx_oob_fill_value": INT32_MAX,
-    "value_oob_fill_value": -math.inf,
-    "return_value": True,
-    "abort_when_nan_found": True,
-    "largest": True,
-    "nan_rank": None,
-    "page_size": None,
-    "keep_first": 0,
-    "keep_last": 0,
-    "block_size": 1,
-    "relative": False,
-}
-
-
-def split(options: Mapping[str, Any], kind: Any) -> tuple[dict[str, Any], dict[str, Any], Any]:
-    """The arrays, all of SCALARS, and the stream. `kind` is the TypedDict of the known options."""
-    arrays, scalars = {}, SCALARS.copy()
-    for name, value in options.items():
-        if name not in kind.__optional_keys__:
-            raise TypeError(f"{name} is no option; they are {', '.join(kind.__annotations__)}")
-        if name in ARRAYS:
-            arrays[name] = value
-        elif name != "stream":
-            scalars[name] = value
-    return arrays, scalars, options.get("stream")
