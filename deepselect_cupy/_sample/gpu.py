@@ -44,7 +44,7 @@ def _draw(call: Call, draw: Draw, logits: Tensor, results: Tensor) -> None:
         else draw.top_k
     )
     k, epilogue = plan.selection(top_k, logits.shape[1])
-    for batch in batches(Request(Operands(logits, results), k, True, True, "mark")):
+    for batch in batches(Request(Operands(logits, results), k=k, by_rank=True, on_nan="mark")):
         settings = [
             {"array": getattr(draw, name), "entries": getattr(draw, name).shape[0]}
             if draw.requests_for(name)
@@ -100,7 +100,8 @@ def logprobs(
     best = Layout.contiguous((rows, 1), "int32", call.device)
     indices = _flat(call, top_tokens, 1) if n else copies.scratch(call, best)
     none = check.float_bits("", -math.inf, logits.dtype)
-    select(call, Request(Operands(logits, indices, values), k, True, True, "first", -1, none))
+    operands = Operands(logits, indices, values)
+    select(call, Request(operands, k=k, by_rank=True, index_fill=-1, value_fill=none))
     launch = apply(plan.reduction, call.gpu.limits, logits.dtype, rows, columns)
     fields = {
         "input": logits, "columns": columns, "k": n, "indices": indices, "values": values,

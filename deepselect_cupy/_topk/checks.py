@@ -88,20 +88,25 @@ def checked(call: Call, role: Role, arrays: dict[str, Tensor], topk: Any, option
     if raw := arrays.get("output_raw_idx"):
         check.output("output_raw_idx", raw.layout, INTEGERS, indices.shape)
     most = min(_INDEX_MAX[each.dtype] for each in (indices, raw or indices))
+    keep_first, keep_last = _kept(k, options)
+    index_fill, value_fill = options["idx_oob_fill_value"], options["value_oob_fill_value"]
     request = Request(
-        Operands(source, indices, values, raw, **per_row),
-        k,
-        check.flag("largest", options["largest"]),
-        by_rank,
-        nan_rank or ("abort" if aborts else "mark"),
-        check.integer("idx_oob_fill_value", options["idx_oob_fill_value"], -most - 1, most),
-        check.float_bits("value_oob_fill_value", options["value_oob_fill_value"], source.dtype),
-        arrays.get("page_table"),
-        _page_size(arrays, options["page_size"]),
-        *_kept(k, options),
-        check.block_size("block_size", options["block_size"]),
+        Operands(
+            input=source, output_idx=indices, output_val=values, output_raw_idx=raw, **per_row
+        ),
+        k=k,
+        largest=check.flag("largest", options["largest"]),
+        by_rank=by_rank,
+        on_nan=nan_rank or ("abort" if aborts else "mark"),
+        index_fill=check.integer("idx_oob_fill_value", index_fill, -most - 1, most),
+        value_fill=check.float_bits("value_oob_fill_value", value_fill, source.dtype),
+        page_table=arrays.get("page_table"),
+        page_size=_page_size(arrays, options["page_size"]),
+        keep_first=keep_first,
+        keep_last=keep_last,
+        block_size=check.block_size("block_size", options["block_size"]),
+        end_is_length=bool(lengths),
     )
     call.will_write(OUTPUTS)
-    request = request._replace(end_is_length=bool(lengths))
     relative = check.flag("relative", options["relative"]) and request.block_size == 1
     return request.on(origin=per_row.get("begin")) if relative else request

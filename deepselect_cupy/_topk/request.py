@@ -46,9 +46,9 @@ class Ranking(NamedTuple):
 class Request(NamedTuple):
     operands: Operands
     k: int
-    largest: bool
-    by_rank: bool  # otherwise the output is in column order
-    on_nan: str  # "abort", "mark", "first", "last" or "skip"
+    largest: bool = True
+    by_rank: bool = False  # otherwise the output is in column order
+    on_nan: str = "first"  # "abort", "mark", "first", "last" or "skip"
     index_fill: int = 0
     value_fill: int = 0  # the dtype's bits
     page_table: Tensor | None = None
@@ -86,7 +86,7 @@ class Request(NamedTuple):
         on_nan = self.on_nan if self.nan_last else "first"
         return Request(
             Operands(self.operands.input, self.operands.output_idx), k=self.k, largest=self.largest,
-            by_rank=False, on_nan=on_nan, index_fill=INT32_MAX, value_fill=worst,
+            on_nan=on_nan, index_fill=INT32_MAX, value_fill=worst,
         )  # fmt: skip
 
     @property
