@@ -1,5 +1,7 @@
 """Exact top-k on NVIDIA GPUs for CuPy, torch and JAX arrays, and on the host for NumPy's."""
 
+import inspect as _inspect
+
 from . import _catalog, array_api, distributed
 from ._runtime import compiler as _compiler
 from ._runtime.warmup import warmup
@@ -32,3 +34,6 @@ __all__ = [
     "topk",
     "warmup",
 ]
+
+for _public in filter(_inspect.isfunction, map(globals().get, __all__)):
+    _public.__module__ = __name__  # so that pickles name no private module

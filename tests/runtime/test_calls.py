@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import pickle
 import subprocess
 import sys
 import weakref
@@ -139,3 +140,20 @@ def test_a_first_call_keeps_no_array_alive():
         assert alive() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("module", "names"),
+    [
+        ("_topk.api", "topk get_stride_requirement"),
+        ("_topk.merge", "merge_topk"),
+        ("_sample.api", "sample filter_logits logprobs"),
+        ("_score.indexer", "indexer_scores indexer_topk paged_indexer_scores paged_indexer_topk"),
+        ("_search.api", "knn"),
+        ("_runtime.warmup", "warmup"),
+    ],
+)
+def test_functions_pickle_by_their_public_names_and_older_pickles_open(module, names):
+    for name in names.split():
+        assert pickle.dumps(getattr(ds, name), 0).startswith(f"cdeepselect_cupy\n{name}\n".encode())
+        assert pickle.loads(f"cdeepselect_cupy.{module}\n{name}\n.".encode()) is getattr(ds, name)
