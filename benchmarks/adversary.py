@@ -3,10 +3,10 @@
 import numpy as np
 
 from deepselect_cupy._runtime.launch import VECTOR_BYTES
-from deepselect_cupy._topk.plan import MAX_SAMPLES, SAMPLE_RUN, Plan
+from deepselect_cupy._topk.plan import MAX_SAMPLES, SAMPLE_RUN, SelectPlan
 
 
-def sampled_vectors(vectors: int, plan: Plan) -> np.ndarray:
+def sampled_vectors(vectors: int, plan: SelectPlan) -> np.ndarray:
     each = min(-(-vectors // (plan.geometry.sample_stride * plan.threads)), MAX_SAMPLES)
     index = np.arange(plan.threads // SAMPLE_RUN, dtype=np.uint32)
     stretch = np.uint64(plan.geometry.sample_stretch)
@@ -17,7 +17,7 @@ def sampled_vectors(vectors: int, plan: Plan) -> np.ndarray:
     return np.asarray(runs[..., None] * SAMPLE_RUN + np.arange(SAMPLE_RUN)).ravel()
 
 
-def mislead(x: np.ndarray, plan: Plan, too: str) -> np.ndarray:
+def mislead(x: np.ndarray, plan: SelectPlan, too: str) -> np.ndarray:
     """Aligned rows of modest scores, changed so that the threshold is far too "high" or "low"."""
     per_vector = VECTOR_BYTES // x.itemsize
     columns = sampled_vectors(x.shape[1] // per_vector, plan) * per_vector

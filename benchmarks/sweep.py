@@ -21,10 +21,10 @@ from deepselect_cupy._runtime.programs import programs
 from deepselect_cupy._topk import plan as _plan
 from deepselect_cupy._topk import planner, ragged
 from deepselect_cupy._topk import tuning as whole
-from deepselect_cupy._topk.plan import Plan, Problem, Tuning
+from deepselect_cupy._topk.plan import SelectPlan, SelectProblem, Tuning
 
 
-def _tunings(problem: Problem, limits: Limits) -> Iterator[Tuning]:
+def _tunings(problem: SelectProblem, limits: Limits) -> Iterator[Tuning]:
     """The planner's own first."""
     yield planner.tune(problem, limits)
     yield from (whole.short_tuning(problem, vectors) for vectors in (1, 2, 4, 8))
@@ -39,7 +39,7 @@ def _tunings(problem: Problem, limits: Limits) -> Iterator[Tuning]:
                 yield ragged.ragged_tuning(problem, limits, *shape, cluster)
 
 
-def _plans(problem: Problem, limits: Limits) -> Iterator[tuple[Tuning, Plan]]:
+def _plans(problem: SelectProblem, limits: Limits) -> Iterator[tuple[Tuning, SelectPlan]]:
     for tuning in dict.fromkeys(_tunings(problem, limits)):
         with contextlib.suppress(AssertionError):
             plan = _plan.build(problem, tuning)
@@ -47,7 +47,7 @@ def _plans(problem: Problem, limits: Limits) -> Iterator[tuple[Tuning, Plan]]:
                 yield tuning, plan
 
 
-def _sweep(problem: Problem, live: int | None) -> list[tuple[float, Tuning]]:
+def _sweep(problem: SelectProblem, live: int | None) -> list[tuple[float, Tuning]]:
     rows = scores.make("normal", problem.rows, problem.columns, problem.dtype)
     x = scores.repeated(cupy, rows, problem.rows)
     end = None if live is None else cupy.full(problem.rows, live, "int32")
@@ -82,7 +82,9 @@ def main() -> None:
     print("us method threads vectors cluster bits")
     for shape in itertools.product(arguments.batch, arguments.length, arguments.k):
         windowed = arguments.live is not None
-        problem = Problem(arguments.dtype, *shape, arguments.sorted, windowed=windowed, plain=True)
+        problem = SelectProblem(
+            arguments.dtype, *shape, arguments.sorted, windowed=windowed, plain=True
+        )
         times = _sweep(problem, arguments.live)
         cells = (
             "{:.1f} {} {} {} {} {}".format(span, *t[:4], t.binning.bits)

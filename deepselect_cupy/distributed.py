@@ -14,7 +14,7 @@ from ._runtime import cuda
 from ._runtime.call import eager, first
 from ._runtime.dispatch import is_traced, run
 from ._runtime.launch import VECTOR_BYTES
-from ._runtime.libraries import Library, Part, library_of
+from ._runtime.libraries import Library, RawArray, library_of
 from ._runtime.trace import Call
 from ._topk import TopK
 from ._topk.api import SCALARS, selection, split
@@ -72,20 +72,20 @@ class _Group:
             "rank is in, or a cupyx.distributed communicator"
         )
 
-    def all_gather(self, own: Any, everyone: Any, stream: int | None) -> None:
+    def all_gather(self, message: Any, everyone: Any, stream: int | None) -> None:
         """Of flat byte arrays, in the order of `stream`."""
-        native = type(own).__module__.partition(".")[0] == self._library.__name__
+        native = type(message).__module__.partition(".")[0] == self._library.__name__
         with contextlib.ExitStack() as scope:
             if not native:
                 if stream is not None:
                     theirs = library_of("group", self._library.empty(0))
                     scope.enter_context(theirs.on_stream(self._device, stream))
-                own, everyone = map(self._library.from_dlpack, (own, everyone))
+                message, everyone = map(self._library.from_dlpack, (message, everyone))
             if self._library.__name__ == "cupy":
-                self._group.all_gather(own, everyone, own.size)
+                self._group.all_gather(message, everyone, message.size)
             else:
                 _newest(self._library.distributed, "all_gather_into_tensor")(
-                    everyone, own, self._group
+                    everyone, message, self._group
                 )
 
 
@@ -100,11 +100,11 @@ def _traced(shard: Any, k: int, base: Any, group: Any, windows: Any, options: An
     nan_rank = "last" if scalars["nan_rank"] in ("last", "skip") else "first"
     order = {"largest": scalars["largest"], "nan_rank": nan_rank, "idx_oob_fill_value": _ABSENT}
     values, indices = _topk(shard, k, stream=stream, **windows | order)
-    own = {"values": values, "indices": indices + (indices >= 0) * base}
+    best = {"values": values, "indices": indices + (indices >= 0) * base}
     if isinstance(group, str | tuple):  # of JAX's axes
         from jax import lax
 
-        joined = {n: lax.all_gather(a, group, axis=a.ndim - 1, tiled=True) for n, a in own.items()}
+        joined = {n: lax.all_gather(a, group, axis=a.ndim - 1, tiled=True) for n, a in best.items()}
     elif hasattr(shard, "new_empty"):
         from torch.distributed import _functional_collectives as collectives
         from torch.distributed import group as groups
@@ -112,7 +112,7 @@ def _traced(shard: Any, k: int, base: Any, group: Any, windows: Any, options: An
         gather, ranks = _newest(collectives, "all_gather_tensor"), group or groups.WORLD
         joined = {
             n: gather(a.movedim(-1, 0).contiguous(), 0, ranks).movedim(0, -1)
-            for n, a in own.items()
+            for n, a in best.items()
         }
     else:
         raise TypeError(f"group is {group!r}; under JAX, it must name an axis of the mesh")
@@ -125,7 +125,7 @@ def _check(call: Call, topk: Any, **options: Any) -> Request:
     return checked(call, _ROLE, call.arrays, topk, options)
 
 
-def _own_top(call: Call, topk: int, base: int, **order: Any) -> TopK:
+def _shard_top(call: Call, topk: int, base: int, **order: Any) -> TopK:
     request = checked(call, _ROLE, call.arrays, topk, SCALARS | order)
     return with_outputs(call, request._replace(base=base, index_fill=_ABSENT), select_given)
 
@@ -173,26 +173,28 @@ def topk(
     planes = {"int64": (0, 8 * k), dtype: (8 * k * rows, layout.item_size * k)}
     size = round_up(max(1, sum(rows * width for _, width in planes.values())), VECTOR_BYTES)
     with scope or contextlib.nullcontext():
-        address, own = _bytes(library, device, size)
+        address, message = _bytes(library, device, size)
         indices, values = (
-            Part(address + at, Layout.contiguous((*leading, k), kind, device), own)
+            RawArray(address + at, Layout.contiguous((*leading, k), kind, device), message)
             for kind, (at, _) in planes.items()
         )
         # NaN is left for the merge to report, so that no rank fails alone while others wait.
         nan_rank = "last" if request.nan_last else "first"
         order = {"topk": k, "base": base, "largest": request.largest, "nan_rank": nan_rank}
         places = {"begin": begin, "end": end, "output_idx": indices, "output_val": values}
-        eager(_own_top, {"shard": shard} | places, order, stream)
+        eager(_shard_top, {"shard": shard} | places, order, stream)
 
         everyone = _bytes(library, device, ranks.size * size)[1]
-        ranks.all_gather(own, everyone, stream)
+        ranks.all_gather(message, everyone, stream)
         joined = []
         for kind, (at, width) in planes.items():
             address, plane = _bytes(library, device, rows, ranks.size, width)
             sent = everyone.reshape(ranks.size, size)[:, at : at + rows * width]
             plane[...] = sent.reshape(ranks.size, rows, width).swapaxes(0, 1)
             joined.append(
-                Part(address, Layout.contiguous((*leading, ranks.size * k), kind, device), plane)
+                RawArray(
+                    address, Layout.contiguous((*leading, ranks.size * k), kind, device), plane
+                )
             )
         candidates = {"shard": shard, "indices": joined[0], "values": joined[1]}
         result: TopK = eager(_MERGE.operation, candidates | arrays, scalars, stream)

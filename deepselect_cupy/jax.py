@@ -39,7 +39,9 @@ def _compiled(operand: Any, k: int, axis: int) -> Any:
         return _select(operand, k, axis)
     parts[axis] = None
     spec = jax.sharding.PartitionSpec(*parts)
-    select = jax.shard_map(lambda own: _select(own, k, axis), mesh=sharding.mesh, out_specs=spec)
+    select = jax.shard_map(
+        lambda shard: _select(shard, k, axis), mesh=sharding.mesh, out_specs=spec
+    )
     return select(jax.sharding.reshard(operand, sharding.update(spec=spec)))
 
 

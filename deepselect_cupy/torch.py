@@ -85,15 +85,17 @@ def _of_dtensor(input: Any, k: Any, dim: int, largest: bool, sorted: bool) -> An
 
     mesh, shape = input.device_mesh, list(input.shape)
     placements = [
-        own if own.is_shard() and not own.is_shard(dim % len(shape)) else Replicate()
-        for own in input.placements
+        placement
+        if placement.is_shard() and not placement.is_shard(dim % len(shape))
+        else Replicate()
+        for placement in input.placements
     ]
     found = topk(input.redistribute(mesh, placements).to_local(), k, dim, largest, sorted)
     if shape:
         shape[dim] = k
     layout = {"shape": torch.Size(shape), "stride": contiguous_strides(tuple(shape), 1)}
     return torch.return_types.topk(
-        [DTensor.from_local(own, mesh, placements, **layout) for own in found]
+        [DTensor.from_local(part, mesh, placements, **layout) for part in found]
     )
 
 
@@ -143,5 +145,5 @@ def _into(out: Any, found: Any) -> Any:
     if dtypes != [found.values.dtype, torch.int64]:
         raise TypeError(f"out holds {dtypes}; it must hold {[found.values.dtype, torch.int64]}")
     return torch.return_types.topk(
-        [buffer.resize_(own.shape).copy_(own) for buffer, own in zip(out, found, strict=True)]
+        [buffer.resize_(part.shape).copy_(part) for buffer, part in zip(out, found, strict=True)]
     )

@@ -177,7 +177,7 @@ class Host:
         """Plans by the name of one of PATHS or GPUS."""
 
         def plan(_, *fields):
-            problem = _plan.Problem(*fields)
+            problem = _plan.SelectProblem(*fields)
             return _plan.build(
                 problem,
                 _tuning(how, problem) if how in PATHS else _planner.tune(problem, GPUS[how]),

@@ -45,7 +45,7 @@ def topk(kernels, shape, x, k, counts=None, **options):
         counts = histograms(x, options.get("end"), options.get("largest", True))
 
     def plan(_, *fields):
-        problem = _plan.Problem(*fields)
+        problem = _plan.SelectProblem(*fields)
         return _plan.build(problem, _tuning(problem, *SHAPES[shape]))
 
     def with_counts(x, counts, **options):

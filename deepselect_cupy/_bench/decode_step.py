@@ -25,9 +25,11 @@ def _ours(k: int, q: Any, cache: Any, weights: Any, table: Any, lengths: Any, lo
 def _plain(k: int, q: Any, cache: Any, weights: Any, table: Any, lengths: Any, logits: Any) -> Any:
     """In torch's own operators. A graph fixes their shapes, so they score the whole table."""
     dots = (q @ cache[table].flatten(1, 2).mT).relu_()
-    own = (weights[:, None].to(q.dtype) @ dots)[:, 0]
-    positions = own.new_ones(own.shape[1], dtype=lengths.dtype).cumsum(0) - 1
-    best = own.masked_fill(positions >= lengths[:, None], -np.inf).topk(k, sorted=False).indices
+    computed = (weights[:, None].to(q.dtype) @ dots)[:, 0]
+    positions = computed.new_ones(computed.shape[1], dtype=lengths.dtype).cumsum(0) - 1
+    best = (
+        computed.masked_fill(positions >= lengths[:, None], -np.inf).topk(k, sorted=False).indices
+    )
     slots = table.gather(1, best // PAGE_KEYS) * PAGE_KEYS + best % PAGE_KEYS
     values, candidates = logits.topk(_TOP_K)
     probs = values.softmax(1)
@@ -52,8 +54,8 @@ def job(xp: Any, shape: Shape) -> Job:
     def is_right() -> bool:
         """For the first sequence."""
         slots, tokens, scored = _ours(shape.k, *arrays)
-        own = paged_indexer_scores(*(a if a is cache else a[:1] for a in indexed))
-        best = scores.ranked(fetch(own)[0], shape.k)
+        computed = paged_indexer_scores(*(a if a is cache else a[:1] for a in indexed))
+        best = scores.ranked(fetch(computed)[0], shape.k)
         wanted = table[0, best // PAGE_KEYS] * PAGE_KEYS + best % PAGE_KEYS
         settings: Any = {"seed": int(table[0, 0]), "position": int(lengths[0])}
         token = sample(first[0], top_k=_TOP_K, top_p=_TOP_P, **settings)

@@ -69,8 +69,8 @@ def prefill(xp: Any, shape: Shape) -> Job:
     some = slice(None, None, divide_up(shape.rows, _CHECKED_ROWS))
 
     def is_right() -> bool:
-        own = indexer_scores(q[some], k, weights[some], k_scale=scale)
-        return scores.is_top(fetch(own), None, fetch(out["output_idx"][some]))
+        computed = indexer_scores(q[some], k, weights[some], k_scale=scale)
+        return scores.is_top(fetch(computed), None, fetch(out["output_idx"][some]))
 
     def unfused() -> None:
         topk(indexer_scores(q, k, weights, k_scale=scale), shape.k, **out)
@@ -99,8 +99,8 @@ def decode(xp: Any, shape: Shape) -> Job:
     out = {"output_idx": xp.empty((shape.rows, shape.k), "int32"), "return_value": False}
 
     def is_right() -> bool:
-        own = paged_indexer_scores(q[-1:], cache, weights[-1:], table[-1:], lengths[-1:])
-        return scores.is_top(fetch(own), None, fetch(out["output_idx"][-1:]))
+        computed = paged_indexer_scores(q[-1:], cache, weights[-1:], table[-1:], lengths[-1:])
+        return scores.is_top(fetch(computed), None, fetch(out["output_idx"][-1:]))
 
     caches = [cache] if xp is np else timing.rotation(cache)[:8]
     calls: list[timing.Call] = [

@@ -10,7 +10,7 @@ from .._core.sizes import size_class
 from .._runtime import cuda, driver
 from .._runtime.launch import H100, Limits
 from .._topk import planner, tiny
-from .._topk.plan import MAX_K, Problem
+from .._topk.plan import MAX_K, SelectProblem
 
 _PACKAGES = ("numpy", "ml_dtypes", "cupy-cuda12x", "cupy-cuda13x", "cuda-bindings", "torch", "jax")
 
@@ -23,7 +23,7 @@ def versions() -> dict[str, str]:
     return found
 
 
-def _describe(problem: Problem, limits: Limits) -> str:
+def _describe(problem: SelectProblem, limits: Limits) -> str:
     if problem.need > MAX_K:
         return f"general_rows: the general path, since k is above {MAX_K}"
     if tiny.serves(problem.dtype, problem.columns, problem.k):
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     shape = arguments.dtype, arguments.batch, arguments.length, arguments.k
     lines["shape"] = "{} {} x {}, k={}".format(*shape) + ", sorted" * arguments.sorted
-    lines["plan"] = _describe(Problem(*shape, arguments.sorted), limits)
+    lines["plan"] = _describe(SelectProblem(*shape, arguments.sorted), limits)
     for name, text in lines.items():
         print(f"{name:17}{text}")
     return 0

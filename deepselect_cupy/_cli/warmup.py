@@ -27,7 +27,7 @@ FUNCTIONS = {
     "knn": ("search/", *_SELECT, "topk/list_rows"),
     "Index": ("search/", *_SELECT, "topk/list_rows"),
 }
-_SCORING = [name for name, own in FUNCTIONS.items() if own[0] in ("score/", "search/")]
+_SCORING = [name for name, sources in FUNCTIONS.items() if sources[0] in ("score/", "search/")]
 
 
 def _serves(kernel: sources.Kernel, function: str, dtypes: list[str]) -> bool:

@@ -92,19 +92,19 @@ def _other(
     loans: list[Any],
 ) -> View:  # fmt: skip
     """A view on the first array's device."""
-    own = library_of(name, array)
+    lender = library_of(name, array)
     try:
         if (
-            own is library
-            and own.has_streams
-            and (view := own.view(array, None))[1].device == device
+            lender is library
+            and lender.has_streams
+            and (view := lender.view(array, None))[1].device == device
         ):
             return view
-        if (found := own.device(array)) != device:
+        if (found := lender.device(array)) != device:
             where = f"{device_name(found)}, and the first argument on {device_name(device)}"
             raise BufferError(f"it is on {where}")
-        if device == HOST or (own.has_streams and own.current_stream(device) == stream):
-            return own.view(array, None)
+        if device == HOST or (lender.has_streams and lender.current_stream(device) == stream):
+            return lender.view(array, None)
     except (BufferError, RuntimeError) as error:
         raise _unusable(name, error) from error
-    return _borrowed(name, array, own, gpu, stream, loans)
+    return _borrowed(name, array, lender, gpu, stream, loans)

@@ -65,8 +65,8 @@ def copy(call: Call, source: Tensor, target: Tensor) -> None:
 
 def scratch(call: Call, layout: Layout) -> Tensor:
     """A contiguous array of that shape and dtype, in the workspace."""
-    own = Layout.contiguous(layout.shape, layout.dtype, call.device)
-    return Tensor(call.workspace.take(math.prod(own.shape) * own.item_size), own)
+    packed = Layout.contiguous(layout.shape, layout.dtype, call.device)
+    return Tensor(call.workspace.take(math.prod(packed.shape) * packed.item_size), packed)
 
 
 def contiguous(call: Call, source: Tensor) -> Tensor:

@@ -226,13 +226,13 @@ class Gpu:
         self._holder.hold(memory, self._recorded(stream))
 
 
-def _largest_cluster(own: Gpu) -> int:
+def _largest_cluster(device: Gpu) -> int:
     """A power of two, for blocks that fill a multiprocessor. Any kernel serves to ask with."""
-    function = own.function(kernel := CopyKernel(4))
-    launch = Launch(kernel, _LARGEST_CLUSTER, 32, own.limits.shared_bytes, overlaps=False)
-    with _pushed(own.primary):
+    function = device.function(kernel := CopyKernel(4))
+    launch = Launch(kernel, _LARGEST_CLUSTER, 32, device.limits.shared_bytes, overlaps=False)
+    with _pushed(device.primary):
         _allow_large_clusters(function)
-        most = driver.cuOccupancyMaxPotentialClusterSize(function, config(launch, 0, own.limits))
+        most = driver.cuOccupancyMaxPotentialClusterSize(function, config(launch, 0, device.limits))
     return min(_LARGEST_CLUSTER, 1 << max(1, int(checked(most))).bit_length() - 1)
 
 

@@ -23,12 +23,12 @@ class Function:
     results: Callable[[dict[str, Any], dict[str, Any]], Results]
     by_row: tuple[str, ...]  # arrays whose leading axes number the rows. The first sets the device.
     shared: tuple[str, ...] = ()  # arrays that all rows read alike
-    tables: tuple[str, ...] = ()  # arrays that make a row's result depend on its number
+    by_row_number: tuple[str, ...] = ()  # arrays that make a row's result depend on its number
     outputs: tuple[str, ...] = ("out",)
     returns: Any = None  # a named tuple of the first outputs, or None for the first alone
     numbers: tuple[str, ...] = ()  # the scalars, each of which may be None
-    words: tuple[str, ...] = ()
-    joins: Question = lambda *_: True  # whether its rows may join other calls', under `vmap`
+    strings: tuple[str, ...] = ()
+    can_batch: Question = lambda *_: True  # whether its rows may join other calls', under `vmap`
     draws_entropy: Question = lambda *_: False
 
     def __post_init__(self) -> None:
@@ -36,7 +36,7 @@ class Function:
 
     @property
     def arrays(self) -> tuple[str, ...]:
-        return self.by_row + self.shared + self.tables + self.outputs
+        return self.by_row + self.shared + self.by_row_number + self.outputs
 
     def returned(self, arrays: dict[str, Any]) -> Any:
         if self.returns is None:

@@ -31,8 +31,8 @@ _handlers: list[Any] = []  # XLA keeps only their addresses
 
 def _struct(**fields: Any) -> Any:
     """Each starts with its size and a list of extensions."""
-    own = {"struct_size": c_size_t, "extension": c_void_p} | fields
-    return type("Struct", (ctypes.Structure,), {"_fields_": list(own.items())})
+    members = {"struct_size": c_size_t, "extension": c_void_p} | fields
+    return type("Struct", (ctypes.Structure,), {"_fields_": list(members.items())})
 
 
 class _Span(ctypes.Structure):
@@ -118,8 +118,8 @@ def register(name: str, handler: Handler) -> None:
     """For `jax.ffi.ffi_call(name, ...)`, with one attribute, a string."""
     _minor_version()
     for platform in ("cpu", "CUDA"):
-        own = functools.partial(_handle, handler, platform == "CUDA")
-        _handlers.append(CFUNCTYPE(c_void_p, c_void_p)(own))
+        callback = functools.partial(_handle, handler, platform == "CUDA")
+        _handlers.append(CFUNCTYPE(c_void_p, c_void_p)(callback))
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(_handlers[-1]), platform=platform)
 
 

@@ -224,10 +224,10 @@ _SAMPLE = Function(
     operation=_sample,
     results=lambda arrays, _: {"out": (tuple(arrays["logits"].shape[:-1]), "int32")},
     by_row=("logits", *SETTINGS),
-    tables=("requests",),
+    by_row_number=("requests",),
     numbers=SETTINGS,
-    words=("filter_order",),
-    joins=lambda *call: _source(*call) != "lone_seed",  # its numbers depend on the row's own
+    strings=("filter_order",),
+    can_batch=lambda *call: _source(*call) != "lone_seed",  # its numbers depend on the row number
     draws_entropy=_draws_entropy,
 )
 _FILTER_LOGITS = Function(
@@ -235,14 +235,16 @@ _FILTER_LOGITS = Function(
     operation=_filter_logits,
     results=lambda arrays, _: {"out": (tuple(arrays["logits"].shape), "float32")},
     by_row=("logits", *SETTINGS[:4]),
-    tables=("requests",),
+    by_row_number=("requests",),
     numbers=(*SETTINGS[:4], "probs"),
-    words=("filter_order",),
+    strings=("filter_order",),
 )
 _LOGPROBS = Function(
     name="logprobs",
     operation=_logprobs,
-    results=lambda arrays, own: _logprob_results(tuple(arrays["logits"].shape[:-1]), own["n"]),
+    results=lambda arrays, scalars: _logprob_results(
+        tuple(arrays["logits"].shape[:-1]), scalars["n"]
+    ),
     by_row=("logits", "tokens", "temperature"),
     outputs=Logprobs._fields,
     returns=Logprobs,

@@ -52,15 +52,15 @@ def _draw(call: Call, draw: Draw, logits: Tensor, results: Tensor) -> None:
             for name in SETTINGS
         ]
         requests = draw.requests and _flat(call, draw.requests).rows(batch.first_row, 1, 0)
-        own: dict[str, Any] = {"order": draw.order, "source": draw.source, "requests": requests}
+        fields: dict[str, Any] = {"order": draw.order, "source": draw.source, "requests": requests}
         if plan.is_small(top_k, logits.shape[1]):
             launch = apply(plan.small_draw, logits.dtype, *batch.operands.input.shape)
-            own |= gpu.fields(batch) | {"settings": settings, "plan": {"cluster": divisor(1)}}
+            fields |= gpu.fields(batch) | {"settings": settings, "plan": {"cluster": divisor(1)}}
             rough = draw.source != "none" and plan.tries_roughly(*batch.operands.input.shape)
-            own["tries_roughly"] = bool(rough)
-            call.launch(launch, params.of(epilogue.source).pack(own))
+            fields["tries_roughly"] = bool(rough)
+            call.launch(launch, params.of(epilogue.source).pack(fields))
         else:
-            gpu.launch(call, batch, epilogue, settings=settings, **own)
+            gpu.launch(call, batch, epilogue, settings=settings, **fields)
 
 
 def sample(call: Call, draw: Draw, tokens: Tensor) -> None:

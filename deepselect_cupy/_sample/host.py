@@ -24,19 +24,21 @@ class _Rows(NamedTuple):
     valid: np.ndarray
 
     def setting(self, name: str, given: Any, requests: Tensor | None = None) -> np.ndarray:
-        own = given.numpy() if isinstance(given, Tensor) else np.asarray(given)
+        values = given.numpy() if isinstance(given, Tensor) else np.asarray(given)
         if requests:
-            own = own.take(self.setting("requests", requests), mode="clip")
+            values = values.take(self.setting("requests", requests), mode="clip")
         else:
-            own = (own[None][self.at] if own.ndim else own.repeat(len(self.numbers)))[:, None]
+            values = (values[None][self.at] if values.ndim else values.repeat(len(self.numbers)))[
+                :, None
+            ]
         if name not in REALS:
-            return own.astype(np.int64)
-        own = own.astype(np.float32)
-        return np.where(abs(own) < _LEAST_NORMAL, 0, own)  # as the kernels flush them
+            return values.astype(np.int64)
+        values = values.astype(np.float32)
+        return np.where(abs(values) < _LEAST_NORMAL, 0, values)  # as the kernels flush them
 
     def put(self, out: Tensor, values: np.ndarray, invalid: float) -> None:
-        own, values = out.numpy()[None], np.where(self.valid, values, invalid)
-        own[self.at] = values if own.ndim > len(self.at) else values[:, 0]
+        target, values = out.numpy()[None], np.where(self.valid, values, invalid)
+        target[self.at] = values if target.ndim > len(self.at) else values[:, 0]
 
 
 def _parts(source: Tensor) -> Iterator[_Rows]:
@@ -84,17 +86,21 @@ class _Filtered:
     """Some rows' best tokens in rank order, and where the filters cut them."""
 
     def __init__(self, draw: Draw, rows: _Rows) -> None:
-        own = {n: rows.setting(n, getattr(draw, n), draw.requests_for(n)) for n in SETTINGS}
-        self._draw, self._rows, self._own = draw, rows, own
-        self.temperature, top_k, columns = own["temperature"], own["top_k"], rows.logits.shape[1]
+        settings = {n: rows.setting(n, getattr(draw, n), draw.requests_for(n)) for n in SETTINGS}
+        self._draw, self._rows, self._settings = draw, rows, settings
+        self.temperature, top_k, columns = (
+            settings["temperature"],
+            settings["top_k"],
+            rows.logits.shape[1],
+        )
         k = np.where((top_k > 0) & (top_k < columns), top_k, columns)
-        k, has_top_p = np.where(self.temperature > 0, k, 1), own["top_p"] < 1
+        k, has_top_p = np.where(self.temperature > 0, k, 1), settings["top_p"] < 1
         self._is_keyed = draw.source in ("position", "entropy")
         self._races = (k == columns) & (self._is_keyed and columns > MAX_K)
-        self._unranked = self._races & ~has_top_p & ~(own["min_p"] > 0)
+        self._unranked = self._races & ~has_top_p & ~(settings["min_p"] > 0)
         self.order = ranked(rows.logits, np.where(self._unranked, 1, k).max())
         scale = Scale(rows.best, self.temperature, columns)
-        least = np.ceil(_share(own["min_p"]) * scale.of_best).astype(np.int64)
+        least = np.ceil(_share(settings["min_p"]) * scale.of_best).astype(np.int64)
 
         places = np.arange(self.order.shape[1])
         self.weights = scale(np.take_along_axis(rows.logits, self.order, 1)) * (places < k)
@@ -104,7 +110,7 @@ class _Filtered:
         base = self.mass if draw.order == "min_p_first" else self._through[:, -1:]
         if draw.order == "joint" and has_top_p.any():
             base = scale(rows.logits).sum(1, keepdims=True)
-        target = np.ceil(_share(own["top_p"]) * (1 - 2.0**-22) * base).astype(np.int64).clip(1)
+        target = np.ceil(_share(settings["top_p"]) * (1 - 2.0**-22) * base).astype(np.int64).clip(1)
         cuts = has_top_p & (target < self.mass)
         self._target = np.where(cuts, target, self.mass)
         last = np.where(cuts, _spanning(self._through, target - 1), k - 1)
@@ -118,16 +124,18 @@ class _Filtered:
         return result
 
     def _stream(self) -> np.ndarray:
-        position = self._rows.numbers if self._draw.source == "entropy" else self._own["position"]
-        return _splitmix(_splitmix(self._own["seed"], 0), position)
+        position = (
+            self._rows.numbers if self._draw.source == "entropy" else self._settings["position"]
+        )
+        return _splitmix(_splitmix(self._settings["seed"], 0), position)
 
     def _place(self, mass: np.ndarray, which: int = 0) -> np.ndarray:
         if self._is_keyed:
             uniform = (_splitmix(self._stream(), which) >> 11) * 2.0**-53
         elif self._draw.source == "uniform":
-            uniform = _share(self._own["uniform"])
+            uniform = _share(self._settings["uniform"])
         else:
-            uniform = (_splitmix(self._own["seed"], self._rows.numbers) >> 40) * 2.0**-24
+            uniform = (_splitmix(self._settings["seed"], self._rows.numbers) >> 40) * 2.0**-24
         return np.asarray(np.minimum((uniform * mass).astype(np.int64), mass - 1))
 
     def tokens(self) -> np.ndarray:
@@ -151,13 +159,13 @@ def sample(draw: Draw, tokens: Tensor) -> None:
 @np.errstate(all="ignore")
 def filter_logits(draw: Draw, probs: bool, out: Tensor) -> None:
     for rows in _parts(draw.logits):
-        own = _Filtered(draw, rows)
+        filtered = _Filtered(draw, rows)
         if probs:
-            values = own.weights.astype(np.float32) / own.mass.astype(np.float32)
+            values = filtered.weights.astype(np.float32) / filtered.mass.astype(np.float32)
         else:
-            values = np.take_along_axis(rows.logits, own.order, 1)
-            values = tempered(values, np.where(own.temperature > 0, own.temperature, 1))
-        rows.put(out, own.placed(values, 0 if probs else -np.inf), np.nan)
+            values = np.take_along_axis(rows.logits, filtered.order, 1)
+            values = tempered(values, np.where(filtered.temperature > 0, filtered.temperature, 1))
+        rows.put(out, filtered.placed(values, 0 if probs else -np.inf), np.nan)
 
 
 @np.errstate(all="ignore")
@@ -173,8 +181,8 @@ def logprobs(
         top = ranked(rows.logits, top_tokens.shape[-1])
         wanted = np.take_along_axis(rows.logits, np.hstack([token * exists, top]), 1)
         below = np.where(wanted == rows.best, 0, wanted.astype(np.float64) - rows.best)
-        found, own = tempered(below, given) - log_sum, wanted[:, :1]
-        ahead = (rows.logits > own) | ((rows.logits == own) & (np.arange(columns) < token))
+        found, chosen = tempered(below, given) - log_sum, wanted[:, :1]
+        ahead = (rows.logits > chosen) | ((rows.logits == chosen) & (np.arange(columns) < token))
         rows.put(logprob, np.where(exists, found[:, :1], np.nan), np.nan)
         rows.put(rank, exists * (1 + np.count_nonzero(ahead, axis=1, keepdims=True)), 0)
         rows.put(top_logprobs, found[:, 1:], np.nan)

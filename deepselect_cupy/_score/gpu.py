@@ -13,10 +13,10 @@ from .._topk.pipeline import in_parts
 from .._topk.plan import HISTOGRAM_BYTES
 from . import plan
 from .scoring import Scoring, Target
-from .tensor_plan import RUN_KEYS, SM90_PAGED, Problem, StreamKernel
+from .tensor_plan import RUN_KEYS, SM90_PAGED, ScoreProblem, StreamKernel
 
 _FILL_THREADS, _FILL_COLUMNS = 256, 8192  # for a block
-_OWN_PAGE = 31  # the page shift at which every column is in page 0
+_SINGLE_PAGE = 31  # the page shift at which every column is in page 0
 
 
 def _run_keys(scoring: Scoring) -> int:
@@ -29,11 +29,11 @@ def _run_keys(scoring: Scoring) -> int:
     return run if whole and run in RUN_KEYS else 0
 
 
-def _problem(scoring: Scoring, thresholded: bool = False, counts: bool = False) -> Problem:
+def _problem(scoring: Scoring, thresholded: bool = False, counts: bool = False) -> ScoreProblem:
     aligned = tma.can_read(scoring.q) and tma.can_read(scoring.k)
     columns = scoring.slots if scoring.candidates else scoring.columns
     present = map(bool, (scoring.end, scoring.table, scoring.candidates, _run_keys(scoring)))
-    return Problem._make(
+    return ScoreProblem._make(
         (scoring.format, *scoring.q.shape, columns, aligned, thresholded, *present, counts)
     )
 
@@ -67,7 +67,9 @@ def _fields(scoring: Scoring) -> dict[str, Any]:
             "rebase_mask": scoring.rebase_mask,
             "slots": scoring.slots,
             "candidate_shift": scoring.candidate_size.bit_length() - 1,
-            "page_shift": int(scoring.k.shape[1]).bit_length() - 1 if scoring.table else _OWN_PAGE,
+            "page_shift": int(scoring.k.shape[1]).bit_length() - 1
+            if scoring.table
+            else _SINGLE_PAGE,
             "run_shift": max(0, _run_keys(scoring).bit_length() - 1),
             "tables": scoring.table.shape[0] if scoring.table else 0,
             "pages": scoring.k.shape[0],

@@ -15,45 +15,47 @@ def _in_numpy(record: Any) -> Any:
     return record._make(x.numpy() if isinstance(x, Tensor) else x for x in record)
 
 
-def _windows(own: Any, columns: int) -> tuple[np.ndarray, np.ndarray]:
-    leading = own.q.shape[:2]
-    begin = np.zeros(leading, int) if own.begin is None else own.begin.astype(int)
-    end = np.full(leading, columns) if own.end is None else own.end.astype(int)
-    if own.lag is not None:
-        end = end.clip(0) - (own.lag - np.arange(leading[1]))
+def _windows(arrays: Any, columns: int) -> tuple[np.ndarray, np.ndarray]:
+    leading = arrays.q.shape[:2]
+    begin = np.zeros(leading, int) if arrays.begin is None else arrays.begin.astype(int)
+    end = np.full(leading, columns) if arrays.end is None else arrays.end.astype(int)
+    if arrays.lag is not None:
+        end = end.clip(0) - (arrays.lag - np.arange(leading[1]))
     return begin.clip(0, columns), end.clip(0, columns)
 
 
-def _pages(own: Any, sequence: int, columns: np.ndarray) -> Any:
-    if own.table is None:
+def _pages(arrays: Any, sequence: int, columns: np.ndarray) -> Any:
+    if arrays.table is None:
         return np.full_like(columns, sequence)
-    row = sequence if own.table_rows is None else own.table_rows[sequence]
-    inside = 0 <= row < len(own.table)
-    return own.table[row, columns // own.k.shape[1]] if inside else np.full_like(columns, -1)
+    row = sequence if arrays.table_rows is None else arrays.table_rows[sequence]
+    inside = 0 <= row < len(arrays.table)
+    return arrays.table[row, columns // arrays.k.shape[1]] if inside else np.full_like(columns, -1)
 
 
-def _scores(own: Any, sequence: int, queries: np.ndarray, columns: np.ndarray) -> np.ndarray:
+def _scores(arrays: Any, sequence: int, queries: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """In float64. A key whose page does not exist has -inf."""
-    pages = _pages(own, sequence, columns)
-    exists = (pages >= 0) & (pages < len(own.k))
+    pages = _pages(arrays, sequence, columns)
+    exists = (pages >= 0) & (pages < len(arrays.k))
     scores = np.full((len(queries), len(columns)), -np.inf)
     if not exists.any():
         return scores
-    place = np.where(exists, pages, 0), columns % own.k.shape[1]
-    scales = 1 if own.scale is None else own.scale[place]
-    keys = own.format.values(own.k[place], scales)
-    step = max(1, _PRODUCTS // _KEYS // max(1, own.q.shape[2]))
+    place = np.where(exists, pages, 0), columns % arrays.k.shape[1]
+    scales = 1 if arrays.scale is None else arrays.scale[place]
+    keys = arrays.format.values(arrays.k[place], scales)
+    step = max(1, _PRODUCTS // _KEYS // max(1, arrays.q.shape[2]))
     for at in range(0, len(queries), step):
         rows = sequence, queries[at : at + step]
-        heads = own.format.values(own.q[rows], own.format.block_scaled and own.q_scale[rows])
-        weights = np.ones(heads.shape[:2]) if own.weights is None else own.weights[rows]
+        heads = arrays.format.values(
+            arrays.q[rows], arrays.format.block_scaled and arrays.q_scale[rows]
+        )
+        weights = np.ones(heads.shape[:2]) if arrays.weights is None else arrays.weights[rows]
         sums = (weights[:, None] @ np.maximum(heads @ keys.T, 0))[:, 0]
-        sums *= 1 if own.format.block_scaled else scales
+        sums *= 1 if arrays.format.block_scaled else scales
         np.copyto(scores[at : at + step], sums, where=exists)
     return scores
 
 
-def _in_windows(own: Any, sequence: int, begin: np.ndarray, end: np.ndarray, to: Any) -> None:
+def _in_windows(arrays: Any, sequence: int, begin: np.ndarray, end: np.ndarray, to: Any) -> None:
     """In blocks at fixed columns, so that no score depends on which others are wanted."""
     for first in range(begin.min() // _KEYS * _KEYS, end.max(), _KEYS):
         columns = np.arange(first, min(first + _KEYS, to.scores.shape[-1]))
@@ -62,13 +64,13 @@ def _in_windows(own: Any, sequence: int, begin: np.ndarray, end: np.ndarray, to:
             queries = wanted[at : at + _PRODUCTS // _KEYS]
             inside = (columns >= begin[queries, None]) & (columns < end[queries, None])
             place = sequence, queries, slice(first, first + _KEYS)
-            made = _scores(own, sequence, queries, columns)
+            made = _scores(arrays, sequence, queries, columns)
             to.scores[place] = np.where(inside, made.astype(np.float32), to.scores[place])
 
 
-def _among_candidates(own: Any, row: tuple[int, ...], begin: Any, end: Any, to: Any) -> None:
-    size = own.candidate_size
-    blocks = own.candidates[row].astype(int)
+def _among_candidates(arrays: Any, row: tuple[int, ...], begin: Any, end: Any, to: Any) -> None:
+    size = arrays.candidate_size
+    blocks = arrays.candidates[row].astype(int)
     columns = (begin + blocks[:, None] * size + np.arange(size)).ravel()
     inside = (columns >= begin) & (columns < end)
     if to.listed is not None:
@@ -76,22 +78,22 @@ def _among_candidates(own: Any, row: tuple[int, ...], begin: Any, end: Any, to: 
     present = np.flatnonzero(inside)
     for at in range(0, len(present), _KEYS):
         slots = present[at : at + _KEYS]
-        made = _scores(own, row[0], np.array(row[1:]), columns[slots])[0]
+        made = _scores(arrays, row[0], np.array(row[1:]), columns[slots])[0]
         to.scores[row][columns[slots] if to.listed is None else slots] = made
 
 
 def score(scoring: Scoring, target: Target) -> None:
-    own, to = _in_numpy(scoring), _in_numpy(target)
-    begin, end = _windows(own, scoring.columns)
+    arrays, to = _in_numpy(scoring), _in_numpy(target)
+    begin, end = _windows(arrays, scoring.columns)
     if target.scored:
         to.scored[...] = np.stack([begin, end], -1)
     with np.errstate(all="ignore"):  # keys outside a window may be anything
         if scoring.candidates:
             for row in np.ndindex(scoring.leading):
-                _among_candidates(own, row, begin[row], end[row], to)
+                _among_candidates(arrays, row, begin[row], end[row], to)
         else:
             for sequence in range(len(begin)):
-                _in_windows(own, sequence, begin[sequence], end[sequence], to)
+                _in_windows(arrays, sequence, begin[sequence], end[sequence], to)
 
 
 def fill(scores: Tensor) -> None:

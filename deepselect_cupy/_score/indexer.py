@@ -17,12 +17,12 @@ _BY_QUERY = ("q", "weights", "q_scale", "candidate_blocks")
 _CONTIGUOUS: dict[str, Any] = {
     "by_row": (*_BY_QUERY, "begin", "end"),
     "shared": ("k", "k_scale"),
-    "joins": lambda arrays, _: len(arrays["q"].shape) == 3,
+    "can_batch": lambda arrays, _: len(arrays["q"].shape) == 3,
 }
 _PAGED: dict[str, Any] = {
     "by_row": (*_BY_QUERY, "context_lens", "block_table"),
     "shared": ("kv_cache",),
-    "tables": ("sequences",),
+    "by_row_number": ("sequences",),
 }
 
 
@@ -47,7 +47,7 @@ def _functions(prefix: str, check: Any, leading: Any, arrays: Any) -> tuple[Func
         operation=functools.partial(operations.scores, check),
         results=_matrix,
         numbers=("candidate_block_size", "fill"),
-        words=("format",),
+        strings=("format",),
         **arrays,
     )
     return scores, selection(
@@ -56,7 +56,7 @@ def _functions(prefix: str, check: Any, leading: Any, arrays: Any) -> tuple[Func
         name=f"{prefix}_topk",
         operation=functools.partial(operations.top, check),
         numbers=("candidate_block_size", "workspace_bytes"),
-        words=("format",),
+        strings=("format",),
         **arrays,
     )
 

@@ -11,7 +11,7 @@ from .._runtime.launch import Blocks, Launch, Limits, best_splits
 from .._runtime.sources import Kernel
 from . import formats, tensor_plan
 from .formats import Format
-from .tensor_plan import Problem
+from .tensor_plan import ScoreProblem
 
 _MOST_LISTED_COLUMNS = 1 << 30  # `Candidate` in score/sm90_indexer.cu
 _MOST_COUNTED_QUERIES = 8  # of a sequence: their histograms take the room of as many heads
@@ -27,9 +27,9 @@ class ScoreKernel(NamedTuple):
     thresholded: bool = False
 
     def constants(self) -> dict[str, int | str]:
-        own = {"thresholded": self.thresholded, "samples": not self.thresholded}
+        modes = {"thresholded": self.thresholded, "samples": not self.thresholded}
         fixed: dict[str, int | str] = {"shared_bytes": _SIMT_SHARED_BYTES, "paging": "unknown"}
-        return self.format.constants() | own | fixed
+        return self.format.constants() | modes | fixed
 
 
 FILL = ScoreKernel("score/fill_scores.cu", formats.FLOAT32)
@@ -43,24 +43,24 @@ def kernels() -> Iterator[Kernel]:
     yield from itertools.starmap(_simt, itertools.product(tensor_plan.FORMATS, (False, True)))
 
 
-def plan(problem: Problem, limits: Limits) -> tensor_plan.Plan:
+def plan(problem: ScoreProblem, limits: Limits) -> tensor_plan.ScorePlan:
     if tensor_plan.serves(problem):
         return tensor_plan.plan(problem, limits)
     rows, tiles = problem.sequences * problem.queries, divide_up(problem.columns, _SIMT.tile_keys)
     splits = apply(best_splits, rows, tiles, _SIMT, limits.multiprocessors)
     kernel = _simt(problem.format, problem.thresholded)
     launch = Launch(kernel, rows * splits, _SIMT.threads, _SIMT_SHARED_BYTES)
-    return tensor_plan.Plan(launch, 1, splits=splits)
+    return tensor_plan.ScorePlan(launch, 1, splits=splits)
 
 
-def can_count(problem: Problem, limits: Limits) -> bool:
+def can_count(problem: ScoreProblem, limits: Limits) -> bool:
     """Whether its kernel should keep each row's histogram."""
     if problem.candidates or problem.queries > _MOST_COUNTED_QUERIES:
         return False
     return tensor_plan.serves(problem) and tensor_plan.reads_pages(problem, limits)
 
 
-def can_list(problem: Problem, limits: Limits) -> bool:
+def can_list(problem: ScoreProblem, limits: Limits) -> bool:
     """Whether its kernel has a threshold epilogue."""
     if problem.paged or problem.candidates or problem.columns > _MOST_LISTED_COLUMNS:
         return False

@@ -59,7 +59,7 @@ class Indexer(NamedTuple):
             return {"scores": (width, "float32"), "ids": (width, "int32")} | counters
         if self.counts:  # a row's histogram and bins follow its scores, all at the same offset
             width = (row_bytes(width) + HISTOGRAM_BYTES) // 4 + divide_up(width, 2)
-        return {"scores": (width, "float32")} | (_WINDOWS if scoring.has_own_windows else {})
+        return {"scores": (width, "float32")} | (_WINDOWS if scoring.derives_windows else {})
 
     def store(self, call: Call, wanted: Request, buffers: dict[str, Tensor]) -> Request:
         scoring, rows = self.scoring, buffers["scores"]
@@ -76,7 +76,7 @@ class Indexer(NamedTuple):
             words = row_bytes(scoring.width) // 4
             target = target._replace(histograms=rows.rows(words, rows.shape[2] - words, 2))
             wanted = wanted.on(histograms=target.histograms)
-            wanted = wanted._replace(late_windows=scoring.has_own_windows)
+            wanted = wanted._replace(late_windows=scoring.derives_windows)
         return self._score(call, target._replace(scored=buffers.get("scored")), wanted)
 
     def _score(self, call: Call, target: Target, wanted: Request) -> Request:

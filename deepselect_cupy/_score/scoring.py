@@ -53,7 +53,7 @@ class Scoring(NamedTuple):
         return 0 if self.longest is None else INT32_MAX - (REBASE_COLUMNS - 1)
 
     @property
-    def has_own_windows(self) -> bool:
+    def derives_windows(self) -> bool:
         """Whether they are other than `begin` and `end` say."""
         return self.lag is not None or self.longest is not None or bool(self.shortest)
 

@@ -31,7 +31,7 @@ _WIDE_STEP = 64  # heads, if the keys take no registers
 RUN_KEYS = range(4, 65)  # that score/sm90_paged.cu can copy at a time
 
 
-class Problem(NamedTuple):
+class ScoreProblem(NamedTuple):
     format: Format
     sequences: int
     queries: int  # in each sequence
@@ -47,7 +47,7 @@ class Problem(NamedTuple):
     counts: bool  # it keeps each row's histogram
 
 
-class Plan(NamedTuple):
+class ScorePlan(NamedTuple):
     launch: Launch
     unit_queries: int  # that are scored together
     most_units: int | None = None
@@ -95,9 +95,11 @@ class StreamKernel(NamedTuple):
 
     def constants(self) -> dict[str, int | str]:
         names = *self._fields[1:], "queries", "stage_keys", "candidates", "shared_bytes"
-        own = {name: getattr(self, name) for name in names}
+        constants = {name: getattr(self, name) for name in names}
         return (
-            self.format.constants() | own | {"samples": not self.thresholded, "paging": "unknown"}
+            self.format.constants()
+            | constants
+            | {"samples": not self.thresholded, "paging": "unknown"}
         )
 
 
@@ -175,8 +177,8 @@ class GatherKernel(NamedTuple):
 
     def constants(self) -> dict[str, int | str]:
         names = "product_type", "tiles", "resident", "warpgroups", "stages", "fixed_bytes"
-        own = {name: getattr(self, name) for name in (*self._fields[2:], *names)}
-        return self.format.constants() | own | {"thresholded": False, "samples": False}
+        constants = {name: getattr(self, name) for name in (*self._fields[2:], *names)}
+        return self.format.constants() | constants | {"thresholded": False, "samples": False}
 
 
 _SM80_GATHER, _SM90_GATHER = "score/sm80_gather.cu", "score/sm90_gather.cu"
@@ -190,7 +192,7 @@ def _key_classes(format: Format) -> Iterator[int]:
             yield size
 
 
-def _key_bytes(problem: Problem) -> int:
+def _key_bytes(problem: ScoreProblem) -> int:
     size = problem.items * problem.format.item_size
     return next(each for each in _key_classes(problem.format) if size <= each)
 
@@ -210,16 +212,16 @@ def kernels() -> Iterator[Kernel]:
                     yield StreamKernel(format, size, *choice)
 
 
-def serves(problem: Problem) -> bool:
+def serves(problem: ScoreProblem) -> bool:
     dimension = problem.items * problem.format.per_item
     return 0 < problem.heads <= MAX_HEADS and 0 < dimension <= MAX_DIMENSION
 
 
-def _in_vectors(problem: Problem) -> bool:
+def _in_vectors(problem: ScoreProblem) -> bool:
     return problem.aligned and bool(problem.items * problem.format.item_size % 16 == 0)
 
 
-def streams(problem: Problem, limits: Limits) -> bool:
+def streams(problem: ScoreProblem, limits: Limits) -> bool:
     """Whether it is for the StreamKernel."""
     if problem.paged or problem.candidates or problem.format.block_scaled:
         return False
@@ -227,12 +229,12 @@ def streams(problem: Problem, limits: Limits) -> bool:
     return hopper and _in_vectors(problem) and _key_bytes(problem) <= _MOST_STREAMED_BYTES
 
 
-def reads_pages(problem: Problem, limits: Limits) -> bool:
+def reads_pages(problem: ScoreProblem, limits: Limits) -> bool:
     """Whether it is for score/sm90_paged.cu."""
     return limits.capability == WGMMA_CAPABILITY and _in_vectors(problem) and problem.in_runs
 
 
-def _gathering(problem: Problem, limits: Limits) -> tuple[Launch, int]:
+def _gathering(problem: ScoreProblem, limits: Limits) -> tuple[Launch, int]:
     aligned = _in_vectors(problem)
     wgmma = aligned and limits.capability == WGMMA_CAPABILITY
     source = _SM80_GATHER if not wgmma else SM90_PAGED if problem.in_runs else _SM90_GATHER
@@ -258,7 +260,7 @@ def _gathering(problem: Problem, limits: Limits) -> tuple[Launch, int]:
     return Launch(kernel, resident * limits.multiprocessors, threads, shared_bytes), queries
 
 
-def plan(problem: Problem, limits: Limits) -> Plan:
+def plan(problem: ScoreProblem, limits: Limits) -> ScorePlan:
     if streams(problem, limits):
         heads = next(each for each in _SET_QUERIES if problem.heads <= each)
         kernel = StreamKernel(problem.format, _key_bytes(problem), heads, problem.thresholded)
@@ -270,4 +272,4 @@ def plan(problem: Problem, limits: Limits) -> Plan:
     most = MAX_UNITS if problem.columns <= 1 << 27 else MAX_UNITS // 16
     if isinstance(launch.kernel, GatherKernel) and launch.kernel.source == SM90_PAGED:
         most = min(most, 128 * launch.kernel.warpgroups)  # its schedule has a thread for each
-    return Plan(launch, queries, most)
+    return ScorePlan(launch, queries, most)

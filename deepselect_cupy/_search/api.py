@@ -35,10 +35,12 @@ def _knn(call: Call, topk: Any, workspace_bytes: Any, metric: str, **options: An
     call.workspace.limit(workspace_bytes)
 
     def fill(_: Call, request: Request) -> None:
-        own = request.operands
+        outputs = request.operands
         if not leading:
-            own = Operands._make(t and t.viewed((1, *t.shape), (0, *t.strides)) for t in own)
-        find_nearest(call, search, request._replace(operands=own, of_search=True))
+            outputs = Operands._make(
+                t and t.viewed((1, *t.shape), (0, *t.strides)) for t in outputs
+            )
+        find_nearest(call, search, request._replace(operands=outputs, of_search=True))
 
     return with_outputs(call, request, fill)
 
@@ -51,8 +53,8 @@ _KNN = selection(
     by_row=("queries",),
     shared=("corpus", "mask", "prepared"),
     numbers=("workspace_bytes",),
-    words=("metric",),
-    joins=lambda arrays, _: "mask" not in arrays or len(arrays["mask"].shape) == 1,
+    strings=("metric",),
+    can_batch=lambda arrays, _: "mask" not in arrays or len(arrays["mask"].shape) == 1,
 )
 
 

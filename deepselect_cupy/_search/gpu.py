@@ -39,7 +39,7 @@ class Launches:
             "step": 1,
         }  # fmt: skip
 
-    def _launch(self, made: plan.Plan, keys: Tensor, **more: Any) -> None:
+    def _launch(self, made: plan.SearchPlan, keys: Tensor, **more: Any) -> None:
         fields = self._fields | {"keys": _vectors(keys), "splits": made.splits} | more
         self._call.launch(made.launch, params.declared("SearchParams").pack(fields))
 
@@ -66,7 +66,7 @@ class Launches:
         key_bytes = halves.shape[1] * keys.item_size
         made = apply(plan.prepare_keys, keys.dtype, keys.shape[0], key_bytes)
         more = {"first_key": first, "lane_shift": apply(plan.lane_shift, key_bytes)}
-        self._launch(plan.Plan(made.launch), keys, halves=_vectors(halves), **more)
+        self._launch(plan.SearchPlan(made.launch), keys, halves=_vectors(halves), **more)
 
     def score(self, exact: bool, step: int = 1, **more: Any) -> None:
         """Lists the scores if it is told of a threshold, and else stores them."""

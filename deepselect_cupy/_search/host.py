@@ -54,8 +54,10 @@ def score(search: Search, scores: Tensor, listed: Tensor | None) -> None:
             range(0, search.rows, height), range(0, search.columns, width)
         ):
             block = slice(top, top + height), slice(left, left + width)
-            own = (np.ascontiguousarray(a, float) for a in (queries[block[0]], corpus[block[1]]))
-            matrix[block] = _scores(search.metric, *own)
+            vectors = (
+                np.ascontiguousarray(a, float) for a in (queries[block[0]], corpus[block[1]])
+            )
+            matrix[block] = _scores(search.metric, *vectors)
             if search.mask:
                 forbidden = ~search.mask.numpy()[block]
                 matrix[block][forbidden] = 0 if listed else np.nan

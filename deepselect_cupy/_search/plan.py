@@ -45,7 +45,7 @@ class SearchKernel(NamedTuple):
         return dict(self.settings)
 
 
-class Plan(NamedTuple):
+class SearchPlan(NamedTuple):
     launch: Launch
     splits: int = 1  # blocks that share the keys for the same queries
 
@@ -98,14 +98,14 @@ def kernels() -> Iterator[SearchKernel]:
         yield from (_wgmma_kernel(keys, False, True, lists_nan) for lists_nan in (False, True))
 
 
-def frame(search: Search) -> Plan:
+def frame(search: Search) -> SearchPlan:
     shared_bytes = 128 + 4 * round_up(search.dimensions, PADDING)
-    return Plan(Launch(_kernel("frame", keys=search.corpus.dtype), 1, 768, shared_bytes))
+    return SearchPlan(Launch(_kernel("frame", keys=search.corpus.dtype), 1, 768, shared_bytes))
 
 
-def prepare_queries(search: Search) -> Plan:
+def prepare_queries(search: Search) -> SearchPlan:
     kernel = _kernel("prepare_queries", queries=search.queries.dtype)
-    return Plan(Launch(kernel, divide_up(search.rows, 4), 128, 0))
+    return SearchPlan(Launch(kernel, divide_up(search.rows, 4), 128, 0))
 
 
 def lane_shift(key_bytes: int) -> int:
@@ -113,24 +113,24 @@ def lane_shift(key_bytes: int) -> int:
     return min(5, max(2, (divide_up(key_bytes, 4 * VECTOR_BYTES) - 1).bit_length()))
 
 
-def prepare_keys(keys: str, count: int, key_bytes: int) -> Plan:
+def prepare_keys(keys: str, count: int, key_bytes: int) -> SearchPlan:
     blocks = divide_up(count << lane_shift(key_bytes), 256)
-    return Plan(Launch(_kernel("prepare_keys", keys=keys), blocks, 256, 0))
+    return SearchPlan(Launch(_kernel("prepare_keys", keys=keys), blocks, 256, 0))
 
 
 def _split(
     kernel: SearchKernel, groups: int, count: int, blocks: Blocks, shared_bytes: int, limits: Limits
-) -> Plan:
+) -> SearchPlan:
     tiles = divide_up(count, blocks.tile_keys)
     splits = apply(best_splits, groups, tiles, blocks, limits.multiprocessors)
-    return Plan(Launch(kernel, groups * splits, blocks.threads, shared_bytes), splits)
+    return SearchPlan(Launch(kernel, groups * splits, blocks.threads, shared_bytes), splits)
 
 
 def direct_queries(rows: int) -> int:
     return 4 if rows <= 4 else 16 if rows <= 32 else 64
 
 
-def direct(search: Search, count: int, limits: Limits) -> Plan:
+def direct(search: Search, count: int, limits: Limits) -> SearchPlan:
     """For so many of its keys."""
     each = direct_queries(search.rows)
     kernel = _direct_kernel(search.corpus.dtype, search.metric, each)
@@ -139,11 +139,11 @@ def direct(search: Search, count: int, limits: Limits) -> Plan:
     return _split(kernel, groups, count, blocks, _direct_bytes(each), limits)
 
 
-def rescore(search: Search, expected: int, limits: Limits) -> Plan:
+def rescore(search: Search, expected: int, limits: Limits) -> SearchPlan:
     """For lists that are about as long as `expected`."""
     splits = apply(max, 1, apply(min, 2 * limits.multiprocessors // search.rows, expected // 256))
     kernel = _direct_kernel(search.corpus.dtype, search.metric, 1)
-    return Plan(Launch(kernel, search.rows * splits, 256, _direct_bytes(1)), splits)
+    return SearchPlan(Launch(kernel, search.rows * splits, 256, _direct_bytes(1)), splits)
 
 
 def _mma_bytes(queries: int, dimensions: int) -> int:
@@ -155,7 +155,7 @@ def _mma_sizes(dimensions: int, limits: Limits) -> list[int]:
     return [n for n in _MMA_BLOCKS if _mma_bytes(n, dimensions) <= limits.shared_bytes]
 
 
-def mma_filter(search: Search, count: int, limits: Limits) -> Plan:
+def mma_filter(search: Search, count: int, limits: Limits) -> SearchPlan:
     """For so many of its keys."""
     dimensions = search.dimensions
     fitting = _mma_sizes(dimensions, limits)
@@ -170,7 +170,7 @@ def mma_filter(search: Search, count: int, limits: Limits) -> Plan:
 
 def wgmma_filter(
     keys: str, shape: tuple[int, ...], rows: int, use: str, lists_nan: bool, limits: Limits
-) -> Plan:
+) -> SearchPlan:
     """`use` is "store", "redo", "list" or "bound"."""
     count, dimensions = shape
     thresholded = use in ("list", "bound")

@@ -148,12 +148,12 @@ def _bound_piece(
 def _search_slab(call: Call, searcher: Searcher, wanted: Request) -> None:
     search, k = searcher.search, wanted.k
     if call.gpu and (how := plan.fused(search, k, searcher.is_exact, call.gpu.limits)):
-        own, shared_bytes = Buffers(), 0
+        more, shared_bytes = Buffers(), 0
         if not searcher.is_exact:
             how = how._replace(capacity=apply(plan.candidates, how.capacity, k, search.columns))
-            own = _bound_buffers(search, how)
+            more = _bound_buffers(search, how)
             shared_bytes = frame_bytes(search.dimensions) + row_bytes(search.columns)
-        if (most := pipeline.most_fused(call, searcher, wanted, how, own, shared_bytes)) > 0:
+        if (most := pipeline.most_fused(call, searcher, wanted, how, more, shared_bytes)) > 0:
             return pipeline.fused(call, searcher, wanted, how, most, 2 * plan.GROUP_QUERIES)
     pipeline.dense(call, searcher, wanted)
 
@@ -169,11 +169,11 @@ def _search(call: Call, searcher: Searcher, wanted: Request, kept: Buffers) -> N
         return _search_slab(call, searcher._replace(search=search), wanted)
     for i in range(divide_up(search.columns, SLAB_KEYS)):
         slab = search.slab(i * SLAB_KEYS, min(SLAB_KEYS, search.columns - i * SLAB_KEYS))
-        own = wanted.interim()._replace(base=i * SLAB_KEYS)
-        own = own.on(
+        request = wanted.interim()._replace(base=i * SLAB_KEYS)
+        request = request.on(
             output_val=values.rows(i * k, k, 1), output_idx=buffers["ids"].rows(i * k, k, 1)
         )
-        _search_slab(call, searcher._replace(search=slab), own)
+        _search_slab(call, searcher._replace(search=slab), request)
     select(call, wanted._replace(absent_id=INT32_MAX).on(input=values, ids=buffers["ids"]))
 
 

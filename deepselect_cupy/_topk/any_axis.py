@@ -54,7 +54,7 @@ def _results(arrays: dict[str, Any], scalars: dict[str, Any]) -> Results:
     return {"output_val": (tuple(shape), None), "output_idx": (tuple(shape), "int64")}
 
 
-def _joins(arrays: dict[str, Any], scalars: dict[str, Any]) -> bool:
+def _can_batch(arrays: dict[str, Any], scalars: dict[str, Any]) -> bool:
     (array,), axis = arrays.values(), scalars["axis"]
     return axis is not None and (axis == -1 or axis % len(array.shape) > 0)
 
@@ -69,8 +69,8 @@ def _described(name: str, array: str, axis_name: str) -> Function:
         outputs=("output_val", "output_idx"),
         returns=TopK,
         numbers=("k", "axis", "largest", "sorted"),
-        words=("nan_rank",),
-        joins=_joins,
+        strings=("nan_rank",),
+        can_batch=_can_batch,
     )
 
 

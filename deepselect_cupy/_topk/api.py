@@ -130,8 +130,8 @@ _NO_SCALARS = ("input", "topk", "begin", "end", "lengths", "hint", "stream", *AR
 SCALARS = {
     n: p.default for n, p in inspect.signature(topk).parameters.items() if n not in _NO_SCALARS
 }
-_WORDS = ("indices_type", "nan_rank")
-_NUMBERS = ("topk", *(name for name in SCALARS if name not in _WORDS))
+_STRINGS = ("indices_type", "nan_rank")
+_NUMBERS = ("topk", *(name for name in SCALARS if name not in _STRINGS))
 
 
 def split(options: Mapping[str, Any], kind: Any) -> tuple[dict[str, Any], dict[str, Any], Any]:
@@ -149,8 +149,8 @@ def split(options: Mapping[str, Any], kind: Any) -> tuple[dict[str, Any], dict[s
 
 def selection(
     leading: Callable[[Shape], Shape], dtype: str | None, *, by_row: tuple[str, ...],
-    tables: tuple[str, ...] = (), numbers: tuple[str, ...] = (), words: tuple[str, ...] = (),
-    **rest: Any,
+    by_row_number: tuple[str, ...] = (), numbers: tuple[str, ...] = (),
+    strings: tuple[str, ...] = (), **rest: Any,
 ) -> Function:  # fmt: skip
     """Describes a function that takes these options, and returns a `TopK`.
 
@@ -165,11 +165,11 @@ def selection(
     return Function(
         results=results,
         by_row=(*by_row, "output_idx_offset"),
-        tables=(*tables, "page_rows", "page_table"),
+        by_row_number=(*by_row_number, "page_rows", "page_table"),
         outputs=("output_val", "output_idx", "output_raw_idx"),
         returns=TopK,
         numbers=_NUMBERS + numbers,
-        words=_WORDS + words,
+        strings=_STRINGS + strings,
         **rest,
     )
 

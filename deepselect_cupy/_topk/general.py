@@ -34,10 +34,10 @@ class GeneralKernel(NamedTuple):
     extended: bool
 
     def constants(self) -> dict[str, int | str]:
-        words: dict[str, int | str] = {"dtype": "float32", "nan_last": False}  # it sorts 32 bits
+        keys: dict[str, int | str] = {"dtype": "float32", "nan_last": False}  # it sorts 32 bits
         modes = {"clustered": False, "plain": False}
         sizes = {"sort_items": SORT_ITEMS, "header_bytes": HEADER_BYTES}
-        return {name: getattr(self, name) for name in self._fields[1:]} | words | modes | sizes
+        return {name: getattr(self, name) for name in self._fields[1:]} | keys | modes | sizes
 
 
 def kernels() -> Iterator[GeneralKernel]:
@@ -102,7 +102,7 @@ def _stages(shape: _Shape) -> Iterator[tuple[str, int, int, int, int]]:
 
 
 def _filter_sizes(request: Request, rows: int, limits: Limits) -> tuple[int, ...] | None:
-    """The sample's shift, and then the arguments of `general_filter.words`."""
+    """The sample's shift, and then the arguments of `general_filter.scratch_widths`."""
     source, ids = request.operands.input, request.operands.ids
     if request.is_extended or request.skips_empty or request.operands.counters:
         return None
@@ -117,15 +117,15 @@ def _filter_bytes(sizes: tuple[int, ...] | None) -> int:
     return apply(general_filter.scratch_bytes, *sizes[1:]) if sizes else 0
 
 
-def _filter(call: Call, batch: Request, sizes: tuple[int, ...], own: dict[str, Any]) -> None:
-    """Adds its fields to `own`."""
+def _filter(call: Call, batch: Request, sizes: tuple[int, ...], common: dict[str, Any]) -> None:
+    """Adds its fields to `common`."""
     rows, (_, _, capacity, parts, item_size, id_size) = batch.operands.input.shape[0], sizes
-    own |= {"sample_shift": sizes[0], "capacity": capacity, "parts": parts}
-    for name, width in general_filter.words(*sizes[1:]).items():
-        own[name] = call.workspace.rows((rows,), width)
+    common |= {"sample_shift": sizes[0], "capacity": capacity, "parts": parts}
+    for name, width in general_filter.scratch_widths(*sizes[1:]).items():
+        common[name] = call.workspace.rows((rows,), width)
     kernel = GeneralKernel(general_filter.SOURCE, item_size, bool(id_size), False)
     for stage, blocks in enumerate((rows, rows * parts, rows * parts)):
-        packed = params.of(kernel.source).pack(own | {"stage": stage})
+        packed = params.of(kernel.source).pack(common | {"stage": stage})
         call.launch(Launch(kernel, blocks, general_filter.THREADS, HEADER_BYTES), packed)
 
 
@@ -139,17 +139,19 @@ def select(call: Call, request: Request) -> None:
         shape = _Shape(request, rows, limits, capacity=sizes[2] if sizes else 0)
         if sizes and rows * (_filter_bytes(sizes) + shape.row_bytes) > call.workspace.free:
             sizes, shape = None, _Shape(request, rows, limits)
-        own = fields(batch) | ranking_fields(batch) | {"splits": shape.splits, "most": shape.most}
+        common = (
+            fields(batch) | ranking_fields(batch) | {"splits": shape.splits, "most": shape.most}
+        )
         with call.workspace.borrowed():
             if sizes:
-                _filter(call, batch, sizes, own)
+                _filter(call, batch, sizes, common)
             if shape.row_bytes:
                 layout = Layout((rows,), (shape.row_bytes,), "uint8", 1, call.device)
-                own["scratch"] = Tensor(call.workspace.take(rows * shape.row_bytes), layout)
+                common["scratch"] = Tensor(call.workspace.take(rows * shape.row_bytes), layout)
             for path, stage, blocks, threads, sorted_count in _stages(shape):
                 geometry, shared_bytes = _memory(sorted_count, threads)
                 kernel = GeneralKernel(path, source.item_size, listed, request.is_extended)
-                packed = params.of(path).pack(own | {"stage": stage, "plan": geometry})
+                packed = params.of(path).pack(common | {"stage": stage, "plan": geometry})
                 call.launch(Launch(kernel, rows * blocks, threads, shared_bytes), packed)
 
 

@@ -37,7 +37,9 @@ def parts(rows: int, columns: int, multiprocessors: int) -> int:
     return max(1, min(columns // _LEAST_PART, _BLOCKS * multiprocessors // rows))
 
 
-def words(columns: int, capacity: int, parts: int, item_size: int, id_size: int) -> dict[str, int]:
+def scratch_widths(
+    columns: int, capacity: int, parts: int, item_size: int, id_size: int
+) -> dict[str, int]:
     """The size of a row's part of each scratch array in `GeneralParams`."""
     return {
         "filtered": 6, "counts": parts, "marks": divide_up(columns, _TILE) * 32,
@@ -47,4 +49,6 @@ def words(columns: int, capacity: int, parts: int, item_size: int, id_size: int)
 
 def scratch_bytes(columns: int, capacity: int, parts: int, item_size: int, id_size: int) -> int:
     """For one row."""
-    return sum(map(row_bytes, words(columns, capacity, parts, item_size, id_size).values()))
+    return sum(
+        map(row_bytes, scratch_widths(columns, capacity, parts, item_size, id_size).values())
+    )

@@ -8,7 +8,7 @@ from .._runtime import params
 from .._runtime.launch import VECTOR_BYTES, Launch, Limits
 from .._runtime.trace import Call
 from . import planner, tiny
-from .plan import LISTS, MERGES, SLOTS, Epilogue, Plan, Problem
+from .plan import LISTS, MERGES, SLOTS, Epilogue, SelectPlan, SelectProblem
 from .request import Request, batches
 
 _EXACT_ROWS = 1024  # below this, the planner's tables have steps
@@ -67,7 +67,9 @@ def ranking_fields(request: Request) -> dict[str, Any]:
     return request.ranking._asdict() | {"absent_id": request.absent_id, "by_rank": request.by_rank}
 
 
-def _class_plan(limits: Limits, most: int, dtype: str, rows: int, columns: int, *rest: Any) -> Plan:
+def _class_plan(
+    limits: Limits, most: int, dtype: str, rows: int, columns: int, *rest: Any
+) -> SelectPlan:
     """For all rows of a size class, but of no more than `most` columns."""
     rows = rows if rows <= _EXACT_ROWS else size_class(rows)
     return planner.plan(limits, dtype, rows, min(size_class(columns), most), *rest)
@@ -83,19 +85,21 @@ def launch(call: Call, batch: Request, epilogue: Epilogue, **more: Any) -> None:
     extended = batch.is_extended and epilogue != LISTS  # a list leaves NaN to the dense pass
     counted = bool(batch.operands.histograms)
     options = windowed, extended, batch.block_size > 1, batch.is_plain, counted
-    problem = Problem(source.dtype, rows, columns, batch.k, *order, aligned, epilogue, *options)
+    problem = SelectProblem(
+        source.dtype, rows, columns, batch.k, *order, aligned, epilogue, *options
+    )
     most = batch.most_merged if epilogue == MERGES else 1 << 31
     plan = apply(_class_plan, call.gpu.limits, most, *problem)
     if batch.skips_empty:  # as a rule it has nothing to do, and a second launch would double that
-        plan = apply(Plan.alone, plan)
-    own, pack = fields(batch) | more, params.of(epilogue.source).pack
+        plan = apply(SelectPlan.alone, plan)
+    common, pack = fields(batch) | more, params.of(epilogue.source).pack
 
-    def enqueue(plan: Plan, clusters: int) -> None:
+    def enqueue(plan: SelectPlan, clusters: int) -> None:
         cluster = plan.geometry.cluster.value
         shape = clusters * cluster, plan.threads, plan.shared_bytes, cluster
         # PDL pays only behind one of our own kernels, which let their successors start early.
         launch = Launch(plan.kernel, *shape, overlaps=call.has_launched)
-        call.launch(launch, pack(own | {"plan": plan.geometry}))
+        call.launch(launch, pack(common | {"plan": plan.geometry}))
 
     enqueue(plan, divide_up(rows, plan.geometry.ragged.rows))
     if windowed and plan.helper:
@@ -114,13 +118,13 @@ def _launch_tiny(call: Call, batch: Request) -> None:
     rows, columns = source.shape
     made = apply(tiny.plan, call.gpu.limits, source.dtype, rows, columns, batch.k, batch.nan_last)
     whole, pack = fields(batch), params.of(tiny.SOURCE).pack
-    own = {name: whole[name] for name in tiny.REPEATED} | {
+    repeated = {name: whole[name] for name in tiny.REPEATED} | {
         "lane_shift": made.lane_shift,
         "aligned": batch.is_aligned and not columns * source.item_size % VECTOR_BYTES,
         "by_rank": batch.by_rank,
         "finds_nan": whole["on_nan"] != "rank",
     }
-    call.launch(made.launch, pack(own | {"all": whole}))
+    call.launch(made.launch, pack(repeated | {"all": whole}))
 
 
 def select(call: Call, request: Request) -> None:

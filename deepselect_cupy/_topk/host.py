@@ -27,17 +27,21 @@ class _Rows:
     """Some rows of a batch, as NumPy arrays. A position is a column, or the number of a block."""
 
     def __init__(self, request: Request, part: slice) -> None:
-        own: Any = Operands._make(tensor and tensor.numpy()[part] for tensor in request.operands)
-        source, self.ids, self.page_rows = own.input, own.ids, own.page_rows
-        self.indices, self.raw_indices = own.output_idx, own.output_raw_idx
-        self.values, self.offset = own.output_val, own.output_idx_offset
+        arrays: Any = Operands._make(tensor and tensor.numpy()[part] for tensor in request.operands)
+        source, self.ids, self.page_rows = arrays.input, arrays.ids, arrays.page_rows
+        self.indices, self.raw_indices = arrays.output_idx, arrays.output_raw_idx
+        self.values, self.offset = arrays.output_val, arrays.output_idx_offset
         self.page_table = request.page_table and request.page_table.numpy()
         count, columns = source.shape
         self.numbers = request.first_row + (part.start + np.arange(count)) * request.row_step
         self.bits, self._request = source.view(f"u{source.itemsize}"), request
         self.unsigned, self._ranking = self.bits.dtype, request.ranking
         # An origin is not limited to these columns, which may be a list of candidates.
-        bounds = (own.origin, 0, INT32_MAX), (own.begin, 0, columns), (own.end, columns, columns)
+        bounds = (
+            (arrays.origin, 0, INT32_MAX),
+            (arrays.begin, 0, columns),
+            (arrays.end, columns, columns),
+        )
         self.origin, self._begin, self._end = (
             np.full((count, 1), absent)
             if bound is None

@@ -105,12 +105,12 @@ def list_buffers(capacity: int, rank: int) -> Buffers:
 
 
 def most_fused(
-    call: Call, scorer: Scorer, wanted: Request, how: Fusion, own: Buffers, shared_bytes: int = 0
+    call: Call, scorer: Scorer, wanted: Request, how: Fusion, more: Buffers, shared_bytes: int = 0
 ) -> int:
-    """The most queries that `fused` can take, if `scorer.list` takes `own` and `shared_bytes`."""
+    """The most queries that `fused` can take, if `scorer.list` takes `more` and `shared_bytes`."""
     sampled, free = divide_up(scorer.columns, how.step), call.workspace.free
     sampling = row_bytes(sampled) + scratch_bytes(call, wanted._replace(k=how.rank), sampled)
-    each = LINE + buffer_bytes(list_buffers(how.capacity, how.rank)) + buffer_bytes(own)
+    each = LINE + buffer_bytes(list_buffers(how.capacity, how.rank)) + buffer_bytes(more)
     each += apply(max, sampling, scratch_bytes(call, wanted, how.capacity))
     # The counters last through the dense pass, which needs room for one query at least.
     counted = (free - dense_bytes(call, scorer, wanted)) // LINE

@@ -34,7 +34,7 @@ LISTS = Epilogue("topk/list_rows.cu")  # its rows come in no order, and so are a
 MERGES = Epilogue("topk/merge_rows.cu")  # likewise
 
 
-class Problem(NamedTuple):
+class SelectProblem(NamedTuple):
     dtype: str
     rows: int
     columns: int
@@ -161,10 +161,10 @@ class SelectKernel(NamedTuple):
         return bool(self.binning.bits and not self.by_rank and not self.extended)
 
     def constants(self) -> dict[str, int | str]:
-        own = {name: getattr(self, name) for name in self._fields[1:-1]}
-        own |= zip(("fixed_threads", "bin_bits", "resident"), self.binning, strict=True)
-        own["counted"] = self.method == "counted_rows"
-        return own | {"sort_items": self.sort_items, "header_bytes": HEADER_BYTES}
+        constants = {name: getattr(self, name) for name in self._fields[1:-1]}
+        constants |= zip(("fixed_threads", "bin_bits", "resident"), self.binning, strict=True)
+        constants["counted"] = self.method == "counted_rows"
+        return constants | {"sort_items": self.sort_items, "header_bytes": HEADER_BYTES}
 
 
 class Geometry(NamedTuple):
@@ -189,30 +189,30 @@ class Geometry(NamedTuple):
     params_at: int = 0
 
 
-class Plan(NamedTuple):
+class SelectPlan(NamedTuple):
     kernel: SelectKernel
     threads: int
     shared_bytes: int
     geometry: Geometry
-    helper: "Plan | None" = None  # of a second launch, for the outliers of a ragged batch
+    helper: "SelectPlan | None" = None  # of a second launch, for the outliers of a ragged batch
 
-    def alone(self) -> "Plan":
+    def alone(self) -> "SelectPlan":
         """Without the helper."""
         return self._replace(geometry=self.geometry._replace(helping=Helping()), helper=None)
 
 
-def share(problem: Problem, cluster: int) -> int:
+def share(problem: SelectProblem, cluster: int) -> int:
     """The most vectors that one block gets, as `Team` in topk/cluster.cuh deals them."""
     return problem.vectors if cluster == 1 else round_up(divide_up(problem.vectors, cluster), 8)
 
 
-def binned_bytes(problem: Problem, binning: Binning, vectors: int) -> int:
+def binned_bytes(problem: SelectProblem, binning: Binning, vectors: int) -> int:
     """A wide histogram, and the bins of so many vectors."""
     elements = round_up(vectors * VECTOR_BYTES // ITEM_SIZES[problem.dtype], 8)
     return (4 << binning.bits) + 2 * elements if binning.bits else 0
 
 
-def _is_safe(problem: Problem, tuning: Tuning, kernel: SelectKernel) -> bool:
+def _is_safe(problem: SelectProblem, tuning: Tuning, kernel: SelectKernel) -> bool:
     """Whether all that the kernels' safety rests on holds."""
     threads, cluster, ragged = tuning.threads, tuning.cluster, tuning.ragged
     tile, per_vector = threads * tuning.vectors, VECTOR_BYTES // ITEM_SIZES[problem.dtype]
@@ -235,7 +235,7 @@ def _is_safe(problem: Problem, tuning: Tuning, kernel: SelectKernel) -> bool:
     )
 
 
-def build(problem: Problem, tuning: Tuning) -> Plan:
+def build(problem: SelectProblem, tuning: Tuning) -> SelectPlan:
     """Lays out shared memory for a tuning."""
     method, threads, vectors, cluster = tuning[:4]
     need, clustered, epilogue = problem.need, cluster > 1, problem.epilogue
@@ -282,7 +282,9 @@ def build(problem: Problem, tuning: Tuning) -> Plan:
         counters_at=counters_at,
         params_at=params_at,
     )
-    return Plan(kernel, threads, end, geometry, tuning.helper and build(problem, tuning.helper))
+    return SelectPlan(
+        kernel, threads, end, geometry, tuning.helper and build(problem, tuning.helper)
+    )
 
 
 def sort_layout(items_at: int, count: int, threads: int) -> tuple[int, int]:
@@ -297,5 +299,5 @@ def sort_threads(count: int) -> int:
     return round_up(divide_up(count, SORT_ITEMS), 32)
 
 
-def least_threads(problem: Problem) -> int:
+def least_threads(problem: SelectProblem) -> int:
     return sort_threads(problem.need) if problem.sorts else 32

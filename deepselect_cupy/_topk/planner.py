@@ -6,12 +6,12 @@ from typing import Any
 
 from .._runtime.launch import Limits
 from . import ragged, tuning
-from .plan import LISTS, MERGES, SMALL, Plan, Problem, Tuning, build
+from .plan import LISTS, MERGES, SMALL, SelectPlan, SelectProblem, Tuning, build
 
 _FEW_VECTORS = 1024 + 64  # that 256 threads hold at four each, with room for a row's ragged ends
 
 
-def _prefers_registers(problem: Problem, limits: Limits) -> bool:
+def _prefers_registers(problem: SelectProblem, limits: Limits) -> bool:
     """With many rows, what counts is the work for each, and a wide histogram takes more of it."""
     each = problem.rows / limits.multiprocessors
     if each <= 1 or ((problem.windowed or problem.extended) and problem.vectors > _FEW_VECTORS):
@@ -21,7 +21,7 @@ def _prefers_registers(problem: Problem, limits: Limits) -> bool:
     return problem.dtype != "float32" or problem.columns <= 2048 or each > 2 * SMALL.resident
 
 
-def _tunings(problem: Problem, limits: Limits) -> Iterator[Tuning]:
+def _tunings(problem: SelectProblem, limits: Limits) -> Iterator[Tuning]:
     """From the fastest to the one that needs least shared memory."""
     if problem.counted:
         yield ragged.counted(problem, limits)
@@ -37,7 +37,7 @@ def _tunings(problem: Problem, limits: Limits) -> Iterator[Tuning]:
     yield from tuning.streamed(problem, limits)
 
 
-def tune(problem: Problem, limits: Limits) -> Tuning:
+def tune(problem: SelectProblem, limits: Limits) -> Tuning:
     if problem.epilogue in (LISTS, MERGES):
         few = problem.rows <= limits.multiprocessors and problem.vectors <= 1024
         return tuning.short_tuning(problem, 1 if few else 4)
@@ -46,7 +46,7 @@ def tune(problem: Problem, limits: Limits) -> Tuning:
 
 
 @functools.lru_cache(maxsize=4096)
-def plan(limits: Limits, *fields: Any) -> Plan:
-    """For the Problem of these fields, which is made only if its plan is new."""
-    problem = Problem(*fields)
+def plan(limits: Limits, *fields: Any) -> SelectPlan:
+    """For the SelectProblem of these fields, which is made only if its plan is new."""
+    problem = SelectProblem(*fields)
     return build(problem, tune(problem, limits))

@@ -18,8 +18,8 @@ from .plan import (
     SMALL,
     Binning,
     Helping,
-    Problem,
     Ragged,
+    SelectProblem,
     Tuning,
     binned_bytes,
     build,
@@ -39,7 +39,7 @@ _COUNTED_COLUMNS = 1024  # a counted row gains from one more block for every so 
 
 
 def ragged_tuning(
-    problem: Problem,
+    problem: SelectProblem,
     limits: Limits,
     binning: Binning,
     vectors: int,
@@ -73,7 +73,7 @@ def ragged_tuning(
     return tuning._replace(binned=columns * size // VECTOR_BYTES, ragged=ragged)
 
 
-def _with_helper(problem: Problem, limits: Limits, tuning: Tuning) -> Tuning:
+def _with_helper(problem: SelectProblem, limits: Limits, tuning: Tuning) -> Tuning:
     """Adds the launch for outliers, if a row of this width could gain from it."""
     gains = problem.windowed and problem.columns > 2 * _OUTLIER_COLUMNS
     if not gains or limits.max_cluster == 1 or problem.rows > _MOST_HELPED_ROWS:
@@ -89,13 +89,13 @@ def _with_helper(problem: Problem, limits: Limits, tuning: Tuning) -> Tuning:
     return tuning._replace(helping=helping, helper=helper)
 
 
-def counted_tuning(problem: Problem, limits: Limits, cluster: int, rows: int) -> Tuning:
+def counted_tuning(problem: SelectProblem, limits: Limits, cluster: int, rows: int) -> Tuning:
     tuning = ragged_tuning(problem, limits, COUNTED, 2, cluster, rows)
     solo = min(_COUNTED_COLUMNS, tuning.ragged.solo_columns)
     return tuning._replace(method="counted_rows", ragged=Ragged(rows, solo_columns=solo))
 
 
-def counted(problem: Problem, limits: Limits) -> Tuning:
+def counted(problem: SelectProblem, limits: Limits) -> Tuning:
     """For topk/counted_rows.cuh. All of its blocks should wait beside the scorer's at once."""
     for cluster in (limits.max_cluster, min(8, limits.max_cluster)):
         rows = divide_up(problem.rows, max(1, int(0.92 * limits.multiprocessors) // cluster))
@@ -107,7 +107,7 @@ def counted(problem: Problem, limits: Limits) -> Tuning:
     return _with_helper(problem, limits, tuning) if is_wide else tuning
 
 
-def tunings(problem: Problem, limits: Limits) -> Iterator[Tuning]:
+def tunings(problem: SelectProblem, limits: Limits) -> Iterator[Tuning]:
     """From the fastest to the one that needs least shared memory."""
     cluster, two = limits.max_cluster, paired(problem.dtype)
     clusters = max(1, limits.multiprocessors * 8 // (9 * cluster))  # that run at once

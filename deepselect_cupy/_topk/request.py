@@ -100,8 +100,13 @@ class Request(NamedTuple):
     @property
     def is_translated(self) -> bool:
         """Whether its indices are more than one array of columns."""
-        own = self.operands
-        arrays = own.output_idx_offset, own.output_raw_idx, own.origin, self.page_table
+        operands = self.operands
+        arrays = (
+            operands.output_idx_offset,
+            operands.output_raw_idx,
+            operands.origin,
+            self.page_table,
+        )
         return self.base is not None or any(arrays)
 
     @property
@@ -130,16 +135,16 @@ class Request(NamedTuple):
     @property
     def is_plain(self) -> bool:
         """Whether its rows are as kPlain in topk/params.cuh describes."""
-        own = self.operands
+        operands = self.operands
         return self.is_aligned and not (
-            self.folds or own.begin or (own.end and own.end.item_size > 4)
+            self.folds or operands.begin or (operands.end and operands.end.item_size > 4)
         )
 
     @property
     def is_bare(self) -> bool:
         """Whether its only output is int32 indices, in rows of whole vectors."""
-        own, out = self.operands, self.operands.output_idx
-        if own.output_val or own.output_raw_idx or out.item_size != 4:
+        operands, out = self.operands, self.operands.output_idx
+        if operands.output_val or operands.output_raw_idx or out.item_size != 4:
             return False
         return not (out.address | out.strides[0] | 4 * self.k) % VECTOR_BYTES
 

@@ -54,17 +54,17 @@ def select_given(call: Call, request: Request, spreads: bool = False) -> None:
         if has_rows and (axes < 2 or tensor.layout.merged(axes)):
             continue
         if name in OUTPUTS:
-            outputs.append((own := copies.scratch(call, tensor.layout), tensor))
+            outputs.append((stand_in := copies.scratch(call, tensor.layout), tensor))
         elif name == "input" and has_rows:
             folds = merged_axes(zip(source.shape[:-1], source.strides, strict=False))[::-1]
             if len(folds) > _MOST_FOLDS or math.prod(source.shape[:-1]) >= 2**32:
                 continue
             request = request._replace(folds=tuple(folds))
-            own = source.viewed(source.shape, (*[0] * axes, source.strides[-1]))
+            stand_in = source.viewed(source.shape, (*[0] * axes, source.strides[-1]))
         else:
-            own = copies.contiguous(call, tensor)
-        request = request.on(**{name: own})
+            stand_in = copies.contiguous(call, tensor)
+        request = request.on(**{name: stand_in})
     spreads = spreads and general.is_faster(request, call.gpu.limits)
     (general.select if spreads else select)(call, request)
-    for own, given in outputs:
-        copies.copy(call, own, given)
+    for stand_in, given in outputs:
+        copies.copy(call, stand_in, given)

@@ -28,8 +28,8 @@ class TinyKernel(NamedTuple):
     source: str = SOURCE
 
     def constants(self) -> dict[str, int | str]:
-        own = {name: getattr(self, name) for name in self._fields[:-1]}
-        return own | {"extended": False, "plain": False, "header_bytes": HEADER_BYTES}
+        constants = {name: getattr(self, name) for name in self._fields[:-1]}
+        return constants | {"extended": False, "plain": False, "header_bytes": HEADER_BYTES}
 
 
 class TinyPlan(NamedTuple):

@@ -19,7 +19,7 @@ from .plan import (
     SLOTS,
     SMALL,
     Binning,
-    Problem,
+    SelectProblem,
     Tuning,
     build,
     least_threads,
@@ -64,19 +64,19 @@ _SHARED_BUDGET = 194 << 10
 PREFETCH_VECTORS = (18 << 20) // VECTOR_BYTES  # about a third of L2
 
 
-def _scaled_rows(problem: Problem, limits: Limits) -> float:
+def _scaled_rows(problem: SelectProblem, limits: Limits) -> float:
     """The rows that would load an H100 as much."""
     return problem.rows * H100.multiprocessors / limits.multiprocessors
 
 
-def _blocks_each(problem: Problem, limits: Limits, cluster: int) -> int:
+def _blocks_each(problem: SelectProblem, limits: Limits, cluster: int) -> int:
     """For the busiest multiprocessor. Large clusters cannot use them all."""
     usable = limits.multiprocessors * (1 if cluster <= 2 else 0.92)
     return math.ceil(problem.rows * cluster / usable)
 
 
 def _by_rows(
-    table: tuple[tuple[int, ...], ...], problem: Problem, limits: Limits
+    table: tuple[tuple[int, ...], ...], problem: SelectProblem, limits: Limits
 ) -> tuple[int, ...]:
     """The table's first entry for this many rows whose cluster the GPU can run."""
     rows = _scaled_rows(problem, limits)
@@ -87,12 +87,12 @@ def _resident(threads: int, limits: Limits) -> int:
     return limits.multiprocessors * max(1, _RESIDENT_THREADS // threads)
 
 
-def short_tuning(problem: Problem, vectors: int) -> Tuning:
+def short_tuning(problem: SelectProblem, vectors: int) -> Tuning:
     threads = max(least_threads(problem), round_up(divide_up(problem.vectors, vectors), 32))
     return Tuning("short_rows", threads, vectors)
 
 
-def in_registers(problem: Problem, limits: Limits) -> Iterator[Tuning]:
+def in_registers(problem: SelectProblem, limits: Limits) -> Iterator[Tuning]:
     """A tuning for rows in registers, if that is faster than streaming them."""
     each, blocks = problem.vectors, _blocks_each(problem, limits, 1)
     # Streaming pays once a threshold drops most vectors, and sooner where rows overlap its steps.
@@ -107,19 +107,19 @@ def in_registers(problem: Problem, limits: Limits) -> Iterator[Tuning]:
     yield short_tuning(problem, 4 if problem.extended else vectors)
 
 
-def binned_tuning(problem: Problem, cluster: int, binning: Binning) -> Tuning:
+def binned_tuning(problem: SelectProblem, cluster: int, binning: Binning) -> Tuning:
     each = share(problem, cluster)
     return Tuning("binned_rows", binning.threads, 1, cluster, binning=binning, binned=each)
 
 
-def binned_cluster(problem: Problem, limits: Limits) -> int:
+def binned_cluster(problem: SelectProblem, limits: Limits) -> int:
     (cluster,) = _by_rows(_BINNED_CLUSTERS, problem, limits)
     if problem.columns <= SOLO_COLUMNS * (1.25 if cluster > 2 else 1.5):
         return 1
     return min(cluster, 8) if problem.columns <= EIGHT_COLUMNS else cluster
 
 
-def most_binned(problem: Problem, team: int, table: dict[int, int]) -> int:
+def most_binned(problem: SelectProblem, team: int, table: dict[int, int]) -> int:
     """The columns of a block, by item size, beyond which streaming is faster.
 
     Where scores drift, one block of a team that streams has all of the candidates. Sixteen blocks
@@ -129,7 +129,7 @@ def most_binned(problem: Problem, team: int, table: dict[int, int]) -> int:
     return max(table.values()) if team > 4 else table[ITEM_SIZES[problem.dtype]]
 
 
-def in_bins(problem: Problem, limits: Limits, cluster: int) -> Iterator[Tuning]:
+def in_bins(problem: SelectProblem, limits: Limits, cluster: int) -> Iterator[Tuning]:
     """A tuning that bins every row, if the GPU has the room to run its blocks side by side."""
     columns = share(problem, cluster) * VECTOR_BYTES // ITEM_SIZES[problem.dtype]
     blocks = _blocks_each(problem, limits, 1)
@@ -149,16 +149,16 @@ def in_bins(problem: Problem, limits: Limits, cluster: int) -> Iterator[Tuning]:
         yield tuning
 
 
-def streams_in_quarters(problem: Problem, limits: Limits) -> bool:
+def streams_in_quarters(problem: SelectProblem, limits: Limits) -> bool:
     """Whether blocks of 256 threads, four to a multiprocessor, have the rows and the room."""
     return problem.rows > 2 * limits.multiprocessors and problem.need <= 512
 
 
-def _sample_stride(problem: Problem) -> int:
+def _sample_stride(problem: SelectProblem) -> int:
     return min(max(LEAST_SAMPLE_STRIDE, problem.vectors // 1024), 128)
 
 
-def _hits(problem: Problem, threads: int) -> int:
+def _hits(problem: SelectProblem, threads: int) -> int:
     """How many vectors pass the threshold of topk/estimate.cuh: the mean, plus three deviations."""
     stride = max(_sample_stride(problem), problem.vectors / (MAX_SAMPLES * threads))
     return int(stride * above_mean(above_mean(problem.need / stride, 4) + 3, 3))
@@ -170,7 +170,7 @@ def budget(tuning: Tuning, limits: Limits) -> int:
     return min(limits.shared_bytes, int(_SHARED_BUDGET / blocks))
 
 
-def with_capacity(problem: Problem, limits: Limits, tuning: Tuning) -> Tuning:
+def with_capacity(problem: SelectProblem, limits: Limits, tuning: Tuning) -> Tuning:
     """Room for all that should pass the threshold, as far as a block's shared memory goes."""
     threads = tuning.threads
     least = round_up(problem.need + threads * tuning.vectors, 4)
@@ -181,7 +181,7 @@ def with_capacity(problem: Problem, limits: Limits, tuning: Tuning) -> Tuning:
 
 
 def long_tuning(
-    problem: Problem, limits: Limits, cluster: int, threads: int, vectors: int
+    problem: SelectProblem, limits: Limits, cluster: int, threads: int, vectors: int
 ) -> Tuning:
     resident = _resident(threads, limits)
     at_once = min(resident, problem.rows * cluster)
@@ -190,7 +190,7 @@ def long_tuning(
     return with_capacity(problem, limits, Tuning("long_rows", *shape))
 
 
-def streamed(problem: Problem, limits: Limits) -> Iterator[Tuning]:
+def streamed(problem: SelectProblem, limits: Limits) -> Iterator[Tuning]:
     """Tunings for streamed rows, from the fastest to the one that needs least shared memory."""
     cluster, threads = _by_rows(_LONG_SHAPES, problem, limits)
     if threads == 256 and problem.need > 2048:

@@ -49,7 +49,7 @@ def test_every_part(kernels, how, dtype, by_rank):
             kernels.check(x[3:], k, begin=end[3:] // 7, end=end[3:], **extended)
             kernels.check(x[3:7], k, begin=end[3:7] // 7, block_size=4, **extended)
         if how.startswith("streamed"):
-            problem = _plan.Problem(dtype, 1, n, k, by_rank)
+            problem = _plan.SelectProblem(dtype, 1, n, k, by_rank)
             plan = _plan.build(problem, PATHS[how](problem))
             rows = np.concatenate([aligned, np.sort(aligned)])
             for too in ("high", "low"):

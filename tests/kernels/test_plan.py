@@ -26,7 +26,7 @@ from deepselect_cupy._topk.plan import (
     MERGES,
     SLOTS,
     SORT_ITEMS,
-    Problem,
+    SelectProblem,
 )
 
 ROWS = (1, 7, 8, 16, 17, 31, 37, 57, 67, 133, 265, 600, 5000, 1 << 26)
@@ -42,7 +42,7 @@ def test_every_plan_fits_its_gpu(gpu):
     for *shape, by_rank, aligned, own in itertools.product(
         DTYPES, ROWS, COLUMNS, KS, *[(False, True)] * 2, options
     ):
-        problem = Problem(*shape, by_rank, False, aligned, SLOTS, *own, plain=aligned)
+        problem = SelectProblem(*shape, by_rank, False, aligned, SLOTS, *own, plain=aligned)
         first = planner.plan(limits, *problem)
         for plan in filter(None, (first, first.helper)):
             cluster = plan.geometry.cluster.value
@@ -55,7 +55,9 @@ def test_every_plan_fits_its_gpu(gpu):
 def test_every_counted_plan_fits_a_part_of_hopper(cluster):
     limits, compiled = H100._replace(max_cluster=cluster), set(KERNELS)
     for *shape, by_rank, plain in itertools.product(ROWS, COLUMNS, KS, *[(False, True)] * 2):
-        problem = Problem("float32", *shape, by_rank, windowed=True, plain=plain, counted=True)
+        problem = SelectProblem(
+            "float32", *shape, by_rank, windowed=True, plain=plain, counted=True
+        )
         plan = planner.plan(limits, *problem)
         assert plan.kernel.method == "counted_rows" and plan.kernel in compiled, problem
         assert plan.geometry.cluster.value <= cluster, problem
@@ -64,7 +66,7 @@ def test_every_counted_plan_fits_a_part_of_hopper(cluster):
 @pytest.mark.parametrize(("rows", "queries"), [(1, 1), (64, 1), (256, 1), (64, 2)])
 def test_the_counted_select_fits_beside_its_scorer(rows, queries):
     scorer = GatherKernel(SM90_PAGED, FLOAT8, 128).shared_bytes(queries, 64, counts=True)
-    problem = Problem("float32", rows, 163840, 2048, windowed=True, counted=True)
+    problem = SelectProblem("float32", rows, 163840, 2048, windowed=True, counted=True)
     assert scorer + planner.plan(H100, *problem).shared_bytes + 1024 <= H100.shared_bytes
 
 
@@ -72,16 +74,16 @@ def test_the_counted_select_fits_beside_its_scorer(rows, queries):
 def test_every_draw_list_and_merge_fits_its_gpu(gpu):
     limits, compiled = GPUS[gpu], set(KERNELS)
     problems = [
-        Problem(*shape, k, True, epilogue=epilogue)
+        SelectProblem(*shape, k, True, epilogue=epilogue)
         for *shape, top_k in itertools.product(DTYPES, ROWS, COLUMNS, (None, 0, 1, 50, 4096))
         for k, epilogue in [selection(top_k, shape[-1])]
     ]
     for rows, keys, k in itertools.product((64, 5000), COLUMNS, KS):
         if fusion := _fusion.choose(rows, keys, k, _fusion.Costs(1, _fusion.LISTED, 0)):
-            problems.append(Problem("float32", rows, fusion.capacity, k, epilogue=LISTS))
+            problems.append(SelectProblem("float32", rows, fusion.capacity, k, epilogue=LISTS))
     for dtype, rows, k in itertools.product(DTYPES, ROWS, KS):
         for columns in (1, 4097, 4 * MAX_LIST // ITEM_SIZES[dtype]):
-            problems.append(Problem(dtype, rows, columns, k, epilogue=MERGES))
+            problems.append(SelectProblem(dtype, rows, columns, k, epilogue=MERGES))
     for problem in problems:
         plan = planner.plan(limits, *problem)
         assert plan.shared_bytes <= limits.shared_bytes and plan.kernel in compiled, problem
@@ -127,7 +129,7 @@ def test_regimes(rows, columns, family, cluster):
 
 @pytest.mark.parametrize(("rows", "launches"), [(1, 1), (112, 1), (113, 2), (2048, 2), (2304, 1)])
 def test_only_middling_ragged_batches_take_a_launch_for_outliers(rows, launches):
-    plan = planner.plan(H100, *Problem("float32", rows, 1 << 20, 2048, windowed=True))
+    plan = planner.plan(H100, *SelectProblem("float32", rows, 1 << 20, 2048, windowed=True))
     assert 1 + bool(plan.helper) == launches
 
 

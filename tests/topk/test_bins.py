@@ -33,7 +33,7 @@ def with_finalists(count, winners, dtype, spread, random):
 )
 def test_both_sides_of_each_number_of_finalists(kernels, how, dtype, spread):
     """Up to 128 are ranked, and up to three eighths of the number of bins are listed."""
-    bits = backends.PATHS[how](_plan.Problem(dtype, 1, N, K)).binning.bits
+    bits = backends.PATHS[how](_plan.SelectProblem(dtype, 1, N, K)).binning.bits
     listed, random = (1 << bits) // 8 * 3, np.random.default_rng(0)
     rows = [
         with_finalists(count, winners, dtype, each, random)

@@ -25,8 +25,8 @@ def _steps(choice, low, high):
 
 
 def _choice(gpu, dtype, rows, columns, k):
-    tuning = _planner.tune(_plan.Problem(dtype, rows, columns, k), GPUS[gpu])
-    sampled = _plan.Problem(dtype, rows, columns, k).vectors > 2 * k + 512 * tuning.cluster
+    tuning = _planner.tune(_plan.SelectProblem(dtype, rows, columns, k), GPUS[gpu])
+    sampled = _plan.SelectProblem(dtype, rows, columns, k).vectors > 2 * k + 512 * tuning.cluster
     return tuning.method, tuning.vectors, tuning.cluster, tuning.binning, sampled
 
 

@@ -104,7 +104,7 @@ def test_nan_ranked_last_beats_what_precedes_the_window(path):
 @pytest.mark.parametrize("too", ["high", "low"])
 @pytest.mark.parametrize("kind", ["normal", "ascending"])
 def test_misleading_sample(kernels, dtype, how, too, kind):
-    problem = _plan.Problem(dtype, 1, 4 * N, 300)
+    problem = _plan.SelectProblem(dtype, 1, 4 * N, 300)
     plan = _plan.build(problem, PATHS[how](problem))
     x = inputs.row(kind, problem.columns, dtype)[None]
     device = getattr(kernels, "device", None)

@@ -12,10 +12,10 @@ from .base import ANY, Allocator, Library
 from .cupy import CuPy
 from .jax import Jax
 from .numpy import NumPy
-from .part import Part, Parts
+from .raw import RawArray, RawArrays
 from .torch import Torch
 
-__all__ = ["Allocator", "Library", "Part", "TracedError", "library_of"]
+__all__ = ["Allocator", "Library", "RawArray", "TracedError", "library_of"]
 
 _LIBRARIES: dict[str, Callable[[], Library]] = {
     "numpy": functools.cache(NumPy),
@@ -34,7 +34,7 @@ class TracedError(TypeError):
         self.by_jax = isinstance(library, Jax)
 
 
-_by_type: dict[type, Library] = {Part: Parts()}
+_by_type: dict[type, Library] = {RawArray: RawArrays()}
 
 
 def library_of(name: str, array: Any) -> Library:

@@ -101,8 +101,8 @@ class Library:
 
     @contextlib.contextmanager
     def on_stream(self, device: int, stream: int) -> Iterator[None]:
-        own = cuda.require_cupy().cuda
-        with own.Device(device), own.Stream.from_external(driver.StreamHandle(stream)):
+        runtime = cuda.require_cupy().cuda
+        with runtime.Device(device), runtime.Stream.from_external(driver.StreamHandle(stream)):
             yield
 
 

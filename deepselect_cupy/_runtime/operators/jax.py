@@ -18,7 +18,7 @@ from ..._core.symbols import Trace
 from .. import driver, xla
 from ..function import FUNCTIONS, Function
 from ..libraries.jax import Jax
-from ..libraries.part import Part, Parts, PartsOnStream
+from ..libraries.raw import RawArray, RawArrays, RawArraysOnStream
 from ..programs import replay
 from ..trace import Call, trace_call
 from . import traceable
@@ -29,8 +29,8 @@ Arrays = dict[str, Any]
 
 
 @functools.cache
-def _library(stream: int | None) -> Parts:
-    return Parts() if stream is None else PartsOnStream(stream)
+def _library(stream: int | None) -> RawArrays:
+    return RawArrays() if stream is None else RawArraysOnStream(stream)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -38,8 +38,10 @@ def _parsed(text: bytes, stream: int | None) -> tuple[Any, Arrays, list[Layout],
     name, arrays, scalars = json.loads(text)
     device = HOST if stream is None else driver.device_of(stream)
     layouts = [Layout.contiguous(tuple(shape), dtype, device) for _, shape, dtype in arrays]
-    # XLA's buffers have no objects, so any Part stands for each.
-    named = {each[0]: Part(0, layout, None) for each, layout in zip(arrays, layouts, strict=True)}
+    # XLA's buffers have no objects, so any RawArray stands for each.
+    named = {
+        each[0]: RawArray(0, layout, None) for each, layout in zip(arrays, layouts, strict=True)
+    }
     return FUNCTIONS[name].operation, named, layouts, scalars
 
 
@@ -58,15 +60,17 @@ xla.register(_TARGET, _execute)
 def _check(function: Function, arrays: Arrays, scalars: dict[str, Any]) -> None:
     """Raises what an eager call would. It takes none of the steps."""
     layouts = (Layout.contiguous(a.shape, a.dtype.name, HOST) for a in arrays.values())
-    views = [(i << 48, own._replace(writable=False), None) for i, own in enumerate(layouts, 1)]
+    views = [
+        (i << 48, layout._replace(writable=False), None) for i, layout in enumerate(layouts, 1)
+    ]
     Call(Trace(), Jax(), None, HOST, None).run(function.operation, arrays, views, scalars)
 
 
 def _custom_call(function: Function, scalars: dict[str, Any], arrays: Arrays) -> Arrays:
     operands = {name: arrays[name] for name in function.arrays if name in arrays}
-    own = operands[function.arrays[0]].dtype
+    first_dtype = operands[function.arrays[0]].dtype
     results = {
-        name: jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype or own))
+        name: jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype or first_dtype))
         for name, (shape, dtype) in function.results(operands, scalars).items()
     }
     described = [(name, a.shape, a.dtype.name) for name, a in (operands | results).items()]
@@ -88,13 +92,13 @@ def _batched(
         for name, a in arrays.items()
     }
     results = function.results(each, scalars)
-    joins = function.joins(each, scalars) and all(
+    can_batch = function.can_batch(each, scalars) and all(
         name in function.by_row or (name in function.shared and not has_axis[name])
         for name in arrays
     )
-    if not joins:
+    if not can_batch:
         moving = {name: a for name, a in arrays.items() if has_axis[name]}
-        made = jax.lax.map(lambda own: _mappable(function, scalars, arrays | own), moving)
+        made = jax.lax.map(lambda operands: _mappable(function, scalars, arrays | operands), moving)
         return made, dict.fromkeys(made, True)
 
     leading = each[function.arrays[0]].shape[:-1]
@@ -114,7 +118,9 @@ def _batched(
 
 
 def _mappable(function: Function, scalars: dict[str, Any], arrays: Arrays) -> Arrays:
-    call = jax.custom_batching.custom_vmap(lambda own: _custom_call(function, scalars, own))
+    call = jax.custom_batching.custom_vmap(
+        lambda operands: _custom_call(function, scalars, operands)
+    )
     call.def_vmap(functools.partial(_batched, function, scalars))
     made: Arrays = call(arrays)
     return made
@@ -126,7 +132,7 @@ def run(function: Function, arrays: Arrays, scalars: dict[str, Any], stream: Any
     _check(function, given, scalars)
     if function.draws_entropy(given, scalars):
         raise ValueError("seed is None; a computation of JAX is pure, so it needs seed or uniform")
-    call = jax.custom_jvp(lambda own: _mappable(function, scalars, own))
+    call = jax.custom_jvp(lambda operands: _mappable(function, scalars, operands))
 
     def derivative(primals: tuple[Arrays], _: Any) -> tuple[Arrays, Arrays]:
         made = call(*primals)

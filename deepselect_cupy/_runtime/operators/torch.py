@@ -21,7 +21,7 @@ _operators: dict[str, Any] = {}
 
 def _implementation(function: Function, *values: Any) -> None:
     names = function.arrays
-    scalars = dict(zip(function.numbers + function.words, values[len(names) :], strict=True))
+    scalars = dict(zip(function.numbers + function.strings, values[len(names) :], strict=True))
     eager(function.operation, dict(zip(names, values, strict=False)), scalars, None)
 
 
@@ -31,7 +31,7 @@ def _define(function: Function) -> Any:
         for i, name in enumerate(function.arrays)
     ]
     arguments += (f"Scalar? {n}{'_number' * (n in function.arrays)}" for n in function.numbers)
-    arguments += (f"str? {name}" for name in function.words)
+    arguments += (f"str? {name}" for name in function.strings)
     name = f"{function.name}_into"
     _library.define(f"{name}({', '.join(arguments)}) -> ()", tags=torch.Tag.pt2_compliant_tag)
     _library.impl(name, functools.partial(_implementation, function), "CompositeExplicitAutograd")
@@ -67,6 +67,6 @@ def run(function: Function, arrays: dict[str, Any], scalars: dict[str, Any], str
         if name not in given:
             kind = getattr(torch, dtype) if dtype else first.dtype
             given[name] = passed[name] = passed[function.arrays[0]].new_empty(shape, dtype=kind)
-    values = [scalars[name] for name in function.numbers + function.words]
+    values = [scalars[name] for name in function.numbers + function.strings]
     _operators[function.name](*[passed.get(name) for name in function.arrays], *values)
     return function.returned(given)

@@ -7,7 +7,7 @@ from .. import driver
 from .base import Allocator, Library
 
 
-class Part(NamedTuple):
+class RawArray(NamedTuple):
     """Memory of the package's own, passed where an array is expected."""
 
     address: int
@@ -15,21 +15,21 @@ class Part(NamedTuple):
     owner: Any
 
 
-class Parts(Library):
-    def device(self, array: Part) -> int:
+class RawArrays(Library):
+    def device(self, array: RawArray) -> int:
         return array.layout.device
 
-    def view(self, array: Part, stream: int | None) -> View:
+    def view(self, array: RawArray, stream: int | None) -> View:
         return array
 
-    def lend(self, array: Part, gpu: driver.Gpu, stream: int) -> View:
+    def lend(self, array: RawArray, gpu: driver.Gpu, stream: int) -> View:
         return array
 
     def give_back(self, view: View, gpu: driver.Gpu, stream: Any) -> None:
-        """Whoever made the Part keeps its memory in the order of the call's stream."""
+        """Whoever made the RawArray keeps its memory in the order of the call's stream."""
 
 
-class PartsOnStream(Parts):
+class RawArraysOnStream(RawArrays):
     """For calls on one stream, which is made CuPy's current one only to allocate: that is slow."""
 
     def __init__(self, stream: int) -> None:
