@@ -4,9 +4,9 @@
 // An element ranks by its key, then by its id, then by its position in the row.
 #pragma once
 
-#include "topk/radix_select.cuh"
 #include "topk/slots.cuh"
 #include "topk/sort.cuh"
+#include "topk/ties.cuh"
 
 using Element = Unsigned<ELEMENT_BYTES>;
 using Key = Unsigned<ELEMENT_BYTES == 8 ? 8 : 4>;  // in its highest bytes
@@ -46,18 +46,6 @@ DEVICE bool is_passed_over(const GeneralParams& p, u32 row) {
   const Counters* noted = p.counters.at<Counters>(row);
   const u32 passed = ptx::load(&noted->passed);
   return passed > p.columns || passed < lesser(p.k, ptx::load(&noted->length));
-}
-
-template <class T>
-DEVICE T first_digits(T x, u32 digits) {
-  return digits >= sizeof(T) ? x : x & ~(~T(0) >> 8 * digits);
-}
-
-// Ends a round that has counted a digit. The result's key has it in its second byte.
-DEVICE Cut end_digit(const GeneralParams& p, u32 wanted) {
-  const Team unused = {};
-  Cluster cluster(p, unused);
-  return end_round({0, wanted, 0, Cut::searching}, 8, false, {0, kAbsent}, cluster);
 }
 
 class Elements {

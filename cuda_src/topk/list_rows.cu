@@ -3,6 +3,7 @@
 // blocks.
 #include "topk/compact.cuh"
 #include "topk/registers.cuh"
+#include "topk/ties.cuh"
 #include "topk/winners.cuh"
 
 struct ListParams : Params {
@@ -10,28 +11,6 @@ struct ListParams : Params {
 };
 
 using List = Registers<kVectors>;
-
-// Returns the cut among the scores, or if that parts equal ones, among their columns. Those then
-// take the place of the keys: every better score gets 0, and every worse one kAbsent.
-DEVICE Cut select_in_list(const Params& p, const Row& row, List& held, const u32* columns, u32 need,
-                          u32& worst, Block& block) {
-  Cluster cluster(p, row.team);
-#pragma unroll 1
-  for (bool by_score = true;; by_score = false) {
-    const bool refuses_nan = by_score && finds_nan(p);
-    const Cut cut = radix_select(
-        held, {need, kAbsent, by_score ? held.guess() : 0, 0, refuses_nan, false}, cluster);
-    if (!by_score) return cut;
-    worst = cut.key;
-    u32 reaching = 0;
-    held.each_vector(
-        [&](const auto& keys) { for_each(keys, [&](u32 key) { reaching += key <= worst; }); });
-    if (block.total(reaching) <= need) return cut;
-    held.rewrite([&](u32 key, u32 handle) {
-      return key < worst ? 0 : key == worst ? ptx::load(columns + handle) + 1 : kAbsent;
-    });
-  }
-}
 
 // Takes the gaps out of a complete list, and any NaN that is skipped. Returns how many are left.
 DEVICE u32 close_gaps(const Params& p, const Row& row, List& held, const u32* columns,
@@ -69,12 +48,15 @@ KERNEL(list_rows, ListParams) {
     return slots.fill_from(0);
   }
 
-  u32 worst;
-  const Cut cut = select_in_list(p, row, held, columns, need, worst, block);
+  Cluster cluster(p, row.team);
+  Cut cut = radix_select(held, {need, kAbsent, held.guess(), 0, finds_nan(p), false}, cluster);
+  const u32 worst = cut.key;
   // A NaN that ranks last passed the threshold ahead of numbers that did not.
   if (kNanLast && worst == kNanKey && (passed < length || p.on_nan == OnNan::skip)) return;
   if (ptx::thread() == 0) ptx::store(&counters->redo_end, 0u);
   if (finds_nan(p) && worst == kNanFirstKey) return slots.report_nan();
+  const auto column_key = [&](u32 handle) { return u64(ptx::load(columns + handle)) << 32; };
+  cut = settle_ties(p, held, cut, need, sizeof(u32), column_key, block);
 
   // An item has a key and a column, in the order of their weight. Below the column is the score's
   // sign, which the key of a zero does not tell.
