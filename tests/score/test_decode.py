@@ -132,3 +132,25 @@ def test_graphs_on_several_streams_do_not_disturb_each_other():
         graph.launch(stream)
     cupy.cuda.Device().synchronize()
     assert not any(differs.any() for _, _, differs, *_ in runs)
+
+
+@pytest.mark.gpu
+def test_lengths_and_tables_that_change_while_the_scorer_starts():
+    """A select lets its successor start early, and here it writes that one's arguments."""
+    cupy = pytest.importorskip("cupy")
+    arguments, _ = step(8, 1, 30_016)
+    *_, table, lengths = arguments
+    random, scores = np.random.default_rng(0), cupy.zeros((8, 1 << 20), "float32")
+    busy = cupy.zeros((64, 1 << 20), "float32")
+    for _ in range(20):
+        pages = cupy.asarray(random.random((8, 512), np.float32))
+        scores[:] = 0
+        scores[cupy.arange(8), cupy.asarray(random.integers(0, 30_016, 8))] = 1
+        for _ in range(30):  # so that the host gets ahead
+            ds.topk(busy, 1)
+        if random.random() < 0.5:
+            ds.topk(scores, 1, output_idx=lengths[:, None], return_value=False)
+        else:
+            ds.topk(pages, table.shape[1], output_idx=table, return_value=False, sorted=True)
+        got = ds.paged_indexer_topk(*arguments, 512)
+        assert_same_on_gpu(got, wanted(arguments, 512))
