@@ -1,7 +1,7 @@
 // An array as Python describes it, and a window of its columns.
 #pragma once
 
-#include "arch/sm90.cuh"
+#include "common/start.cuh"
 
 // An int32 or int64.
 DEVICE i64 load_integer(const u8* address, bool wide) {

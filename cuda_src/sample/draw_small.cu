@@ -8,7 +8,7 @@
 
 constexpr u32 kTokens = TOKENS;  // to a thread
 constexpr u32 kColumnBits = 12;
-static_assert(kMostSorted <= 1 << kColumnBits);
+static_assert(kMaxK <= 1 << kColumnBits);
 
 struct Tally {
   u64 mass;
@@ -226,11 +226,10 @@ class SmallRow {
   u32 turn_ = 0, finds_ = 0;
 };
 
-BOUNDED_KERNEL(draw_small, DrawParams, kMostSorted / kTokens, kTokens / 8 + 1) {
+BOUNDED_KERNEL(draw_small, DrawParams, kMaxK / kTokens, kTokens / 8 + 1) {
   ptx::check_shared_memory();
   if (ptx::thread() < 4) header().bins[ptx::thread()] = 0;  // a row takes at most three finds
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   SmallRow row(p);
   if (const u32 name = ptx::thread(); name < kSettings) {
     sample_header().settings[name] = p.setting(name, ptx::block());

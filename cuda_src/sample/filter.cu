@@ -12,8 +12,7 @@ struct FilterParams {
 };
 
 KERNEL(filter, FilterParams) {
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   const u32 row = ptx::block() / p.splits;
   const u32 first = ptx::block() % p.splits * kColumnsEach * ptx::threads() + ptx::thread();
   const auto each = [&](auto f) {

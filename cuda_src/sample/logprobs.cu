@@ -13,8 +13,7 @@ KERNEL(logprobs, LogprobParams) {
   Passes::open();
   Cluster::open();
   ptx::check_shared_memory();
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   Passes passes(p);
   Block block;
   const u32 row = passes.team.row;

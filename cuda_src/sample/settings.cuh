@@ -78,8 +78,6 @@ DEVICE u64 rounded_up(double x) { return u64(x) + (double(u64(x)) < x); }
 
 DEVICE u64 place_in(u64 mass, double uniform) { return lesser(u64(uniform * mass), mass - 1); }
 
-constexpr u32 kMostSorted = 4096;  // MAX_K in deepselect_cupy/_topk/plan.py
-
 // What the settings mean. Values out of range count as the nearest.
 class Rule {
  public:
@@ -96,14 +94,14 @@ class Rule {
     return p_.source == Source::position || p_.source == Source::entropy;
   }
 
-  // From 1 to the row's length.
+  // From 1, for a greedy draw, to the row's length.
   DEVICE u32 k() const {
     const i64 k = numbers_[kTopK].integer;
     return is_greedy() ? 1 : k > 0 && k < p_.columns ? k : p_.columns;
   }
 
   // Whether it draws by race.cuh's race.
-  DEVICE bool races() const { return is_keyed() && k() == p_.columns && p_.columns > kMostSorted; }
+  DEVICE bool races() const { return is_keyed() && k() == p_.columns && p_.columns > kMaxK; }
 
   DEVICE u64 least_weight(u64 of_best) const {
     return has_min_p() ? rounded_up(double(lesser(numbers_[kMinP].real, 1.f)) * of_best) : 0;

@@ -41,8 +41,7 @@ template <class Products>
 DEVICE void gather(const ScoreParams& p) {
   BlockSchedule& schedule = *reinterpret_cast<BlockSchedule*>(ptx::shared_memory());
   ptx::check_shared_memory();
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   schedule.make(p);
   schedule.each_item(p, [&](const Item& item) { gather_item<Products>(p, item); });
   note_windows(p);

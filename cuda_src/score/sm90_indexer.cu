@@ -294,8 +294,7 @@ BOUNDED_KERNEL(sm90_indexer, ScoreParams, kConsumers + 128, 1) {
   if (!p.scale && ptx::thread() < STAGE_KEYS) {
     for_each(shared().scales, [](auto& stage) { stage[ptx::thread()] = 1; });
   }
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   shared().schedule.make(p);
   note_windows(p);
 

@@ -60,8 +60,7 @@ DEVICE void list_scores(const SearchParams& p, const DirectTile& tile, u32 i, u3
 
 BOUNDED_KERNEL(direct_scores, SearchParams, kThreads, RESIDENT) {
   ptx::check_shared_memory();
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   const Share<kQueries, kTileKeys> share(p);
   if (!share.tiles) return;
   if (const u32 i = ptx::thread(); i < kQueries) {

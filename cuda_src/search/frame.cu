@@ -21,8 +21,7 @@ DEVICE float centre(const SearchParams& p, u32 dimension) {
 
 BOUNDED_KERNEL(frame, SearchParams, 32 * kSampled, 1) {
   ptx::check_shared_memory();
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   u32* extents = reinterpret_cast<u32*>(ptx::shared_memory());
   float* centres = reinterpret_cast<float*>(extents + 32);
   const u32 dimensions = p.keys.dimensions;

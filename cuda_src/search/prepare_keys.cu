@@ -23,8 +23,7 @@ DEVICE void put(const SearchParams& p, u32 key, u32 first, const float (&x)[kEac
 }
 
 BOUNDED_KERNEL(prepare_keys, SearchParams, 256, 4) {
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   const u32 lanes = 1 << p.lane_shift, member = lane() & (lanes - 1);
   const u32 key = (u64(ptx::block()) * ptx::threads() + ptx::thread()) >> p.lane_shift;
   const u32 vectors = key < p.keys.count ? divide_up(p.halves.dimensions, kEach) : 0;

@@ -13,8 +13,7 @@ DEVICE u32 extent_of(const SearchParams& p, u32 query) {
 }
 
 KERNEL(prepare_queries, SearchParams) {
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   const u32 query = ptx::block() * (ptx::threads() / 32) + warp();
   if (query >= p.queries.count) return;
   for (u32 d = 32 * lane(); d < p.padded(); d += 32 * 32)

@@ -109,8 +109,7 @@ DEVICE void list_scores(const SearchParams& p, u32 query, const u32* columns, u3
 
 BOUNDED_KERNEL(rescore, SearchParams, kThreads, RESIDENT) {
   ptx::check_shared_memory();
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   const u32 query = ptx::block() % p.queries.count, split = ptx::block() / p.queries.count;
   const Candidates candidates(p, query);
   if (split && split * kThreads >= candidates.count) return;

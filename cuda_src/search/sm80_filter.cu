@@ -226,8 +226,7 @@ class Tile {
 
 BOUNDED_KERNEL(sm80_filter, SearchParams, THREADS, RESIDENT) {
   ptx::check_shared_memory();
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   const u32 groups = divide_up(p.queries.count, kQueries), each = ptx::threads() / 2;
   const float scale = ptx::load(&Frame::of(p)->scale);
   const Queries queries(p, ptx::block() % groups * kQueries);

@@ -138,8 +138,7 @@ BOUNDED_KERNEL(sm90_filter, SearchParams, kConsumers + 128, 1) {
     shared().ring.open(1, kConsumers / 32);
   }
   ptx::sync_block();
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
 
   if (!kThresholded) start_counters(p);
   const BlockShare share(p);

@@ -11,7 +11,6 @@
 using Element = Unsigned<ELEMENT_BYTES>;
 using Key = Unsigned<ELEMENT_BYTES == 8 ? 8 : 4>;  // in its highest bytes
 constexpr bool kListed = LISTED;                   // there are ids
-constexpr u32 kRunLength = 4096;                   // the most that one block sorts
 
 struct GeneralParams : Params {
   Strided<1> scratch;  // [rows], Scratch
@@ -136,7 +135,7 @@ class Elements {
         [&](u32 slot, Whole own) { put(slot, own); });
   }
 
-  // Puts up to kRunLength ascending positions in the output's order, by stable sorts from the least
+  // Puts up to kMaxK ascending positions in the output's order, by stable sorts from the least
   // significant word to the most.
   template <class Position>
   DEVICE void sort(Position* positions, u32 count, Block& block) const {

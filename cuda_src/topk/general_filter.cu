@@ -154,8 +154,7 @@ DEVICE void gather(const GeneralParams& p, u32 row, u32 part, const Elements& el
 
 BOUNDED_KERNEL(general_filter, GeneralParams, kThreads, 4) {
   clear_bins();
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   const u32 parts = p.stage == kSample ? 1 : p.parts, row = ptx::block() / parts;
   const Elements elements(p, row, false);
   if (p.stage == kSample && ptx::thread() == 0) {

@@ -147,7 +147,7 @@ class Selection {
 
   DEVICE bool is_last() const { return split_ == p_.splits - 1; }
   DEVICE bool needs_sort() const { return kListed || p_.by_rank; }
-  DEVICE bool sorts_here() const { return p_.splits == 1 && p_.most <= kRunLength; }
+  DEVICE bool sorts_here() const { return p_.splits == 1 && p_.most <= kMaxK; }
 
   DEVICE void note_winners(u32 count) const {
     if (needs_sort() && !sorts_here() && ptx::thread() == 0) {
@@ -222,8 +222,7 @@ class Selection {
 
 KERNEL(general_rows, GeneralParams) {
   clear_bins();
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   const u32 row = ptx::block() / p.splits;
   if (is_passed_over(p, row)) return;
   if (kListed && p.counters && ptx::thread() == 0) {

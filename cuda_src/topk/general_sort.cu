@@ -42,9 +42,8 @@ DEVICE void merge(const Elements& elements, const Entry* entries, u32 winners, u
 
 KERNEL(general_sort, GeneralParams) {
   ptx::check_shared_memory();
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
-  const u32 stage = p.stage, each = stage ? kMerged * ptx::threads() : kRunLength;
+  await_inputs();
+  const u32 stage = p.stage, each = stage ? kMerged * ptx::threads() : kMaxK;
   const u32 blocks = divide_up(p.most, each), row = ptx::block() / blocks;
   if (is_passed_over(p, row)) return;
   Scratch& scratch = Scratch::of(p, row);
@@ -53,7 +52,7 @@ KERNEL(general_sort, GeneralParams) {
   const Elements elements(p, row);
   prepare_slots(p, row);
   const auto put = [&](u32 slot, Entry entry) {
-    if (u64(kRunLength) << stage >= p.most) return elements.output(slot, entry.position);
+    if (u64(kMaxK) << stage >= p.most) return elements.output(slot, entry.position);
     scratch.entries(p, stage)[slot] = entry;
   };
 
@@ -72,5 +71,5 @@ KERNEL(general_sort, GeneralParams) {
     return;
   }
   ptx::sync_block();
-  merge(elements, scratch.entries(p, stage - 1), winners, first, kRunLength << (stage - 1), put);
+  merge(elements, scratch.entries(p, stage - 1), winners, first, kMaxK << (stage - 1), put);
 }

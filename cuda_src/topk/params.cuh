@@ -10,6 +10,7 @@ constexpr bool kPlain = PLAIN;
 
 enum class OnNan : u32 { abort, mark, rank, skip };
 
+constexpr u32 kMaxK = 4096;  // the most winners that one block sorts, and the tuned kernels select
 constexpr u32 kOutlierUnit = 4096;  // columns
 
 // A number from 1 to 16, to divide by. A division by any other takes a hundred cycles more.

@@ -146,17 +146,6 @@ struct alignas(16) Row {
   }
 };
 
-// Returns once the inputs are written. `beside`: the kernel before has waited for that, and may
-// still be running.
-DEVICE void await_inputs(bool beside = false) {
-  if (beside) {
-    ptx::pdl_inherit_wait();
-  } else {
-    ptx::pdl_wait();
-  }
-  ptx::pdl_launch_dependents();
-}
-
 // A barrier must come between this and the first radix select.
 DEVICE void start_block() {
   Cluster::open();

@@ -6,7 +6,10 @@
 
 constexpr i64 kNanMark = 0x3f3f3f3f;
 
-DEVICE bool finds_nan(const Params& p) { return !kNanLast && p.on_nan != OnNan::rank; }
+template <class AnyParams>
+DEVICE bool finds_nan(const AnyParams& p) {
+  return !kNanLast && p.on_nan != OnNan::rank;
+}
 
 // A barrier must come between this and any Slots::put_column.
 DEVICE void prepare_slots(const Params& p, i64 row) {

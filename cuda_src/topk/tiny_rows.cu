@@ -15,7 +15,8 @@ struct TinyParams {
   u32 rows, columns, k, largest, folds;
   u32 lane_shift;  // a row has 2^lane_shift lanes, and no fewer than k
   u32 aligned;     // every row starts and ends on a vector boundary
-  u32 by_rank, finds_nan;
+  u32 by_rank;
+  OnNan on_nan;
   Params all;
 };
 
@@ -203,15 +204,14 @@ BOUNDED_KERNEL(tiny_rows, TinyParams, kVectors ? 128 : 512, 1) {
   const u32 row = (ptx::block() * ptx::threads() + ptx::thread()) >> p.lane_shift;
   const u32 read = lesser(row, p.rows - 1);
   const Bits* data = p.folds ? p.all.input_row<Bits>(read) : p.input.at<Bits>(read);
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   const Winner own =
       kVectors ? own_winner<greater(kVectors, 1u)>(p, data, group) : counted_winner(p, data, group);
   const u32 slot = p.by_rank ? own.rank : slot_by_column(p, group, own);
   if (row >= p.rows || own.rank >= p.k) return;
-  if (!kNanLast && p.finds_nan && own.follows_nan) {
+  if (finds_nan(p) && own.follows_nan) {
     const Slots<Bits> slots(p.all, row);
-    if (p.all.on_nan == OnNan::abort && slot == 0) slots.abort();
+    if (p.on_nan == OnNan::abort && slot == 0) slots.abort();
     return slots.put_mark(slot, slot ? p.all.index_fill : kNanMark,
                           slot ? p.all.value_fill : kNanBits);
   }

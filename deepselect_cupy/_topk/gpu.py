@@ -122,7 +122,6 @@ def _launch_tiny(call: Call, batch: Request) -> None:
         "lane_shift": made.lane_shift,
         "aligned": batch.is_aligned and not columns * source.item_size % VECTOR_BYTES,
         "by_rank": batch.by_rank,
-        "finds_nan": whole["on_nan"] != "rank",
     }
     call.launch(made.launch, pack(repeated | {"all": whole}))
 

@@ -6,7 +6,7 @@ from .._core.sizes import divide_up, round_up
 from .._runtime import params
 from .._runtime.launch import VECTOR_BYTES
 
-MAX_K = 4096
+MAX_K = params.constant("topk/params.cuh", "kMaxK")
 MAX_LIST = 16384  # slots: four vectors for each of a block's threads
 CANDIDATE_BYTES = VECTOR_BYTES + 4  # and its place in the row
 ITEM_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4}

@@ -11,7 +11,7 @@ from .plan import HEADER_BYTES, ITEM_SIZES
 
 SOURCE = "topk/tiny_rows.cu"
 MAX_K = 32
-REPEATED = ("input", "indices", "values", "rows", "columns", "k", "largest", "folds")
+REPEATED = ("input", "indices", "values", "rows", "columns", "k", "largest", "folds", "on_nan")
 # Vectors to a lane, or 0 for one column; and whether in two steps.
 _SHAPES = ((0, False), (1, False), (2, False), (4, False), (4, True), (8, True))
 _MOST_VECTORS = _SHAPES[-1][0]

@@ -51,7 +51,7 @@ FAULTS = {
         "mbarrier",
     ),
     "no wait for the previous kernel": (
-        "topk/row.cuh",
+        "common/start.cuh",
         "ptx::pdl_wait();",
         "",
         "registers",
