@@ -37,7 +37,7 @@ struct Header {
   u32 sections[32];     // cumulative counts of a wide histogram, kBins at a time
   u32 per_warp[2][32];  // used in turn, so that one barrier is enough for each use
   struct {
-    u32 total, earlier, own;
+    u32 total, earlier, listed;
   } finalists;  // keys in the bin that a round chose: the team's, earlier blocks', this one's
   float scale, minus_centre;  // see topk/centre.cuh
   u32 guess;                  // a Probe's

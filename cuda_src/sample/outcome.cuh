@@ -3,7 +3,7 @@
 
 #include "sample/running_sum.cuh"
 
-DEVICE Rule own_rule(const DrawParams& p) {
+DEVICE Rule row_rule(const DrawParams& p) {
   return {p, sample_header().settings, Team::whole_cluster(p).row};
 }
 
@@ -30,7 +30,7 @@ DEVICE void put_nothing(const DrawParams& p) {
 // kept mass tells that it does not, and then it draws within the target.
 template <class Find>
 DEVICE void conclude(const DrawParams& p, Kept kept, u64 base, Find find) {
-  const Rule rule = own_rule(p);
+  const Rule rule = row_rule(p);
   const u64 target = rule.target(base);
   const double first = rule.uniform(0), second = rule.uniform(1);
   const auto is_within = [&](u64 mass) {

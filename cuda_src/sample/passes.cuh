@@ -58,10 +58,10 @@ class Passes {
   template <u32 kAtOnce = 4, class F>  // vectors in flight
   DEVICE void each_token(F f) {
     constexpr u32 kTile = 32 * kAtOnce;
-    const Window own = own_columns();
-    const u32 unaligned = -reinterpret_cast<u64>(data_ + own.from) % sizeof(Vec) / sizeof(Bits);
-    const u32 lead = lesser(unaligned, own.length()), start = own.from + lead;
-    const u32 vectors = (own.to - start) / kPerVector, tiles = divide_up(vectors, kTile);
+    const Window run = warp_columns();
+    const u32 unaligned = -reinterpret_cast<u64>(data_ + run.from) % sizeof(Vec) / sizeof(Bits);
+    const u32 lead = lesser(unaligned, run.length()), start = run.from + lead;
+    const u32 vectors = (run.to - start) / kPerVector, tiles = divide_up(vectors, kTile);
     const Vec* base = reinterpret_cast<const Vec*>(data_ + start);
     state.backwards = !state.backwards;
     const u32 step = state.backwards ? -kTile : kTile;
@@ -83,8 +83,8 @@ class Passes {
         }
       }
     }
-    const u32 edge = own.from + lane() + (lane() < lead ? 0 : vectors * kPerVector);
-    if (edge < own.to) f(ptx::load(data_ + edge), edge);
+    const u32 edge = run.from + lane() + (lane() < lead ? 0 : vectors * kPerVector);
+    if (edge < run.to) f(ptx::load(data_ + edge), edge);
   }
 
   // Gives lane r the `note` of block r, and the other lanes `absent`. It is a barrier. In a cluster
@@ -127,7 +127,7 @@ class Passes {
   static constexpr u32 kPerLine = 8 * kPerVector;
 
   // Each warp reads one run of columns, which follows that of the warp before.
-  DEVICE Window own_columns() const {
+  DEVICE Window warp_columns() const {
     const i64 lead = reinterpret_cast<u64>(data_) % sizeof(Vec) / sizeof(Bits);
     const i64 from = i64(team.rank * (ptx::threads() / 32) + warp()) * run_ - lead;
     return Window::clamped(from, from + run_, columns);

@@ -57,14 +57,14 @@ DEVICE void histogram(Passes& passes, u64* masses, Classify classify) {
   });
   if (run.mass) flush();
 
-  const auto own = [&](u32 bin) { return u64(high[bin]) << 32 | low[bin]; };
+  const auto block_mass = [&](u32 bin) { return u64(high[bin]) << 32 | low[bin]; };
   if constexpr (kClustered) {
     const u32 blocks = passes.team.blocks.value, each = divide_up(kMassBins, blocks);
     const u32 first = passes.team.rank * each, count = lesser(each, kMassBins - first);
     passes.trade({}, {}, blocks * count * sizeof(u64), [&](u64* mbarrier) {
 #pragma unroll 1
       for (u32 bin = ptx::thread(); bin < kMassBins; bin += ptx::threads())
-        ptx::store_remote(bin / each, memory.inbox + first + bin % each, own(bin), mbarrier);
+        ptx::store_remote(bin / each, memory.inbox + first + bin % each, block_mass(bin), mbarrier);
     });
     passes.trade({}, {}, kMassBins * sizeof(u64), [&](u64* mbarrier) {
 #pragma unroll 1
@@ -80,7 +80,8 @@ DEVICE void histogram(Passes& passes, u64* masses, Classify classify) {
   } else {
     ptx::sync_block();
 #pragma unroll 1
-    for (u32 bin = ptx::thread(); bin < kMassBins; bin += ptx::threads()) masses[bin] = own(bin);
+    for (u32 bin = ptx::thread(); bin < kMassBins; bin += ptx::threads())
+      masses[bin] = block_mass(bin);
     ptx::sync_block();
   }
 }
@@ -175,8 +176,8 @@ DEVICE u32 list_tokens(Passes& passes, Block& block, LogitBins bins, u32 bin, Br
     if (slot < kMostListed) memory.listed[slot] = item;
   });
   best = block.min_threads(best), worst = ~block.min_threads(~worst);
-  const u32 own = listed;
-  const Vec notes = passes.trade({{own, ~best, worst}}, 0);
+  const u32 block_count = listed;
+  const Vec notes = passes.trade({{block_count, ~best, worst}}, 0);
   bracket.shrink(~ptx::warp_max(notes.word[1]), ptx::warp_max(notes.word[2]));
   const u32 count = ptx::warp_sum(notes.word[0]);
   if (kClustered && count <= list_capacity()) {
@@ -185,7 +186,7 @@ DEVICE u32 list_tokens(Passes& passes, Block& block, LogitBins bins, u32 bin, Br
 #pragma unroll 1
       for (u32 to = warp(); to < passes.team.blocks.value; to += ptx::threads() / 32) {
 #pragma unroll 1
-        for (u32 i = lane(); i < own; i += 32)
+        for (u32 i = lane(); i < block_count; i += 32)
           ptx::store_remote(to, slots + i, memory.listed[i], mbarrier);
       }
     });

@@ -45,8 +45,8 @@ struct DrawParams : Params {
   Strided<1> requests;  // [rows], int32 or int64
 
   DEVICE Number setting(u32 name, u32 row) const {
-    const Setting& own = settings[name];
-    return own.of(requests && own.entries ? requests.clamped(0, own.entries - 1, row) : row);
+    const Setting& given = settings[name];
+    return given.of(requests && given.entries ? requests.clamped(0, given.entries - 1, row) : row);
   }
 };
 

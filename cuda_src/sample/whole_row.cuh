@@ -54,7 +54,7 @@ DEVICE i32 race_to_cut(Passes& passes, const Heat& heat, LogitBins bins, const S
 }
 
 DEVICE void draw_from_all(const DrawParams& p) {
-  const Rule rule = own_rule(p);
+  const Rule rule = row_rule(p);
   Passes passes(p);
   Block block;
   Heat heat(rule);

@@ -74,8 +74,8 @@ class Bound {
 
 // A threshold among lower bounds. What does not compete stays below it.
 DEVICE Threshold bounded_threshold(const SearchParams& p, u32 query) {
-  const Threshold own = p.threshold_of(query);
-  return own.value > minus_infinity() ? own : Threshold{-0x1.fffffep127f, ~0u};
+  const Threshold sampled = p.threshold_of(query);
+  return sampled.value > minus_infinity() ? sampled : Threshold{-0x1.fffffep127f, ~0u};
 }
 
 // A key's elements in the frame, and their sums so far.

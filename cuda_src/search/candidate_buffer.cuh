@@ -68,10 +68,10 @@ class CandidateBuffer {
   DEVICE void take(const float (&products)[128], u32 hits, u32 column) {
 #pragma unroll 1
     while (ptx::ballot(hits)) {
-      const u32 own = ptx::popcount(hits), stop = count_ + inclusive_warp_sum(own);
+      const u32 thread_hits = ptx::popcount(hits), stop = count_ + inclusive_warp_sum(thread_hits);
       const u32 taken = stop <= kCandidateRuns ? hits : 0;
       const u32 origin = column / kTileKeys << 9 | lane();
-      u32 address = ptx::shared_address(memory_.candidates + (stop - own));
+      u32 address = ptx::shared_address(memory_.candidates + (stop - thread_hits));
 #pragma unroll
       for (u32 run = 0; run < 2 * kRuns; ++run) {
         const auto at = [&](u32 i) { return products[product_of(run, i)]; };

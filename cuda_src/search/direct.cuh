@@ -15,9 +15,9 @@ constexpr u32 kThreads = 256, kTileKeys = kThreads, kSlab = 32;
 class DirectTile {
  public:
   // A thread's scores. With few queries, it has all of them and one key.
-  static constexpr u32 kOwnQueries = kQueries < 64 ? kQueries : 8,
-                       kOwnKeys = kQueries / kOwnQueries;
-  static_assert(kOwnKeys == 1 || kOwnKeys == kThreads / 32);
+  static constexpr u32 kThreadQueries = kQueries < 64 ? kQueries : 8,
+                       kThreadKeys = kQueries / kThreadQueries;
+  static_assert(kThreadKeys == 1 || kThreadKeys == kThreads / 32);
 
   // One query with few keys waits for little but its loads, so it stages up to kMostSlabs slabs at
   // once. Their rows of keys follow each other.
@@ -36,10 +36,10 @@ class DirectTile {
 
   // Two lanes that read the same 16 bytes of shared memory take half the time.
   static DEVICE u32 query(u32 i) {
-    return (kOwnKeys == 1 ? 0 : (warp() / 2 * 2 + lane() % 2) * kOwnQueries) + i;
+    return (kThreadKeys == 1 ? 0 : (warp() / 2 * 2 + lane() % 2) * kThreadQueries) + i;
   }
   static DEVICE u32 key(u32 j) {
-    return kOwnKeys == 1 ? ptx::thread() : warp() % 2 * 128 + lane() / 2 + 16 * j;
+    return kThreadKeys == 1 ? ptx::thread() : warp() % 2 * 128 + lane() / 2 + 16 * j;
   }
 
   // The whole block scores `count` keys, of which key i is the row number(i) of p.keys.
@@ -115,19 +115,19 @@ class DirectTile {
     }
     float theirs[kQueryRounds];
     const auto query = [](u32 i) { return kQueries == 1 ? 0 : warp() * kQueryRounds + i; };
-    const u32 own_d = kQueries == 1 ? ptx::thread() : lane();
+    const u32 dimension = kQueries == 1 ? ptx::thread() : lane();
     const auto load_theirs = [&](auto element) {
 #pragma unroll
       for (u32 i = 0; i < kQueryRounds; ++i) {
-        const u32 own = lesser(first_query_ + query(i), p_.queries.count - 1);
-        const u32 d = first + own_d;
-        theirs[i] = query(i) < kQueries && d < p_.queries.dimensions ? element(own, d) : 0;
+        const u32 number = lesser(first_query_ + query(i), p_.queries.count - 1);
+        const u32 d = first + dimension;
+        theirs[i] = query(i) < kQueries && d < p_.queries.dimensions ? element(number, d) : 0;
       }
     };
     if (kKeys == Dtype::float32 || p_.queries.type == kKeys) {
-      load_theirs([&](u32 own, u32 d) { return p_.queries.element<kKeys>(own, d); });
+      load_theirs([&](u32 number, u32 d) { return p_.queries.element<kKeys>(number, d); });
     } else {
-      load_theirs([&](u32 own, u32 d) { return p_.queries.element<Dtype::float32>(own, d); });
+      load_theirs([&](u32 number, u32 d) { return p_.queries.element<Dtype::float32>(number, d); });
     }
     ptx::sync_block();
 #pragma unroll
@@ -143,13 +143,13 @@ class DirectTile {
 #pragma unroll
     for (u32 i = 0; i < kQueryRounds; ++i) {
       if (query(i) >= kQueries) break;
-      memory_.queries[own_d][query(i)] = scaled_in(kTileKeys + query(i), theirs[i], scaled);
+      memory_.queries[dimension][query(i)] = scaled_in(kTileKeys + query(i), theirs[i], scaled);
     }
     ptx::sync_block();
   }
 
-  static DEVICE void add_squares(float& sum, const Four& own) {
-    for_each(own.x, [&](float x) { sum = ptx::fused(x, x, sum); });
+  static DEVICE void add_squares(float& sum, const Four& values) {
+    for_each(values.x, [&](float x) { sum = ptx::fused(x, x, sum); });
   }
 
   DEVICE void add(u32 slab) {
@@ -157,27 +157,27 @@ class DirectTile {
 #pragma unroll
     for (u32 d = 0; d < kSlab; d += 4) {
       const auto* queries = memory_.queries + slab * kSlab + d;
-      Four ys[kOwnQueries];  // the queries of one dimension, and then of the next
+      Four ys[kThreadQueries];  // the queries of one dimension, and then of the next
 #pragma unroll
-      for (u32 at = 0; at < 4 * kOwnQueries; at += 4) {
-        ys[at / 4] =
-            *reinterpret_cast<const Four*>(&queries[at / kOwnQueries][query(at % kOwnQueries)]);
+      for (u32 at = 0; at < 4 * kThreadQueries; at += 4) {
+        ys[at / 4] = *reinterpret_cast<const Four*>(
+            &queries[at / kThreadQueries][query(at % kThreadQueries)]);
       }
 #pragma unroll
-      for (u32 j = 0; j < kOwnKeys; ++j) {
+      for (u32 j = 0; j < kThreadKeys; ++j) {
         const Four xs = four(keys + key(j), d);
 #pragma unroll
-        for (u32 at = 0; at < 4 * kOwnQueries; ++at) {
-          const u32 i = at % kOwnQueries;
-          float x = xs.x[at / kOwnQueries], y = ys[at / 4].x[at % 4];
+        for (u32 at = 0; at < 4 * kThreadQueries; ++at) {
+          const u32 i = at % kThreadQueries;
+          float x = xs.x[at / kThreadQueries], y = ys[at / 4].x[at % 4];
           if (kMetric == Metric::l2) x = y = ptx::fused(y, -1, x);
           sums_[i][j] = ptx::fused(x, y, sums_[i][j]);
         }
       }
       if (kMetric != Metric::cosine) continue;
       add_squares(key_squares_, four(keys + ptx::thread(), d));
-      const auto own = [&](u32 at) { return queries[at][ptx::thread() % kQueries]; };
-      add_squares(query_squares_, {{own(0), own(1), own(2), own(3)}});
+      const auto element = [&](u32 at) { return queries[at][ptx::thread() % kQueries]; };
+      add_squares(query_squares_, {{element(0), element(1), element(2), element(3)}});
     }
   }
 
@@ -202,6 +202,6 @@ class DirectTile {
   const u32 first_query_;
   const u64 policy_;
   u32 key_shift_ = 8;  // a slab has 2^key_shift rows of keys
-  float sums_[kOwnQueries][kOwnKeys];
+  float sums_[kThreadQueries][kThreadKeys];
   float key_squares_, query_squares_;  // of the key and the query with this thread's number
 };

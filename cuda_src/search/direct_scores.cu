@@ -18,14 +18,14 @@ DEVICE void store_scores(const SearchParams& p, const DirectTile& tile, u32 i, u
                          u32 first) {
   float* scores = p.scores.at<float>(query);
 #pragma unroll
-  for (u32 j = 0; j < tile.kOwnKeys; ++j) {
+  for (u32 j = 0; j < tile.kThreadKeys; ++j) {
     if (first + tile.key(j) < p.keys.count)
       ptx::store(scores + first + tile.key(j), tile.score(i, j));
   }
   if (!p.mask) return;
   const float absent = p.step > 1 ? flipped(minus_infinity(), kFlip) : ptx::as_float(0x7fffffff);
 #pragma unroll 1
-  for (u32 j = 0; j < tile.kOwnKeys && first + tile.key(j) < p.keys.count; ++j) {
+  for (u32 j = 0; j < tile.kThreadKeys && first + tile.key(j) < p.keys.count; ++j) {
     const u32 key = first + tile.key(j);
     const bool allowed = p.allows(query, p.column(key));
     if (!allowed) ptx::store(scores + key, p.listed ? 0 : absent);
@@ -37,10 +37,10 @@ DEVICE void list_scores(const SearchParams& p, const DirectTile& tile, u32 i, u3
                         u32 first) {
   Threshold threshold = shared().thresholds[tile.query(i)];
   threshold.reach(first);
-  float scores[DirectTile::kOwnKeys];
+  float scores[DirectTile::kThreadKeys];
   u32 hits = 0;
 #pragma unroll
-  for (u32 j = 0; j < tile.kOwnKeys; ++j) {
+  for (u32 j = 0; j < tile.kThreadKeys; ++j) {
     hits |= threshold.passes(flipped(scores[j] = tile.score(i, j), kFlip)) << j;
   }
 #pragma unroll 1
@@ -48,7 +48,8 @@ DEVICE void list_scores(const SearchParams& p, const DirectTile& tile, u32 i, u3
     const u32 j = ptx::highest_bit(hits), key = first + tile.key(j);
     float score = scores[0];
 #pragma unroll
-    for (u32 other = 1; other < tile.kOwnKeys; ++other) score = j == other ? scores[other] : score;
+    for (u32 other = 1; other < tile.kThreadKeys; ++other)
+      score = j == other ? scores[other] : score;
     if (key >= p.keys.count || (score != score && p.nans != Nans::first)) continue;
     if (!p.allows(query, key)) continue;
     const u32 slot = ptx::global_add(&p.notes_of(query)->counters.passed, 1);
@@ -79,7 +80,7 @@ BOUNDED_KERNEL(direct_scores, SearchParams, kThreads, RESIDENT) {
     const u32 first = share.key(number);
     tile.multiply(p.keys.count - first, [&](u32 i) { return first + i; }, block);
 #pragma unroll
-    for (u32 i = 0; i < tile.kOwnQueries; ++i) {
+    for (u32 i = 0; i < tile.kThreadQueries; ++i) {
       const u32 query = shared().queries[tile.query(i)];
       if (query == ~0u) continue;
       if (p.threshold) {

@@ -38,11 +38,11 @@ BOUNDED_KERNEL(frame, SearchParams, 32 * kSampled, 1) {
   ptx::sync_block();
 
   // The median of the extents that are not zero.
-  const u32 own = lane() < kSampled ? extents[lane()] : 0;
+  const u32 lane_extent = lane() < kSampled ? extents[lane()] : 0;
   u32 above = 0;
-  for (u32 i = 0; i < kSampled; ++i) above += extents[i] > own;
-  const u32 half = ptx::popcount(ptx::ballot(own)) / 2;
-  const u32 median = ptx::warp_min(own && above <= half ? own : ~0u);
+  for (u32 i = 0; i < kSampled; ++i) above += extents[i] > lane_extent;
+  const u32 half = ptx::popcount(ptx::ballot(lane_extent)) / 2;
+  const u32 median = ptx::warp_min(lane_extent && above <= half ? lane_extent : ~0u);
   const float scale = median == ~0u ? 1 : scale_for(median);
   if (ptx::thread() == 0) ptx::store(&Frame::of(p)->scale, scale);
   for (u32 d = ptx::thread(); d < p.padded(); d += ptx::threads()) {

@@ -75,8 +75,8 @@ struct alignas(64) SearchParams {
   }
 
   DEVICE Margin margin_of(u32 query) const {
-    const Margin* own = &notes_of(query)->margin;
-    return {ptx::load(&own->reach), ptx::load(&own->slope), ptx::load(&own->floor)};
+    const Margin* margin = &notes_of(query)->margin;
+    return {ptx::load(&margin->reach), ptx::load(&margin->slope), ptx::load(&margin->floor)};
   }
 
   DEVICE Threshold threshold_of(u32 query) const {

@@ -58,14 +58,14 @@ BOUNDED_KERNEL(prepare_keys, SearchParams, 256, 4) {
     load(first);
     each(first, framing, [](u32, const auto&) {});
   }
-  Bound::Key own = framing.key(Bound(p), p.lane_shift, true);
-  if (!allowed) own = {minus_infinity(), 0};
-  if (vectors && member == 0) ptx::store(p.term(p.column(key)), own.term);
+  Bound::Key framed = framing.key(Bound(p), p.lane_shift, true);
+  if (!allowed) framed = {minus_infinity(), 0};
+  if (vectors && member == 0) ptx::store(p.term(p.column(key)), framed.term);
   // Backwards, since the last part is still held.
 #pragma unroll 1
   for (bool is_held = true; first > member; is_held = false) {
     first -= kHeld * lanes;
     if (!is_held) load(first);
-    each(first, framing, [&](u32 at, const auto& x) { put(p, key, at, x, own.factor); });
+    each(first, framing, [&](u32 at, const auto& x) { put(p, key, at, x, framed.factor); });
   }
 }

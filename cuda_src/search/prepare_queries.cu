@@ -24,8 +24,8 @@ KERNEL(prepare_queries, SearchParams) {
   u32* operand = p.operands.at<u32>(query);
   float squares = 0;
   const auto framed = [&](u32 d) {
-    const float own = d < p.queries.dimensions ? p.queries.element<kType>(query, d) : 0;
-    return ptx::fused(own, scale, ptx::load(Frame::of(p)->shifts() + d));
+    const float element = d < p.queries.dimensions ? p.queries.element<kType>(query, d) : 0;
+    return ptx::fused(element, scale, ptx::load(Frame::of(p)->shifts() + d));
   };
   each_loaded<6>(
       lane(), p.padded() / 2, 32, [&](u32 i) { return Pair{framed(2 * i), framed(2 * i + 1)}; },

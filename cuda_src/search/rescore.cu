@@ -36,7 +36,7 @@ class Candidates {
 
   // A lead that k lower bounds reach, or -inf if fewer reach the threshold.
   DEVICE float least_lead(Block& block) const {
-    constexpr u32 kOwnBins = kLeadBins / kThreads;
+    constexpr u32 kThreadBins = kLeadBins / kThreads;
     u32* bins = shared().bins;
     for (u32 i = ptx::thread(); i < kLeadBins; i += kThreads) bins[i] = 0;
     const Margin margin = p_.margin_of(query_);
@@ -62,11 +62,11 @@ class Candidates {
       }
     }
     ptx::sync_block();
-    u32 own[kOwnBins], sum = 0, short_bins = 0;
+    u32 sums[kThreadBins], sum = 0, short_bins = 0;
 #pragma unroll
-    for (u32 i = 0; i < kOwnBins; ++i) own[i] = sum += bins[ptx::thread() * kOwnBins + i];
+    for (u32 i = 0; i < kThreadBins; ++i) sums[i] = sum += bins[ptx::thread() * kThreadBins + i];
     const u32 before = block.sum_threads(sum).before;
-    for_each(own, [&](u32 through) { short_bins += before + through < p_.k; });
+    for_each(sums, [&](u32 through) { short_bins += before + through < p_.k; });
     const u32 bin = block.total(short_bins);
     return bin == kLeadBins ? minus_infinity() : ptx::as_float((kLeadBins - 1 - bin) << kLeadShift);
   }

@@ -52,8 +52,8 @@ class Queries {
       const u32 query = lesser(first + i / each, p.queries.count - 1);
       return ptx::load_vector(p.operands.at<Vec>(query) + i % each);
     };
-    each_loaded<8>(ptx::thread(), kQueries * each, ptx::threads(), load, [&](u32 i, Vec own) {
-      reinterpret_cast<Vec*>(operands(i / each))[i % each] = own;
+    each_loaded<8>(ptx::thread(), kQueries * each, ptx::threads(), load, [&](u32 i, Vec loaded) {
+      reinterpret_cast<Vec*>(operands(i / each))[i % each] = loaded;
     });
     ptx::sync_block();
   }
@@ -104,11 +104,11 @@ class Tile {
 #pragma unroll
       for (u32 step = 0; step < kSteps; ++step) {
         if (first + 4 * step >= vectors) break;
-        Operand own[2];
+        Operand pieces[2];
 #pragma unroll
         for (u32 h = 0; h < 2; ++h)
-          own[h] = framed(held[2 * step + h], vector(step), scale, framings[h]);
-        add(own, vector(step));
+          pieces[h] = framed(held[2 * step + h], vector(step), scale, framings[h]);
+        add(pieces, vector(step));
       }
     }
     Bitset competing = 0;
@@ -205,13 +205,14 @@ class Tile {
     return made;
   }
 
-  DEVICE void add(const Operand (&own)[2], u32 vector) {
+  DEVICE void add(const Operand (&pieces)[2], u32 vector) {
 #pragma unroll
     for (u32 group = 0; group < kQueries / 8; ++group) {
       const Operand theirs = queries_.operands(8 * group + lane() / 4)[vector];
 #pragma unroll
       for (u32 i = 0; i < kEach / 2; i += 2) {
-        const Vec a = {{own[0].word[i], own[1].word[i], own[0].word[i + 1], own[1].word[i + 1]}};
+        const Vec a = {
+            {pieces[0].word[i], pieces[1].word[i], pieces[0].word[i + 1], pieces[1].word[i + 1]}};
         ptx::mma<Dtype::float16>(sums_ + 4 * group, a, theirs.word[i], theirs.word[i + 1]);
       }
     }

@@ -63,9 +63,9 @@ DEVICE void store_scores(const SearchParams& p, const float (&dots)[128], const 
 }
 
 DEVICE void consume(const SearchParams& p, const BlockShare& share, u32 warpgroup) {
-  const u32 own = ptx::warp_min(warp()), slabs = slabs_of(p);
-  const u32 first_query = share.query + 16 * own;
-  WarpMemory& memory = shared().warps[own];
+  const u32 warp_number = ptx::warp_min(warp()), slabs = slabs_of(p);
+  const u32 first_query = share.query + 16 * warp_number;
+  WarpMemory& memory = shared().warps[warp_number];
   if (lane() < 16) memory.queries[lane()] = Query(p, first_query + lane());
   ptx::sync_warp();
   Query queries[2] = {memory.queries[query_of(0, lane())], memory.queries[query_of(1, lane())]};

@@ -84,6 +84,6 @@ DEVICE void binned_rows(const AllParams& p) {
   Cluster::open();
   ptx::check_shared_memory();
   await_inputs();
-  Row row = own_row(p);
+  Row row = cluster_row(p);
   if (needs_selection<Epilogue>(p, row)) select_binned<Epilogue>(p, row);
 }

@@ -23,14 +23,14 @@ class BinnedShare {
   DEVICE void count(const Cluster& cluster) {
     Centre centre(p_, row_);
     // An ordinary row has at most 16 edges. The last warp loads them along with its vectors.
-    u32 own_edge = kNoEdge, edge_bits = 0;
+    u32 edge_handle = kNoEdge, edge_bits = 0;
     const auto prepare = [&] {
       if (!kExtended && warp() == kWarps - 1) {
         if (const u32 at = reader_.edge(31 - lane(), reader_.whole()); at < reader_.places()) {
-          own_edge = at;
+          edge_handle = at;
           if (reader_.is_inside(at)) edge_bits = ptx::load(row_.data + column(at));
         }
-        own_edge = ptx::computed_now(own_edge);
+        edge_handle = ptx::computed_now(edge_handle);
       }
       clear_histogram(histogram());
       deal_runs();
@@ -59,9 +59,9 @@ class BinnedShare {
       reader_.each_edge(whole, [&](u32 at) {
         count_one(at, reader_.is_inside(at) ? bin_of_key(key(at)) : kNoBin);
       });
-    } else if (own_edge != kNoEdge) {
-      const bool inside = reader_.is_inside(own_edge);
-      count_one(own_edge, inside ? bin_of_draft(centre.draft(edge_bits)) : kNoBin);
+    } else if (edge_handle != kNoEdge) {
+      const bool inside = reader_.is_inside(edge_handle);
+      count_one(edge_handle, inside ? bin_of_draft(centre.draft(edge_bits)) : kNoBin);
     }
     ptx::sync_block();
   }

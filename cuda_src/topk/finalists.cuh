@@ -56,14 +56,14 @@ class Finalists {
       // A tie goes to the lower number. The four that this lane reads have kFirst and the next, and
       // its own number moves down instead, so that theirs are constants.
       constexpr u32 kFirst = kMostRanked + 16;
-      u32 own = kFirst + number - lane() / 8 * 4, ahead = 0;
+      u32 tie_rank = kFirst + number - lane() / 8 * 4, ahead = 0;
 #pragma unroll 1
-      for (u32 i = 0; i < size; i += 16, others += 4, own -= 16) {
+      for (u32 i = 0; i < size; i += 16, others += 4, tie_rank -= 16) {
         const Vec four = *others;
 #pragma unroll
         for (u32 j = 0; j < 4; ++j) {
-          ahead =
-              ptx::add_if_below(ahead, make_item(four.word[j], kFirst + j), make_item(key, own));
+          ahead = ptx::add_if_below(ahead, make_item(four.word[j], kFirst + j),
+                                    make_item(key, tie_rank));
         }
       }
       ahead += ptx::from_lane(ahead, lane() ^ 8);

@@ -100,14 +100,14 @@ class Selection {
 
   // Leaves this block's counts for the next launch.
   DEVICE void pause(u32 nans) const {
-    Scratch::Share& own = share(split_);
+    Scratch::Share& block_share = share(split_);
     ptx::sync_block();
     if (ptx::thread() < kBins) {
-      ptx::store(&own.bins[p_.stage % 2][ptx::thread()], header().bins[ptx::thread()]);
+      ptx::store(&block_share.bins[p_.stage % 2][ptx::thread()], header().bins[ptx::thread()]);
     }
     if (ptx::thread() != 0) return;
-    own.progress = at_, own.done = false;
-    if (at_.digits == 0) own.nans = nans;
+    block_share.progress = at_, block_share.done = false;
+    if (at_.digits == 0) block_share.nans = nans;
   }
 
   // Takes the place of `count`, with all blocks' counts from the launch before.

@@ -14,10 +14,10 @@ DEVICE void merge(const Elements& elements, const Entry* entries, u32 winners, u
   const u32 start = first & (0 - length), other = lesser(start ^ length, winners);
   const u32 others = lesser(length, winners - other);
   const auto place = [&](u32 i) { return first + i * ptx::threads() + ptx::thread(); };
-  Entry own[kMerged];
+  Entry moving[kMerged];
   u32 ranks[kMerged] = {};  // among the others
 #pragma unroll
-  for (u32 i = 0; i < kMerged; ++i) own[i] = entries[lesser(place(i), winners - 1)];
+  for (u32 i = 0; i < kMerged; ++i) moving[i] = entries[lesser(place(i), winners - 1)];
 #pragma unroll 1
   for (u32 step = others ? 1 << ptx::highest_bit(others) : 0; step; step /= 2) {
     Entry theirs[kMerged];
@@ -26,9 +26,10 @@ DEVICE void merge(const Elements& elements, const Entry* entries, u32 winners, u
       theirs[i] = entries[other + lesser(ranks[i] + step, others) - 1];
 #pragma unroll
     for (u32 i = 0; i < kMerged; ++i) {
-      bool before = theirs[i].key < own[i].key || (theirs[i].key == own[i].key && other < start);
-      if (kListed && theirs[i].key == own[i].key) {
-        const i64 their_id = elements.id(theirs[i].position), id = elements.id(own[i].position);
+      bool before =
+          theirs[i].key < moving[i].key || (theirs[i].key == moving[i].key && other < start);
+      if (kListed && theirs[i].key == moving[i].key) {
+        const i64 their_id = elements.id(theirs[i].position), id = elements.id(moving[i].position);
         before = their_id == id ? before : their_id < id;
       }
       if (before) ranks[i] = lesser(ranks[i] + step, others);
@@ -36,7 +37,7 @@ DEVICE void merge(const Elements& elements, const Entry* entries, u32 winners, u
   }
 #pragma unroll
   for (u32 i = 0; i < kMerged; ++i) {
-    if (place(i) < winners) put(place(i) - (start & length) + ranks[i], own[i]);
+    if (place(i) < winners) put(place(i) - (start & length) + ranks[i], moving[i]);
   }
 }
 

@@ -68,11 +68,11 @@ DEVICE void clear_histogram(u32* histogram) {
 // `find_nan`, a NaN swamps the first bin, which steers the whole team there.
 DEVICE void sum_sections(u32* histogram, bool find_nan) {
   constexpr u32 kSections = kWideBins / kBins / kWarps;  // of a warp
-  const Vec* own = reinterpret_cast<Vec*>(histogram + warp() * kSections * kBins) + lane();
+  const Vec* sections = reinterpret_cast<Vec*>(histogram + warp() * kSections * kBins) + lane();
   u32 through = 0;
 #pragma unroll
   for (u32 i = 0; i < kSections; ++i) {
-    const Vec halves[2] = {own[64 * i], own[64 * i + 32]};
+    const Vec halves[2] = {sections[64 * i], sections[64 * i + 32]};
     u32 sum = 0;
     for_each(halves, [&](const Vec& v) { for_each(v.word, [&](u32 count) { sum += count; }); });
     if (i == 0 && find_nan && ptx::thread() == 0 && halves[0].word[0]) {

@@ -29,7 +29,7 @@ DEVICE u32 close_gaps(const Params& p, const Row& row, List& held, const u32* co
 
 KERNEL(list_rows, ListParams) {
   start_block();
-  const Row row = own_row(p);
+  const Row row = cluster_row(p);
   if (row.length == 0 && p.skips_empty) return;
   Counters* counters = p.counters.at<Counters>(ptx::block());
   const Vec noted = ptx::load_vector(reinterpret_cast<Vec*>(counters));

@@ -154,6 +154,6 @@ DEVICE void select_streaming(const AllParams& p, const Row& opened, Cluster::Sta
 template <class Epilogue, class AllParams>
 DEVICE void long_rows(const AllParams& p) {
   start_block();
-  Row row = own_row(p);
+  Row row = cluster_row(p);
   if (needs_selection<Epilogue>(p, row)) select_streaming<Epilogue>(p, row);
 }

@@ -7,7 +7,7 @@
 
 KERNEL(merge_rows, GeneralParams) {
   start_block();
-  const Row row = own_row(p);
+  const Row row = cluster_row(p);
   const Elements elements(p, row.team.row, false);
   Registers<kVectors> held(p, row);
   Block block;

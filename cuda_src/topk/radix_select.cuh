@@ -33,12 +33,12 @@ struct RadixSelect {
 template <u32 kPerLane, u32 kSenders, bool kClears = false>
 DEVICE Bin locate(u32* counters, u32 rank, bool together, Cluster& cluster) {
   using Load = Words<lesser(kPerLane, 4u)>;
-  Load* own = reinterpret_cast<Load*>(counters + kPerLane * lane());
+  Load* lane_counters = reinterpret_cast<Load*>(counters + kPerLane * lane());
   u32 counts[kPerLane], sum = 0;
 #pragma unroll
   for (u32 i = 0; i < kPerLane; i += 4) {
-    const Load some = own[i / 4];
-    if (kClears) own[i / 4] = {};
+    const Load some = lane_counters[i / 4];
+    if (kClears) lane_counters[i / 4] = {};
 #pragma unroll
     for (u32 j = 0; j < lesser(kPerLane, 4u); ++j) counts[i + j] = sum += some.word[j];
   }
@@ -171,13 +171,13 @@ DEVICE Cut hold_finals(const Held& held, Cut cut, const RadixSelect& select, Clu
   each_vector_within(held, cut.key, 1 << 16, [&](const auto& words) {
     u32 count = 0;
     for_each(words, [&](u32 key) { count += key - cut.key < 1 << 16; });
-    u32* slot = cluster.list(0) + ptx::shared_add(&header().finalists.own, count);
+    u32* slot = cluster.list(0) + ptx::shared_add(&header().finalists.listed, count);
     for_each(words, [&](u32 key) {
       if (key - cut.key < 1 << 16) *slot++ = key;
     });
   });
   ptx::sync_block();
-  cluster.all_gather(cluster.list(1), header().finalists.own, earlier, total,
+  cluster.all_gather(cluster.list(1), header().finalists.listed, earlier, total,
                      [&](u32 i) { return cluster.list(0)[i]; });
   if (ptx::thread() < 32) {
     cluster.await_gathered();

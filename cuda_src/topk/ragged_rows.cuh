@@ -40,20 +40,20 @@ template <class Epilogue, class AllParams>
 DEVICE void select_in_cluster(const AllParams& p, u32 first_row) {
   const Ragged& plan = p.plan.ragged;
   // The cluster's rows; this block's rank, its team's row among those, and that team's first block.
-  u32 rows, rank, own, first;
+  u32 rows, rank, row_number, first;
   u32 solo_below;  // the lengths that this block takes alone: none, unless it leads a team
   const Window each = p.window(lesser(first_row + lesser(lane(), plan.rows - 1), p.rows - 1), [&] {
     rows = lesser(plan.rows, p.rows - first_row);
-    rank = ptx::cluster_rank(), own = rank / plan.team, first = own * plan.team.value;
-    solo_below = ptx::computed_now(rank == first && own < rows ? plan.solo_columns + 1 : 0);
+    rank = ptx::cluster_rank(), row_number = rank / plan.team, first = row_number * plan.team.value;
+    solo_below = ptx::computed_now(rank == first && row_number < rows ? plan.solo_columns + 1 : 0);
     Cluster::open();
   });
   const auto window_of = [&](u32 i) {
     return Window{kPlain ? 0 : ptx::from_lane(each.from, i), ptx::from_lane(each.to, i)};
   };
   const auto borrower = [&] { return find_borrower(p, lane() < rows ? each.length() : 0); };
-  Window window = window_of(own);
-  Team team = {first_row + own, rank - first, plan.team, true, first};
+  Window window = window_of(row_number);
+  Team team = {first_row + row_number, rank - first, plan.team, true, first};
 
   // A team's exchanges would cost a short row more than they save. Such a row starts before
   // anything else is decided.
@@ -61,7 +61,7 @@ DEVICE void select_in_cluster(const AllParams& p, u32 first_row) {
   if (!alone && solo_below) {
     const u32 which = borrower();
     const bool has_no_partner = plan.team.value == 1 && fits_one_block(p, window.length());
-    alone = which == kNoBorrower ? has_no_partner : which != own;
+    alone = which == kNoBorrower ? has_no_partner : which != row_number;
   }
   if (alone) {
     Row row(p, {team.row, 0}, window);
@@ -70,7 +70,7 @@ DEVICE void select_in_cluster(const AllParams& p, u32 first_row) {
   if (const u32 which = borrower(); which != kNoBorrower) {
     ptx::sync_block();
     team = {first_row + which, rank, p.plan.cluster, true}, window = window_of(which);
-  } else if (alone || own >= rows || window.length() <= plan.solo_columns) {
+  } else if (alone || row_number >= rows || window.length() <= plan.solo_columns) {
     return;
   } else if (window.length() <= plan.eight_columns) {
     if (team.rank >= 8) return;

@@ -69,8 +69,8 @@ struct alignas(16) Row {
 
   // That of the element with this index, read from memory.
   DEVICE u32 key(const Params& p, u32 index) const {
-    const u32 own = unkept_key(p, index);
-    return is_kept(p, index - origin - lead) && own != kNanKey ? kKeptKey : own;
+    const u32 unkept = unkept_key(p, index);
+    return is_kept(p, index - origin - lead) && unkept != kNanKey ? kKeptKey : unkept;
   }
 
   // The bits of the element with this index and key. A block's are those of its first best column.
@@ -100,9 +100,9 @@ struct alignas(16) Row {
   // Those of any vector. What lies outside the window is kAbsent.
   DEVICE Vec drafts(const Params& p, u32 vector) const {
     const Codec codec(p.largest);
-    const Vec own = kBlocks ? block_drafts(data, columns, p.block_shift, vector, codec)
-                            : column_drafts(vector, codec);
-    return kExtended && (p.keep_first | p.keep_last) ? with_kept(p, vector, own) : own;
+    const Vec unkept = kBlocks ? block_drafts(data, columns, p.block_shift, vector, codec)
+                               : column_drafts(vector, codec);
+    return kExtended && (p.keep_first | p.keep_last) ? with_kept(p, vector, unkept) : unkept;
   }
 
  private:
@@ -115,10 +115,10 @@ struct alignas(16) Row {
 #pragma unroll
     for (u32 i = 0; i < kPerVector; ++i) {
       const u32 place = vector * kPerVector + i - lead, shift = i % kPerWord * kKeyBits;
-      const u32 own = drafts.word[i / kPerWord] >> shift & kAbsent;
+      const u32 score = drafts.word[i / kPerWord] >> shift & kAbsent;
       const bool kept =
-          place < length && is_kept(p, place) && own != Codec::canonical_bits(kNanKey);
-      drafts.word[i / kPerWord] ^= (kept ? own ^ Codec::canonical_bits(kKeptKey) : 0) << shift;
+          place < length && is_kept(p, place) && score != Codec::canonical_bits(kNanKey);
+      drafts.word[i / kPerWord] ^= (kept ? score ^ Codec::canonical_bits(kKeptKey) : 0) << shift;
     }
     return drafts;
   }
@@ -154,7 +154,7 @@ DEVICE void start_block() {
 }
 
 // The row of a launch in which each cluster has one.
-DEVICE Row own_row(const Params& p) {
+DEVICE Row cluster_row(const Params& p) {
   const Team team = Team::whole_cluster(p);
   return Row(p, team, p.windowed ? p.window(team.row) : Window{0, p.columns});
 }

@@ -65,29 +65,29 @@ class WriteSlots {
   template <class Column, class Value>
   static DEVICE void write(const Params& p, const Row& row, u32 first_slot, u32 count,
                            Column column, Value value) {
-    const Slots<Bits> own = slots(p, row);
+    const Slots<Bits> row_slots = slots(p, row);
     const auto each = [&](auto f) {
 #pragma unroll 1
       for (u32 i = ptx::thread(); i < count; i += ptx::threads()) f(i, first_slot + i);
     };
     if (!p.translated && !p.indices.is_wide()) {
-      each([&, to = own.of<i32>(p.indices)](u32 i, u32 slot) {
+      each([&, to = row_slots.of<i32>(p.indices)](u32 i, u32 slot) {
         ptx::store(to + slot, i32(column(i)));
       });
     } else if (!p.translated) {
-      each([&, to = own.of<i64>(p.indices)](u32 i, u32 slot) {
+      each([&, to = row_slots.of<i64>(p.indices)](u32 i, u32 slot) {
         ptx::store(to + slot, i64(column(i)));
       });
-    } else if (i32 shift; own.only_shifts(shift)) {
-      each([&, to = own.of<i32>(p.indices)](u32 i, u32 slot) {
+    } else if (i32 shift; row_slots.only_shifts(shift)) {
+      each([&, to = row_slots.of<i32>(p.indices)](u32 i, u32 slot) {
         ptx::store(to + slot, i32(column(i) + shift));
       });
-    } else if (own.pages_simply(shift)) {
-      own.put_paged(first_slot, count, [&](u32 i) { return column(i) + shift; });
+    } else if (row_slots.pages_simply(shift)) {
+      row_slots.put_paged(first_slot, count, [&](u32 i) { return column(i) + shift; });
     } else {
-      each([&](u32 i, u32 slot) { own.put_column(slot, column(i)); });
+      each([&](u32 i, u32 slot) { row_slots.put_column(slot, column(i)); });
     }
-    if (p.values) each([&](u32 i, u32 slot) { own.put_value(slot, value(i)); });
+    if (p.values) each([&](u32 i, u32 slot) { row_slots.put_value(slot, value(i)); });
   }
 };
 

@@ -7,7 +7,7 @@
 template <class Epilogue, class AllParams>
 DEVICE void short_rows(const AllParams& p) {
   start_block();
-  Row row = own_row(p);
+  Row row = cluster_row(p);
   if (!needs_selection<Epilogue>(p, row)) return;
   const Registers<kVectors> held(p, row);
   Block block;

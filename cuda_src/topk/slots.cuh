@@ -60,8 +60,8 @@ class Slots {
     const i32* table = p_.page_table.at<i32>(header().table);
     i32 *to = of<i32>(p_.indices) + first_slot, *raw = of<i32>(p_.raw_indices) + first_slot;
     const auto look_up = [&](u32 i) {
-      const u32 own = index(i), page = own >> shift;
-      return Halves{i32(own), ptx::load_if(page < width, table + page, 0)};
+      const u32 shifted = index(i), page = shifted >> shift;
+      return Halves{i32(shifted), ptx::load_if(page < width, table + page, 0)};
     };
     each_loaded<4>(ptx::thread(), count, ptx::threads(), look_up, [&](u32 i, Halves found) {
       const i64 slot = i64(found.high) * (1u << shift) + (found.low & ((1u << shift) - 1));

@@ -38,7 +38,7 @@ class Group {
   DEVICE u32 winner(u32 k, const u32 (&keys)[kCount], u32 shift, Place place) const {
     return sized([&](auto lanes) {
       const u32 limit = ~0u >> shift, mine = ~0u >> (32 - size) << (lane() - member);
-      u32 base = 0, own = 0;
+      u32 base = 0, winning_item = 0;
 #pragma unroll 1
       for (u32 found = 0, rounds = k;; base += limit) {
         if (kKeyBits == 32) base += least_above(lanes, base, keys);
@@ -49,10 +49,11 @@ class Group {
 #pragma unroll 1
         for (u32 round = 0; round < rounds; ++round) {
           floor += least_above(lanes, floor, items) + 1;
-          if (round == member - found) own = floor - 1;
+          if (round == member - found) winning_item = floor - 1;
         }
-        const u32 beyond = kKeyBits == 32 ? ptx::ballot(member < k && own >= limit << shift) : 0;
-        if (!beyond) return own & ((1 << shift) - 1);
+        const u32 beyond =
+            kKeyBits == 32 ? ptx::ballot(member < k && winning_item >= limit << shift) : 0;
+        if (!beyond) return winning_item & ((1 << shift) - 1);
         found = k - ptx::popcount(beyond & mine), rounds = ptx::warp_max(k - found);
       }
     });
@@ -148,7 +149,7 @@ struct Winner {
 };
 
 template <u32 kCount>
-DEVICE Winner own_winner(const TinyParams& p, const Bits* data, Group group) {
+DEVICE Winner lane_winner(const TinyParams& p, const Bits* data, Group group) {
   const u32 shift = p.lane_shift + ptx::highest_bit(kCount);
   const auto number = [&](u32 i) { return i * group.size + group.member; };
   u32 column;
@@ -172,30 +173,31 @@ DEVICE Winner own_winner(const TinyParams& p, const Bits* data, Group group) {
 }
 
 DEVICE Winner counted_winner(const TinyParams& p, const Bits* data, Group group) {
-  Winner own = {group.member, ptx::load(data + lesser(group.member, p.columns - 1))};
-  const u32 key = own.column < p.columns ? Codec(p.largest).keys(own.bits) & kAbsent : kAbsent;
+  Winner winner = {group.member, ptx::load(data + lesser(group.member, p.columns - 1))};
+  const u32 key =
+      winner.column < p.columns ? Codec(p.largest).keys(winner.bits) & kAbsent : kAbsent;
 #pragma unroll 1
   for (u32 first = 0; first < group.size; first += kLeastCounted) {
 #pragma unroll
     for (u32 i = 0; i < kLeastCounted; ++i) {
       const u32 other = first + i, theirs = group.from_member(key, other);
-      own.rank += make_item(theirs, other) < make_item(key, own.column);
-      own.follows_nan |= theirs == kNanFirstKey;
+      winner.rank += make_item(theirs, other) < make_item(key, winner.column);
+      winner.follows_nan |= theirs == kNanFirstKey;
     }
   }
-  return own;
+  return winner;
 }
 
 // Its place among the winners, by column.
-DEVICE u32 slot_by_column(const TinyParams& p, Group group, Winner own) {
+DEVICE u32 slot_by_column(const TinyParams& p, Group group, Winner winner) {
   if (kVectors == 0) {
-    const u32 earlier = ptx::ballot(own.rank < p.k) & lanes_below();
+    const u32 earlier = ptx::ballot(winner.rank < p.k) & lanes_below();
     return ptx::popcount(earlier >> (lane() - group.member));
   }
   u32 slot = 0;
 #pragma unroll 1
   for (u32 other = 0; other < p.k; ++other)
-    slot += group.from_member(own.column, other) < own.column;
+    slot += group.from_member(winner.column, other) < winner.column;
   return slot;
 }
 
@@ -205,20 +207,20 @@ BOUNDED_KERNEL(tiny_rows, TinyParams, kVectors ? 128 : 512, 1) {
   const u32 read = lesser(row, p.rows - 1);
   const Bits* data = p.folds ? p.all.input_row<Bits>(read) : p.input.at<Bits>(read);
   await_inputs();
-  const Winner own =
-      kVectors ? own_winner<greater(kVectors, 1u)>(p, data, group) : counted_winner(p, data, group);
-  const u32 slot = p.by_rank ? own.rank : slot_by_column(p, group, own);
-  if (row >= p.rows || own.rank >= p.k) return;
-  if (finds_nan(p) && own.follows_nan) {
+  const Winner winner = kVectors ? lane_winner<greater(kVectors, 1u)>(p, data, group)
+                                 : counted_winner(p, data, group);
+  const u32 slot = p.by_rank ? winner.rank : slot_by_column(p, group, winner);
+  if (row >= p.rows || winner.rank >= p.k) return;
+  if (finds_nan(p) && winner.follows_nan) {
     const Slots<Bits> slots(p.all, row);
     if (p.on_nan == OnNan::abort && slot == 0) slots.abort();
     return slots.put_mark(slot, slot ? p.all.index_fill : kNanMark,
                           slot ? p.all.value_fill : kNanBits);
   }
   if (p.indices.is_wide()) {
-    ptx::store(p.indices.at<i64>(row) + slot, i64(own.column));
+    ptx::store(p.indices.at<i64>(row) + slot, i64(winner.column));
   } else {
-    ptx::store(p.indices.at<i32>(row) + slot, i32(own.column));
+    ptx::store(p.indices.at<i32>(row) + slot, i32(winner.column));
   }
-  if (p.values) ptx::store(p.values.at<Bits>(row) + slot, Bits(own.bits));
+  if (p.values) ptx::store(p.values.at<Bits>(row) + slot, Bits(winner.bits));
 }

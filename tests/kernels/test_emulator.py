@@ -115,8 +115,8 @@ FAULTS = {
     ),
     "ties among finalists go to the highest column": (
         "topk/finalists.cuh",
-        "kFirst + j), make_item(key, own))",
-        "~(kFirst + j)), make_item(key, ~own))",
+        "kFirst + j),\n" + 36 * " " + "make_item(key, tie_rank))",
+        "~(kFirst + j)), make_item(key, ~tie_rank))",
         "binned-small",
         "output_idx",
     ),
