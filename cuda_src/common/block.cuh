@@ -21,7 +21,7 @@ struct alignas(16) Bin {
   u32 index;  // one past the last if all hold too few
   u32 rank;   // within it
   u32 size;
-  u32 earlier_ahead, earlier_within;  // what a team's earlier blocks have before it, and in it
+  u32 earlier_ahead, earlier_within;  // what a group's earlier blocks have before it, and in it
 };
 
 // Two for histograms, used in turn.
@@ -31,17 +31,17 @@ enum Mbarrier : u32 { kGatherMbarrier = 2, kWinnerMbarrier, kMbarriers };
 struct Header {
   u32 discarded[4];             // the last is bin -1, which is never read
   alignas(16) u32 bins[kBins];  // all zero between uses
-  Vec edges[2];                 // drafts of the window's first and last vector
+  Vec edges[2];                 // canonical scores of the window's first and last vector
   Cut cut;
   Bin bin;
   u32 sections[32];     // cumulative counts of a wide histogram, kBins at a time
   u32 per_warp[2][32];  // used in turn, so that one barrier is enough for each use
   struct {
     u32 total, earlier, listed;
-  } finalists;  // keys in the bin that a round chose: the team's, earlier blocks', this one's
+  } finalists;  // keys in the bin that a round chose: the group's, earlier blocks', this one's
   float scale, minus_centre;  // see topk/centre.cuh
   u32 guess;                  // a Probe's
-  u32 tied_rank;              // how many of the last round's bin the team selects
+  u32 tied_rank;              // how many of the last round's bin the group selects
   u64 mbarriers[kMbarriers];
   i64 offset, table;  // the row's output_idx_offset and row of the page table
   u32 origin;         // the column from which its indices count

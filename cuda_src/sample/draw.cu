@@ -65,7 +65,7 @@ struct Draw {
       base = mass_of_row(p, best);
     }
     winners.sort(block);
-    if (winners.row.team.leads()) draw_from_top(p, winners.total, base, block);
+    if (winners.row.group.leads()) draw_from_top(p, winners.total, base, block);
   }
 };
 

@@ -16,7 +16,7 @@ KERNEL(logprobs, LogprobParams) {
   await_inputs();
   Passes passes(p);
   Block block;
-  const u32 row = passes.team.row;
+  const u32 row = passes.group.row;
   const Bits* top = p.values.at<Bits>(row);
   const float best = logit_of(ptx::load(top)), given = p.temperature.of(row).real;
   const u64 token = p.token.of(row).integer;
@@ -35,7 +35,7 @@ KERNEL(logprobs, LogprobParams) {
   mass = block.sum_threads(mass).total, ahead = block.total(ahead);
   Passes::await_open();
   const Vec notes = passes.trade({{u32(mass), u32(mass >> 32), ahead}}, 0);
-  if (!passes.team.leads() || 32 * warp() > p.k) return;
+  if (!passes.group.leads() || 32 * warp() > p.k) return;
   mass = wide_warp_sum(u64(notes.word[1]) << 32 | notes.word[0]);
   ahead = ptx::warp_sum(notes.word[2]);
 

@@ -48,9 +48,11 @@ class Passes {
   }
 
   DEVICE explicit Passes(const Params& p)
-      : team(Team::whole_cluster(p)), columns(p.columns), data_(p.input_row<Bits>(team.row)) {
+      : group(BlockGroup::whole_cluster(p)),
+        columns(p.columns),
+        data_(p.input_row<Bits>(group.row)) {
     const u32 lines = divide_up(columns + kPerVector, kPerLine);
-    run_ = divide_up(lines, team.blocks.value * (ptx::threads() / 32)) * kPerLine;
+    run_ = divide_up(lines, group.blocks.value * (ptx::threads() / 32)) * kPerLine;
   }
 
   // Calls f(bits, column) for this thread's tokens. A pass starts where the one before has ended,
@@ -99,12 +101,12 @@ class Passes {
       u64* mbarrier = &sample_header().mbarriers[state.trades % 2];
       Vec* notes = sample_header().notes[state.trades % 2];
       if (ptx::thread() == 0)
-        ptx::mbarrier_expect(mbarrier, bytes + team.blocks.value * sizeof(Vec));
-      if (ptx::thread() < team.blocks.value)
-        ptx::store_remote(ptx::thread(), notes + team.rank, note, mbarrier);
+        ptx::mbarrier_expect(mbarrier, bytes + group.blocks.value * sizeof(Vec));
+      if (ptx::thread() < group.blocks.value)
+        ptx::store_remote(ptx::thread(), notes + group.rank, note, mbarrier);
       send(mbarrier);
       ptx::mbarrier_wait(mbarrier, state.trades++ / 2);
-      return lane() < team.blocks.value ? notes[lane()] : absent;
+      return lane() < group.blocks.value ? notes[lane()] : absent;
     }
     return lane() == 0 ? note : absent;
   }
@@ -119,7 +121,7 @@ class Passes {
     return wide_warp_sum(u64(note.word[1]) << 32 | note.word[0]);
   }
 
-  const Team team;
+  const BlockGroup group;
   const u32 columns;
   State state = {};
 
@@ -129,7 +131,7 @@ class Passes {
   // Each warp reads one run of columns, which follows that of the warp before.
   DEVICE Window warp_columns() const {
     const i64 lead = reinterpret_cast<u64>(data_) % sizeof(Vec) / sizeof(Bits);
-    const i64 from = i64(team.rank * (ptx::threads() / 32) + warp()) * run_ - lead;
+    const i64 from = i64(group.rank * (ptx::threads() / 32) + warp()) * run_ - lead;
     return Window::clamped(from, from + run_, columns);
   }
 

@@ -34,7 +34,7 @@ DEVICE void draw_best(const DrawParams& p) {
   });
   Passes::await_open();
   const Entry best = winner_of_row({key_of(best_item), 0, column_of(best_item), 0}, passes);
-  if (!passes.team.leads() || warp() > 0) return;
+  if (!passes.group.leads() || warp() > 0) return;
   if (p.columns == 0 || !is_possible(Codec::value(best.key))) return put_nothing(p);
   if (p.source != Source::none) return put_token(p, best.column);
   const Scale scale(Codec::value(best.key), 1, p.columns);
@@ -148,5 +148,5 @@ DEVICE void draw_unfiltered(const DrawParams& p) {
   passes.each_token([&](u32 bits, u32 column) { heat.enter(bits, column); });
   Passes::await_open();
   const i32 token = heat.result(passes, [](u32, u32) { return Verdict::kept; }).token;
-  if (passes.team.leads()) put_token(p, token);
+  if (passes.group.leads()) put_token(p, token);
 }

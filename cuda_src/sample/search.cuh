@@ -59,8 +59,8 @@ DEVICE void histogram(Passes& passes, u64* masses, Classify classify) {
 
   const auto block_mass = [&](u32 bin) { return u64(high[bin]) << 32 | low[bin]; };
   if constexpr (kClustered) {
-    const u32 blocks = passes.team.blocks.value, each = divide_up(kMassBins, blocks);
-    const u32 first = passes.team.rank * each, count = lesser(each, kMassBins - first);
+    const u32 blocks = passes.group.blocks.value, each = divide_up(kMassBins, blocks);
+    const u32 first = passes.group.rank * each, count = lesser(each, kMassBins - first);
     passes.trade({}, {}, blocks * count * sizeof(u64), [&](u64* mbarrier) {
 #pragma unroll 1
       for (u32 bin = ptx::thread(); bin < kMassBins; bin += ptx::threads())
@@ -181,10 +181,10 @@ DEVICE u32 list_tokens(Passes& passes, Block& block, LogitBins bins, u32 bin, Br
   bracket.shrink(~ptx::warp_max(notes.word[1]), ptx::warp_max(notes.word[2]));
   const u32 count = ptx::warp_sum(notes.word[0]);
   if (kClustered && count <= list_capacity()) {
-    u64* slots = memory.sorted + ptx::warp_sum(lane() < passes.team.rank ? notes.word[0] : 0);
+    u64* slots = memory.sorted + ptx::warp_sum(lane() < passes.group.rank ? notes.word[0] : 0);
     passes.trade({}, {}, count * sizeof(u64), [&](u64* mbarrier) {
 #pragma unroll 1
-      for (u32 to = warp(); to < passes.team.blocks.value; to += ptx::threads() / 32) {
+      for (u32 to = warp(); to < passes.group.blocks.value; to += ptx::threads() / 32) {
 #pragma unroll 1
         for (u32 i = lane(); i < block_count; i += 32)
           ptx::store_remote(to, slots + i, memory.listed[i], mbarrier);

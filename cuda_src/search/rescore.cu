@@ -20,9 +20,9 @@ static_assert(HEADER_BYTES + sizeof(Shared) <= SHARED_BYTES);
 
 DEVICE Shared& shared() { return *shared_at<Shared>(HEADER_BYTES); }
 
-class Candidates {
+class BoundList {
  public:
-  DEVICE Candidates(const SearchParams& p, u32 query)
+  DEVICE BoundList(const SearchParams& p, u32 query)
       : count(ptx::load(&p.notes_of(query)->candidates)),
         p_(p),
         query_(query),
@@ -111,7 +111,7 @@ BOUNDED_KERNEL(rescore, SearchParams, kThreads, RESIDENT) {
   ptx::check_shared_memory();
   await_inputs();
   const u32 query = ptx::block() % p.queries.count, split = ptx::block() / p.queries.count;
-  const Candidates candidates(p, query);
+  const BoundList candidates(p, query);
   if (split && split * kThreads >= candidates.count) return;
   p.queries.prefetch(1, [&](u32) { return query; });
   Block block;

@@ -35,7 +35,7 @@ class BinnedShare {
       clear_histogram(histogram());
       deal_runs();
       cluster.pad_slots();
-      prepare_slots(p_, row_.team.row);
+      prepare_slots(p_, row_.group.row);
       centre.share();
       ptx::sync_block();
       centre.receive();
@@ -47,9 +47,9 @@ class BinnedShare {
       whole = row_.pool(p_, [&](u32 handle, u32 key) { count_one(handle, bin_of_key(key)); });
     } else {
       reader_.each_whole(prepare, [&](const Vec& raw, u32 handle) {
-        const Vec drafts = each_word(raw, [&](u32 word) { return centre.draft(word); });
+        const Vec scores = each_word(raw, [&](u32 word) { return centre.canonical(word); });
         store_pairs(handle, [&](u32 i) {
-          const u32 pair = bin_pair(drafts.word[i / kPerWord], drafts.word[(i + 1) / kPerWord]);
+          const u32 pair = bin_pair(scores.word[i / kPerWord], scores.word[(i + 1) / kPerWord]);
           ptx::count_halves(histogram(), pair);
           return pair;
         });
@@ -61,7 +61,7 @@ class BinnedShare {
       });
     } else if (edge_handle != kNoEdge) {
       const bool inside = reader_.is_inside(edge_handle);
-      count_one(edge_handle, inside ? bin_of_draft(centre.draft(edge_bits)) : kNoBin);
+      count_one(edge_handle, inside ? bin_of_canonical(centre.canonical(edge_bits)) : kNoBin);
     }
     ptx::sync_block();
   }

@@ -63,15 +63,15 @@ COLD void select_afresh(SharedParams<AllParams> p, Row row, Cluster::State state
 template <class Epilogue, class AllParams>
 DEVICE void select_counted(const AllParams& p, const Row& row) {
   constexpr u32 kMostRanked = 256;  // more than usual, since these bins are not centred
-  const Team& team = row.team;
-  Cluster cluster(p, team);
-  const auto* histogram = p.histograms.template at<ScoreHistogram>(team.row);
+  const BlockGroup& group = row.group;
+  Cluster cluster(p, group);
+  const auto* histogram = p.histograms.template at<ScoreHistogram>(group.row);
   const Vec* counts = ptx::computed_once(ThreadBins::address(histogram));
   CountedShare held(p, row, reinterpret_cast<const Vec*>(histogram + 1));
   const bool usual =
-      ptx::computed_now(team.share(row.vectors) <= 8 * p.plan.binned && row.length > p.k);
-  prepare_slots(p, team.row);
-  if (team.is_shared()) cluster.await_open();
+      ptx::computed_now(group.share(row.vectors) <= 8 * p.plan.binned && row.length > p.k);
+  prepare_slots(p, group.row);
+  if (group.is_shared()) cluster.await_open();
   await_inputs();
 
   Block block;
@@ -85,13 +85,13 @@ DEVICE void select_counted(const AllParams& p, const Row& row) {
     return select_afresh<Epilogue>(SharedParams(p), row, cluster.state());
   }
 
-  // The histogram does not say how the winners fall to a team's blocks, so those tell each other.
+  // The histogram does not say how the winners fall to a group's blocks, so those tell each other.
   held.compare(bin.index);
   const Codes<CountedShare> codes(held, bin.index, block);
-  if (team.is_shared()) cluster.announce(codes.ties() << 16 | codes.ahead());
-  Finalists finalists(bin, held.room(), team, cluster);
+  if (group.is_shared()) cluster.announce(codes.ties() << 16 | codes.ahead());
+  Finalists finalists(bin, held.room(), group, cluster);
   finalists.rank<kMostRanked>(held, codes, [&] {
-    const u32 earlier = team.is_shared() ? cluster.announced_before() : 0;
+    const u32 earlier = group.is_shared() ? cluster.announced_before() : 0;
     bin.earlier_ahead = earlier & 0xffff;
     return earlier >> 16;
   });
@@ -121,27 +121,27 @@ template <class Epilogue, class AllParams>
 DEVICE void counted_rows(const AllParams& p) {
   if (p.late_windows) ptx::pdl_wait();
   ptx::pdl_inherit_wait();
-  Team team = Team::whole_cluster(p);
+  BlockGroup group = BlockGroup::whole_cluster(p);
   Window window;
   if constexpr (kClustered) {
-    const u32 first_row = team.row * p.plan.ragged.rows;
+    const u32 first_row = group.row * p.plan.ragged.rows;
     const u32 rows = lesser(p.plan.ragged.rows, p.rows - first_row);
     const Window each = p.window(first_row + lesser(lane(), rows - 1), Cluster::open);
     const u32 blocks = deal_blocks(p, lane() < rows ? each.length() : 0, rows);
     const u32 through = rows > 1 ? inclusive_warp_sum(blocks) : ptx::from_lane(blocks, 0);
-    const u32 row_number = ptx::popcount(ptx::ballot(through <= team.rank));
+    const u32 row_number = ptx::popcount(ptx::ballot(through <= group.rank));
     if (row_number >= rows) return;
     const u32 size = ptx::from_lane(blocks, row_number),
               first = ptx::from_lane(through, row_number) - size;
-    team = {first_row + row_number,
-            team.rank - first,
-            {size, divide_up(1u << 31, size)},
-            size > 1,
-            first};
+    group = {first_row + row_number,
+             group.rank - first,
+             {size, divide_up(1u << 31, size)},
+             size > 1,
+             first};
     window = {0, ptx::from_lane(each.to, row_number)};
   } else {
-    window = p.window(team.row, ptx::check_shared_memory);
+    window = p.window(group.row, ptx::check_shared_memory);
     if (Outliers::include(p, window)) return;
   }
-  select_counted<Epilogue>(p, Row(p, team, window));
+  select_counted<Epilogue>(p, Row(p, group, window));
 }

@@ -48,7 +48,7 @@ KERNEL(list_rows, ListParams) {
     return slots.fill_from(0);
   }
 
-  Cluster cluster(p, row.team);
+  Cluster cluster(p, row.group);
   Cut cut = radix_select(held, {need, kAbsent, held.guess(), 0, finds_nan(p), false}, cluster);
   const u32 worst = cut.key;
   // A NaN that ranks last passed the threshold ahead of numbers that did not.

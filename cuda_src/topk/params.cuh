@@ -30,8 +30,8 @@ DEVICE u32 operator/(u32 x, Divisor divisor) { return ptx::multiply_high(2 * x, 
 // For rows whose lengths only the GPU knows. See ragged_rows.cuh.
 struct Ragged {
   u32 rows;               // of a cluster
-  Divisor team;           // blocks for each of those
-  u32 solo_columns;       // a row of so many or fewer gets just the first block of its team
+  Divisor group;          // blocks for each of those
+  u32 solo_columns;       // a row of so many or fewer gets just the first block of its group
   u32 eight_columns;      // and one of so many or fewer, at most eight blocks
   u32 borrowing_columns;  // a row of no more never gets the other rows' blocks
 };

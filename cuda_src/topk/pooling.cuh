@@ -21,8 +21,9 @@ DEVICE u32 best_key_among(const Bits* data, u32 count, Codec codec) {
   return best;
 }
 
-// The drafts of a vector of blocks, of which the last may be short. Any beyond it are kAbsent.
-COLD Vec block_drafts(const Bits* data, u32 columns, u32 shift, u32 vector, Codec codec) {
+// The canonical scores of a vector of blocks, of which the last may be short. Any beyond it are
+// kAbsent.
+COLD Vec canonical_blocks(const Bits* data, u32 columns, u32 shift, u32 vector, Codec codec) {
   const u32 first = vector * kPerVector, each = (1u << shift) / kPerVector;
   // Blocks that consist of whole vectors are read side by side, so that their loads overlap.
   const bool abreast = each > 0 && reinterpret_cast<u64>(data) % sizeof(Vec) == 0 &&

@@ -24,11 +24,11 @@ struct RadixSelect {
   u32 guess;      // the key is probably under kGuessSpan above this; 0 for no guess
   u32 slack;      // accept a cut with this many keys too many at or below it
   bool find_nan;  // a NaN anywhere makes the cut's key kNanFirstKey
-  bool together;  // select among the whole team's keys
+  bool together;  // select among the whole group's keys
 };
 
 // The first warp finds the bin that holds a rank, among 32 * kPerLane counters. `together`: the
-// counts are the sums of the team's, and the first kSenders warps call it. With just one, it can
+// counts are the sums of the group's, and the first kSenders warps call it. With just one, it can
 // clear the counters.
 template <u32 kPerLane, u32 kSenders, bool kClears = false>
 DEVICE Bin locate(u32* counters, u32 rank, bool together, Cluster& cluster) {
@@ -137,7 +137,7 @@ DEVICE Cut end_round(Cut cut, u32 shift, bool guessed, const RadixSelect& select
   return header().cut;
 }
 
-// The first warp ends a selection among the `total` keys of a team that share the cut's first two
+// The first warp ends a selection among the `total` keys of a group that share the cut's first two
 // bytes. They come by block, `earlier` of them from the blocks before this one.
 DEVICE Cut judge_finals(const u32* keys, u32 total, u32 earlier, Cut cut, RadixSelect select,
                         Cluster& cluster) {

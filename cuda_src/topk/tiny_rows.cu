@@ -21,9 +21,9 @@ struct TinyParams {
 };
 
 // The lanes that share a row.
-class Group {
+class LaneGroup {
  public:
-  DEVICE explicit Group(const TinyParams& p)
+  DEVICE explicit LaneGroup(const TinyParams& p)
       : size(1 << p.lane_shift), member(lane() & (size - 1)) {}
 
   DEVICE u32 from_member(u32 x, u32 which) const {
@@ -91,18 +91,18 @@ class Group {
   }
 };
 
-// Vectors number(0) and on, as drafts. What lies beyond the row is kAbsent.
+// Vectors number(0) and on, as canonical scores. What lies beyond the row is kAbsent.
 template <u32 kCount, class Number>
-DEVICE void load(const TinyParams& p, const Bits* data, Vec (&drafts)[kCount], Number number) {
+DEVICE void load(const TinyParams& p, const Bits* data, Vec (&scores)[kCount], Number number) {
   const Codec codec(p.largest);
   const auto column = [&](u32 i) { return number(i) * kPerVector; };
   if (p.aligned) {
 #pragma unroll
     for (u32 i = 0; i < kCount; ++i) {
-      drafts[i] = ptx::load_vector(
+      scores[i] = ptx::load_vector(
           reinterpret_cast<const Vec*>(data + lesser(column(i), p.columns - kPerVector)));
     }
-    for_each(drafts, [&](Vec& v) { v = codec.draft(v); });
+    for_each(scores, [&](Vec& v) { v = codec.canonical(v); });
     return;
   }
 #pragma unroll
@@ -113,30 +113,30 @@ DEVICE void load(const TinyParams& p, const Bits* data, Vec (&drafts)[kCount], N
       const u32 bits = ptx::load(data + lesser(column(i) + j, p.columns - 1));
       raw.word[j / kPerWord] |= bits << j % kPerWord * kKeyBits;
     }
-    drafts[i] = codec.draft(raw);
+    scores[i] = codec.canonical(raw);
   }
 }
 
 // Comparing floats saves making a key of each.
-DEVICE u32 best_key_of(const Vec& drafts) {
-  if (kKeyBits < 32 || kNanLast) return best_key(each_word(drafts, Codec::finish));
-  const auto at = [&](u32 i) { return ptx::as_float(drafts.word[i]); };
-  return Codec::finish(
+DEVICE u32 best_key_of(const Vec& scores) {
+  if (kKeyBits < 32 || kNanLast) return best_key(each_word(scores, Codec::to_keys));
+  const auto at = [&](u32 i) { return ptx::as_float(scores.word[i]); };
+  return Codec::to_keys(
       ptx::as_bits(ptx::maximum(ptx::maximum(at(0), at(1)), ptx::maximum(at(2), at(3)))));
 }
 
 // The column of the winner whose rank is this lane's, among the group's vectors as far as they
 // are below `columns`.
 template <u32 kCount, class Number>
-DEVICE u32 winning_column(const TinyParams& p, const Bits* data, Group group, u32 columns,
+DEVICE u32 winning_column(const TinyParams& p, const Bits* data, LaneGroup group, u32 columns,
                           u32 shift, Number number) {
-  Vec drafts[kCount];
-  load(p, data, drafts, number);
+  Vec scores[kCount];
+  load(p, data, scores, number);
   const auto column = [&](u32 i) { return number(i / kPerVector) * kPerVector + i % kPerVector; };
   u32 keys[kCount * kPerVector];
 #pragma unroll
   for (u32 i = 0; i < kCount * kPerVector; ++i) {
-    const u32 word = Codec::finish(drafts[i / kPerVector].word[i % kPerVector / kPerWord]);
+    const u32 word = Codec::to_keys(scores[i / kPerVector].word[i % kPerVector / kPerWord]);
     keys[i] = column(i) < columns ? word >> i % kPerWord * kKeyBits & kAbsent : kAbsent;
   }
   return group.winner(p.k, keys, shift + ptx::highest_bit(kPerVector), column);
@@ -149,17 +149,17 @@ struct Winner {
 };
 
 template <u32 kCount>
-DEVICE Winner lane_winner(const TinyParams& p, const Bits* data, Group group) {
+DEVICE Winner lane_winner(const TinyParams& p, const Bits* data, LaneGroup group) {
   const u32 shift = p.lane_shift + ptx::highest_bit(kCount);
   const auto number = [&](u32 i) { return i * group.size + group.member; };
   u32 column;
   if constexpr (kTwoSteps) {
-    Vec drafts[kCount];
-    load(p, data, drafts, number);
+    Vec scores[kCount];
+    load(p, data, scores, number);
     u32 keys[kCount];
 #pragma unroll
     for (u32 i = 0; i < kCount; ++i) {
-      keys[i] = number(i) * kPerVector < p.columns ? best_key_of(drafts[i]) : kAbsent;
+      keys[i] = number(i) * kPerVector < p.columns ? best_key_of(scores[i]) : kAbsent;
     }
     const u32 chosen = group.winner(p.k, keys, shift, number);
     const u32 columns = group.member < p.k ? p.columns : 0;
@@ -172,7 +172,7 @@ DEVICE Winner lane_winner(const TinyParams& p, const Bits* data, Group group) {
   return {column, bits, group.member, best == kNanFirstKey};
 }
 
-DEVICE Winner counted_winner(const TinyParams& p, const Bits* data, Group group) {
+DEVICE Winner counted_winner(const TinyParams& p, const Bits* data, LaneGroup group) {
   Winner winner = {group.member, ptx::load(data + lesser(group.member, p.columns - 1))};
   const u32 key =
       winner.column < p.columns ? Codec(p.largest).keys(winner.bits) & kAbsent : kAbsent;
@@ -189,7 +189,7 @@ DEVICE Winner counted_winner(const TinyParams& p, const Bits* data, Group group)
 }
 
 // Its place among the winners, by column.
-DEVICE u32 slot_by_column(const TinyParams& p, Group group, Winner winner) {
+DEVICE u32 slot_by_column(const TinyParams& p, LaneGroup group, Winner winner) {
   if (kVectors == 0) {
     const u32 earlier = ptx::ballot(winner.rank < p.k) & lanes_below();
     return ptx::popcount(earlier >> (lane() - group.member));
@@ -202,7 +202,7 @@ DEVICE u32 slot_by_column(const TinyParams& p, Group group, Winner winner) {
 }
 
 BOUNDED_KERNEL(tiny_rows, TinyParams, kVectors ? 128 : 512, 1) {
-  const Group group(p);
+  const LaneGroup group(p);
   const u32 row = (ptx::block() * ptx::threads() + ptx::thread()) >> p.lane_shift;
   const u32 read = lesser(row, p.rows - 1);
   const Bits* data = p.folds ? p.all.input_row<Bits>(read) : p.input.at<Bits>(read);

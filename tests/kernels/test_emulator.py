@@ -85,10 +85,10 @@ FAULTS = {
         "ragged",
         "output_idx",
     ),
-    "a team for a row that its first block takes alone": (
+    "a group for a row that its first block takes alone": (
         "topk/ragged_rows.cuh",
-        "Row row(p, {team.row, 0}, window);",
-        "Row row(p, team, window);",
+        "Row row(p, {group.row, 0}, window);",
+        "Row row(p, group, window);",
         "ragged-cluster",
         "not there|deadlock",
     ),
