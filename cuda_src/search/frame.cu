@@ -1,5 +1,5 @@
-// Chooses the frame from a few keys. Any frame gives the same results, so this only has to be
-// deaf to outliers. One block, with a warp for each of those keys.
+// Chooses the frame from a few points. Any frame gives the same results, so this only has to be
+// deaf to outliers. One block, with a warp for each of those points.
 #include "search/bound.cuh"
 
 constexpr u32 kGroup = 8, kSampled = 3 * kGroup;
@@ -7,8 +7,8 @@ constexpr u32 kGroup = 8, kSampled = 3 * kGroup;
 DEVICE float finite_or_zero(float x) { return magnitude_bits(x) < 0x7f800000 ? x : 0; }
 
 DEVICE float sampled(const SearchParams& p, u32 which, u32 dimension) {
-  return finite_or_zero(
-      p.keys.element<Dtype::KEYS>(u64(2 * which + 1) * p.keys.count / (2 * kSampled), dimension));
+  return finite_or_zero(p.points.element<Dtype::POINTS>(
+      u64(2 * which + 1) * p.points.count / (2 * kSampled), dimension));
 }
 
 // The median of three means.
@@ -24,7 +24,7 @@ BOUNDED_KERNEL(frame, SearchParams, 32 * kSampled, 1) {
   await_inputs();
   u32* extents = reinterpret_cast<u32*>(ptx::shared_memory());
   float* centres = reinterpret_cast<float*>(extents + 32);
-  const u32 dimensions = p.keys.dimensions;
+  const u32 dimensions = p.points.dimensions;
   for (u32 d = ptx::thread(); d < p.padded(); d += ptx::threads()) {
     centres[d] = p.metric == Metric::l2 && d < dimensions ? centre(p, d) : 0;
   }

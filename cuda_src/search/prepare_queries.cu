@@ -18,9 +18,9 @@ KERNEL(prepare_queries, SearchParams) {
   if (query >= p.queries.count) return;
   for (u32 d = 32 * lane(); d < p.padded(); d += 32 * 32)
     ptx::prefetch_line(reinterpret_cast<u8*>(Frame::of(p)->shifts() + d));
-  const float key_scale = ptx::load(&Frame::of(p)->scale);
+  const float point_scale = ptx::load(&Frame::of(p)->scale);
   const u32 extent = p.metric == Metric::l2 ? ~0u : extent_of(p, query);
-  const float scale = p.metric == Metric::l2 ? key_scale : extent ? scale_for(extent) : 1;
+  const float scale = p.metric == Metric::l2 ? point_scale : extent ? scale_for(extent) : 1;
   u32* operand = p.operands.at<u32>(query);
   float squares = 0;
   const auto framed = [&](u32 d) {
@@ -36,7 +36,7 @@ KERNEL(prepare_queries, SearchParams) {
   squares = sum_lanes(squares, 5);
 
   // Outside this range of scales, a direct score might overflow, or lose too much to underflow.
-  const float both = scale * key_scale;
+  const float both = scale * point_scale;
   const bool in_range = p.metric == Metric::cosine || (both >= 0x1p-90f && both <= 0x1p90f);
   const bool bounded = in_range && squares <= kLongest;
   if (lane() > 0) return;

@@ -1,7 +1,7 @@
 // Turns a query's candidates into a list of direct scores that is sure to hold its top k, or leaves
 // that list to direct_scores.cu.
 //
-// A key that is no candidate ranks behind the threshold. So it cannot win if k candidates rank no
+// A point that is no candidate ranks behind the threshold. So it cannot win if k candidates rank no
 // worse than that even by their lower bounds. Nor can a candidate whose upper bound is below k such
 // lower bounds. Each of the query's blocks finds this out for itself, and then scores its share.
 #include "search/bound.cuh"
@@ -14,7 +14,7 @@ struct Shared {
     u32 bins[kLeadBins];
     DirectTile::Memory tile;
   };
-  u32 queue[2 * kTileKeys];  // vectors to score
+  u32 queue[2 * kTilePoints];  // vectors to score
 };
 static_assert(HEADER_BYTES + sizeof(Shared) <= SHARED_BYTES);
 
@@ -71,7 +71,7 @@ class BoundList {
     return bin == kLeadBins ? minus_infinity() : ptx::as_float((kLeadBins - 1 - bin) << kLeadShift);
   }
 
-  // Whether every key that competes is among them.
+  // Whether every point that competes is among them.
   DEVICE bool are_all() const {
     return p_.threshold_of(query_).value == minus_infinity() && p_.nans != Nans::last;
   }
@@ -89,7 +89,7 @@ class BoundList {
 // The whole block scores some vectors, and adds them to the query's list.
 DEVICE void list_scores(const SearchParams& p, u32 query, const u32* columns, u32 count,
                         Block& block) {
-  p.keys.prefetch(count, [&](u32 i) { return columns[i]; });
+  p.points.prefetch(count, [&](u32 i) { return columns[i]; });
   DirectTile tile(p, shared().tile, query, ptx::cache_policy(false));
   tile.multiply(count, [&](u32 i) { return columns[i]; }, block);
   const float score = tile.score(0, 0);
@@ -138,8 +138,8 @@ BOUNDED_KERNEL(rescore, SearchParams, kThreads, RESIDENT) {
     const Sums sums = block.sum_threads(u32(survives));
     if (survives) shared().queue[queued + sums.before] = column;
     queued += sums.total;
-    if (queued < kTileKeys && first < candidates.count) continue;
-    const u32 taken = lesser(queued, kTileKeys);
+    if (queued < kTilePoints && first < candidates.count) continue;
+    const u32 taken = lesser(queued, kTilePoints);
     ptx::sync_block();
     list_scores(p, query, shared().queue + (queued -= taken), taken, block);
   }

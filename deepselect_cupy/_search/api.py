@@ -116,7 +116,7 @@ def _prepare(call: Call, metric: str) -> tuple[Any, int]:
     assert prepared.halves
     launches = Launches(call, Search(corpus, corpus, metric, None, prepared), "skip")
     launches.frame()
-    launches.prepare_keys(0, prepared.halves)
+    launches.prepare_points(0, prepared.halves)
     return call.result("prepared"), size
 
 

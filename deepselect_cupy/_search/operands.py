@@ -23,7 +23,7 @@ def half_row_bytes(dimensions: int) -> int:
 
 
 def halves_at(address: int, count: int, dimensions: int, device: int) -> Tensor:
-    """Room for vectors as search/prepare_keys.cu writes them."""
+    """Room for vectors as search/prepare_points.cu writes them."""
     stride = half_row_bytes(dimensions)
     return Tensor(address, Layout((count, stride // 2), (stride, 2), "float16", 2, device))
 

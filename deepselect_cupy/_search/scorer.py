@@ -22,7 +22,7 @@ from . import host, plan
 from .gpu import Launches
 from .operands import PADDING, Prepared, Search, frame_bytes, half_row_bytes, halves_at
 
-SLAB_KEYS = 1 << 24  # a larger corpus is searched in slabs, so that a row of scores stays small
+SLAB_POINTS = 1 << 24  # a larger corpus is searched in slabs, so that a row of scores stays small
 
 
 class Searcher(NamedTuple):
@@ -123,12 +123,12 @@ def _bound(
         fields |= {"overflow": best, "overflow_place": places}
     launches = Launches(call, search, wanted.on_nan, **fields)
     # Without a prepared copy, wgmma filters pieces that are copied one at a time, if there is room.
-    key_bytes, tile = half_row_bytes(search.dimensions), plan.TILE_KEYS
-    most = apply(min, memory.free - LINE, plan.PREPARED_BYTES) // key_bytes // tile * tile
+    point_bytes, tile = half_row_bytes(search.dimensions), plan.TILE_POINTS
+    most = apply(min, memory.free - LINE, plan.PREPARED_BYTES) // point_bytes // tile * tile
     if by_wgmma and search.halves:
         launches.bound_halves(0, search.halves)
     elif by_wgmma and most * plan.MOST_PIECES >= search.columns:
-        room = most * key_bytes
+        room = most * point_bytes
         loop(call, room, search.columns, most, tile, _bound_piece, search, wanted.on_nan, fields)
     else:
         launches.bound()
@@ -141,7 +141,7 @@ def _bound_piece(
     address = call.workspace.take(count * half_row_bytes(search.dimensions))
     halves = halves_at(address, count, search.dimensions, call.device)
     launches = Launches(call, search, on_nan, **fields)
-    launches.prepare_keys(first, halves)
+    launches.prepare_points(first, halves)
     launches.bound_halves(first, halves)
 
 
@@ -167,9 +167,9 @@ def _search(call: Call, searcher: Searcher, wanted: Request, kept: Buffers) -> N
         search = search._replace(queries=copy)
     if not (values := buffers.get("values")):
         return _search_slab(call, searcher._replace(search=search), wanted)
-    for i in range(divide_up(search.columns, SLAB_KEYS)):
-        slab = search.slab(i * SLAB_KEYS, min(SLAB_KEYS, search.columns - i * SLAB_KEYS))
-        request = wanted.interim()._replace(base=i * SLAB_KEYS)
+    for i in range(divide_up(search.columns, SLAB_POINTS)):
+        slab = search.slab(i * SLAB_POINTS, min(SLAB_POINTS, search.columns - i * SLAB_POINTS))
+        request = wanted.interim()._replace(base=i * SLAB_POINTS)
         request = request.on(
             output_val=values.rows(i * k, k, 1), output_idx=buffers["ids"].rows(i * k, k, 1)
         )
@@ -183,9 +183,9 @@ def find_nearest(call: Call, search: Search, wanted: Request) -> None:
     kept, each = Buffers(), 0
     if searcher.is_exact and not tma.can_read(search.queries):
         kept["queries"] = divide_up(search.dimensions, 2), "float32"
-    if search.columns > SLAB_KEYS:
-        slab = searcher._replace(search=search.slab(0, SLAB_KEYS))
-        width = divide_up(search.columns, SLAB_KEYS) * wanted.k
+    if search.columns > SLAB_POINTS:
+        slab = searcher._replace(search=search.slab(0, SLAB_POINTS))
+        width = divide_up(search.columns, SLAB_POINTS) * wanted.k
         kept |= {"values": (width, "float32"), "ids": (width, "int32")}
         each = scratch_bytes(call, wanted, width, listed=True)
     each += buffer_bytes(kept)
