@@ -24,7 +24,7 @@ struct alignas(16) Bin {
   u32 earlier_ahead, earlier_within;  // what a group's earlier blocks have before it, and in it
 };
 
-// Two for histograms, used in turn.
+// Mbarriers 0 and 1 serve the histogram rounds in turn, and the others follow them.
 enum Mbarrier : u32 { kGatherMbarrier = 2, kWinnerMbarrier, kMbarriers };
 
 // The start of shared memory. The plan places the buffers whose sizes vary behind it.
@@ -84,7 +84,7 @@ class Block {
     return {warps.before + through - x, warps.total};
   }
 
-  // In three parts, small enough that no thread's can overflow their sum.
+  // Sums 64-bit numbers in three parts, each small enough that the block's sum cannot overflow.
   DEVICE SumsOf<u64> sum_threads(u64 x) {
     SumsOf<u64> sums = {};
 #pragma unroll
@@ -100,7 +100,7 @@ class Block {
   DEVICE u32 min_threads(u32 x) { return ptx::warp_min(share(ptx::warp_min(x), ~0u)); }
 
  private:
-  // Lane w gets the `x` of warp w's last lane.
+  // Gives lane w of every warp the `x` of warp w's last lane.
   DEVICE u32 share(u32 x, u32 absent) {
     u32* slots = header().per_warp[turn_ ^= 1];
     if (lane() == 31) slots[warp()] = x;

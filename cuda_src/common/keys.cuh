@@ -62,8 +62,9 @@ class Codec {
 
   DEVICE u32 key_at(const Bits* address) const { return keys(ptx::load(address)) & kAbsent; }
 
-  // A canonical score is as little of the way to a key as lets `Filter` test it. `to_keys` goes the
-  // rest of the way. kAbsent is its own canonical score.
+  // A canonical score has its sign set by the direction, and one form each for zero and NaN. That
+  // is enough for `Filter` to test it, and `to_keys` does the rest. kAbsent stays as it is in both
+  // forms.
   DEVICE u32 canonical(u32 word) const {
     return ptx::canonical<kDtype>(word, (kOne | sign_) * kEach);
   }
@@ -90,7 +91,7 @@ class Codec {
   // Whether elements with different bits share the key, as zeros and NaNs do.
   static DEVICE bool is_ambiguous(u32 key) { return key == kNanKey || canonical_bits(key) == 0; }
 
-  // Those of the element with a key that is not ambiguous.
+  // The bits of the element that has this key. The key must not be ambiguous.
   DEVICE u32 bits(u32 key) const { return canonical_bits(key) ^ sign_; }
 
   // The number that a key stands for, where the largest are the best.

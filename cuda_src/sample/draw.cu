@@ -2,7 +2,8 @@
 #include "sample/whole_row.cuh"
 #include "topk/methods.cuh"
 
-// For the joint order. `best` is this thread's best key among the winners.
+// Adds up the mass of the whole row, of which top_p is a share in the joint order. `best` is this
+// thread's best key among the winners.
 COLD u64 mass_of_row(const DrawParams& p, u32 best) {
   ptx::sync_block();  // it does not know its caller's turn
   Passes passes(p);
@@ -16,7 +17,8 @@ COLD u64 mass_of_row(const DrawParams& p, u32 best) {
   return mass;
 }
 
-// From the top k, which are sorted. top_p is a share of `base`, unless that is 0.
+// Draws from the sorted top k. top_p is a share of `base`, or if that is 0, of what the filters
+// keep.
 DEVICE void draw_from_top(const DrawParams& p, u32 k, u64 base, Block& block) {
   const u64* items = sort_items(p);
   const Rule rule = row_rule(p);

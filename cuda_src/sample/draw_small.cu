@@ -142,7 +142,8 @@ class SmallRow {
   static constexpr u32 kRoundsByValue = 16;  // after those, 44 rounds by rank are enough
   static constexpr u32 kRoughRounds = 10;    // many equal logits would never come apart
 
-  // These two count columns from this thread's first, which spares each token an addition.
+  // is_ahead and thread_bound count columns from this thread's first, which spares each token an
+  // addition.
   DEVICE bool is_ahead(u32 i, u64 bound) const { return make_item(keys_[i], 32 * i) < bound; }
   DEVICE u64 thread_bound(u64 rank) const {
     return make_item(rank >> kColumnBits, greater(u32(rank) % (1 << kColumnBits), first_) - first_);

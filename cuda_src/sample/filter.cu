@@ -7,7 +7,7 @@ constexpr u32 kColumnsEach = 8;  // to a thread
 struct FilterParams {
   Strided<1> logits, out;  // [rows, columns]. They may be the same float32.
   Strided<1> kept;         // [rows]
-  u32 columns, splits;     // the latter are the blocks to a row
+  u32 columns, splits;     // `splits` blocks share a row
   u32 probs;
 };
 

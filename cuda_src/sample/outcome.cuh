@@ -7,7 +7,7 @@ DEVICE Rule row_rule(const DrawParams& p) {
   return {p, sample_header().settings, BlockGroup::whole_cluster(p).row};
 }
 
-// These are for one whole block of the row.
+// One whole block of the row calls put_token and put_kept.
 DEVICE void put_token(const DrawParams& p, i32 token) {
   if (ptx::thread() == 0) ptx::store(p.indices.at<i32>(BlockGroup::whole_cluster(p).row), token);
 }

@@ -5,7 +5,7 @@
 #include "sample/weights.cuh"
 #include "topk/cluster.cuh"
 
-// Behind the selection's header. deepselect_cupy/_sample/plan.py knows its size.
+// The sampler's own header, which follows the selection's in shared memory.
 struct SampleHeader {
   Vec notes[2][16];  // one from each block. The two sets and mbarriers are used in turn.
   Vec warps[32];
@@ -20,7 +20,7 @@ static_assert(sizeof(SampleHeader) <= kSampleHeaderBytes);
 
 DEVICE SampleHeader& sample_header() { return *shared_at<SampleHeader>(HEADER_BYTES); }
 
-// In three parts, small enough that no lane's can overflow their sum.
+// Sums 64-bit numbers in three parts, each small enough that the warp's sum cannot overflow.
 DEVICE u64 wide_warp_sum(u64 x) {
   u64 sum = 0;
 #pragma unroll
@@ -36,13 +36,14 @@ class Passes {
     u32 trades, backwards;
   };
 
-  // Before Cluster::open.
+  // Initialises the mbarriers. It must come before Cluster::open.
   static DEVICE void open() {
     if (kClustered && ptx::thread() == 0)
       for_each(sample_header().mbarriers, [](u64& each) { ptx::mbarrier_init(&each); });
   }
 
-  // Once, before the first `trade`, unless a selection has done it.
+  // Waits for the other blocks' `open`. Call it once before the first `trade`, unless a selection
+  // has already waited.
   static DEVICE void await_open() {
     if constexpr (kClustered) ptx::cluster_wait();
   }
@@ -115,7 +116,7 @@ class Passes {
     return trade(note, {{absent, absent, absent, absent}}, 0, [](u64*) {});
   }
 
-  // Of a number from each block.
+  // Adds up one number from each block.
   DEVICE u64 sum_blocks(u64 x) {
     const Vec note = trade({{u32(x), u32(x >> 32)}}, 0);
     return wide_warp_sum(u64(note.word[1]) << 32 | note.word[0]);

@@ -68,7 +68,7 @@ class Race {
     return logit + ptx::product(temperature_, kLn2 * 32 + kSlack - kLn2 * ptx::rough_log2(less));
   }
 
-  // 0 for NaN.
+  // A key that is lower for a better score, and 0 for NaN.
   static DEVICE u32 key_of_score(float score) {
     const u32 bits = ptx::as_bits(score + 0.f);
     return score != score ? 0 : bits >> 31 ? bits : bits ^ 0x7fffffff;
@@ -90,7 +90,8 @@ class Race {
 // Whether a token passes the filters.
 enum class Verdict : u32 { kept, unsure, dropped };
 
-// One thread's tokens. It scores only that with the highest bound, unless its next could still win.
+// One thread's part of the race. It scores only the token with the highest bound, unless the next
+// highest could still win.
 class Heat {
  public:
   DEVICE explicit Heat(const Rule& rule) : race_(rule) {}

@@ -15,7 +15,7 @@ struct Token {
   u64 item, through;
 };
 
-// Of weight(0) to weight(count - 1). A whole block takes part in every call.
+// The running sum of weight(0) to weight(count - 1). A whole block takes part in every call.
 template <class Weight>
 class RunningSum {
  public:

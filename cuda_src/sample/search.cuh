@@ -10,7 +10,7 @@ constexpr u32 kMassBinBits = 10, kMassBins = 1 << kMassBinBits;
 constexpr u32 kDroppedBin = kMassBins - 1;  // for mass that counts toward top_p, but is never drawn
 constexpr u32 kMostListed = 2048;
 
-// It takes the place of the selection's memory. deepselect_cupy/_sample/plan.py knows its size.
+// A row that is searched is not selected from, so this memory overlays the selection's.
 struct SearchMemory {
   u64 masses[kMassBins];      // the cluster's
   u64 inbox[kMassBins + 16];  // each block's masses, in the bins that this one adds up
@@ -100,7 +100,8 @@ class Bracket {
     return make_item(both >> column_bits_, both & last_column());
   }
 
-  // To the keys that it is known to hold. It spreads nothing before this.
+  // Shrinks the bracket to the keys that it is known to hold. `spread` needs this to have been
+  // called.
   DEVICE void shrink(u32 best, u32 worst) {
     first_ = greater(first_, make_item(best, 0));
     last_ = lesser(last_, make_item(worst, last_column()));

@@ -3,20 +3,21 @@
 
 #include "topk/params.cuh"
 
-// A setting is read as the one of these that it is.
+// Holds a setting both as a float and as an integer. The reader knows which it is.
 struct Number {
   float real;
   i64 integer;
 };
 
-// One for each row, or else the scalar.
+// A setting is an array with an entry for each row, or else a scalar.
 struct Setting {
   Strided<1> array;
   double real;
   u64 integer;
   u32 entries;  // unless 0, the array has so many: one for each request
 
-  // It goes word by word, so that lanes can read settings of any dtypes at once.
+  // Reads a row's setting word by word, so that lanes can read settings of different dtypes at
+  // once.
   DEVICE Number of(u32 row) const {
     const i32* words = array.at<i32>(row);
     const i32 low = ptx::load_if(bool(array), words, 0);
@@ -53,7 +54,7 @@ struct DrawParams : Params {
 // Which of a row's tokens pass the filters: those up to `last` that weigh at least `least`.
 struct Kept {
   u64 last, least, mass;
-  float best, temperature;  // the former is NaN for a row without a token
+  float best, temperature;  // `best` is NaN for a row without a token
 
   static DEVICE Kept load(const Kept* from) {
     return {ptx::load(&from->last), ptx::load(&from->least), ptx::load(&from->mass),
@@ -94,7 +95,7 @@ class Rule {
     return p_.source == Source::position || p_.source == Source::entropy;
   }
 
-  // From 1, for a greedy draw, to the row's length.
+  // How many tokens top_k keeps: from 1 to the row's length.
   DEVICE u32 k() const {
     const i64 k = numbers_[kTopK].integer;
     return is_greedy() ? 1 : k > 0 && k < p_.columns ? k : p_.columns;
@@ -119,7 +120,7 @@ class Rule {
     return splitmix(splitmix(numbers_[kSeed].integer, 0), position);
   }
 
-  // From 0 to 1. Only a keyed draw has a second.
+  // Random number `which` of the row, from 0 to 1. Only a keyed draw has a second one.
   DEVICE double uniform(u32 which) const {
     if (is_keyed()) return (splitmix(stream(), which) >> 11) * 0x1p-53;
     if (p_.source == Source::uniform) return lesser(greater(0.f, numbers_[kUniform].real), 1.f);

@@ -69,7 +69,7 @@ struct alignas(1024) SwizzledKeys {
 
 using Fragments = Vec[kTiles][kSteps];  // a warp's keys, as the tensor cores take them
 
-// And as they are stored.
+// A warp's keys in registers, in the format in which they are stored.
 class RawKeys {
  public:
   // Starts the loads. `place` is that of this lane's own key.
@@ -99,7 +99,8 @@ class RawKeys {
     }
   }
 
-  // From shared memory, where the scales lie end to end. `first` is the warp's first key there.
+  // Reads the keys from shared memory, where the scales lie end to end. `first` is the warp's first
+  // key there.
   DEVICE void read(const ScoreParams& p, const SwizzledKeys& keys, const u8* scales, u32 first) {
 #pragma unroll
     for (u32 i = 0; i < kRows * kPieces; ++i) {

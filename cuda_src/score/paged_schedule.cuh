@@ -5,8 +5,8 @@
 #include "arch/sm90a.cuh"
 #include "score/schedule.cuh"
 
-// It lies in shared memory. There are at most kThreads units, and starting on one costs a block as
-// much as kStartTiles tiles.
+// The schedule lies in shared memory. There are at most kThreads units, and starting on one costs a
+// block as much as kStartTiles tiles.
 template <u32 kThreads, u32 kTileKeys, u32 kStartTiles>
 class PagedSchedule {
  public:
@@ -48,7 +48,7 @@ class PagedSchedule {
                                            stop < tiles ? stop * kTileKeys : length};
   }
 
-  // Whole warps call these.
+  // Whole warps must call `count` and `item`.
   DEVICE u32 count() const { return uniform(count_); }
 
   DEVICE Item item(u32 number) const {

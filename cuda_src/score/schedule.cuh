@@ -33,8 +33,8 @@ struct Item {
   }
 };
 
-// It lies in shared memory. Starting on a unit costs a block as much as kStartTiles tiles. A
-// thread reads kAtOnce windows at a time, which pays with thousands of queries.
+// The schedule lies in shared memory. Starting on a unit costs a block as much as kStartTiles
+// tiles. A thread reads kAtOnce windows at a time, which pays with thousands of queries.
 template <u32 kThreads, u32 kTileKeys, u32 kStartTiles = 0, u32 kAtOnce = 1, u32 kPerLane = 1>
 class Schedule {
  public:

@@ -44,7 +44,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memory()); }
 
-// One warp.
+// One warp calls this, and copies the block's keys and their scales into the ring.
 DEVICE void produce(const ScoreParams& p) {
   const u32 keys = p.keys();
   u32 turn = 0;
@@ -129,7 +129,8 @@ DEVICE void weigh(const float (&dots)[2 * kThreadHeads], const float (&weights)[
   if constexpr (kSetQueries == 1) sums[0][0] += ptx::across_lanes(sums[0][0], 2);
 }
 
-// An epilogue takes a thread's scores, a stage at a time. This one stores them all.
+// An epilogue takes a thread's scores, a stage at a time. Store writes all of them to the scores'
+// rows.
 class Store {
  public:
   DEVICE Store(const ScoreParams& p, const Item& item, u32 query, u32 column) {
@@ -162,7 +163,8 @@ class Store {
   } rows_[kThreadQueries];
 };
 
-// And this one lists those that pass. It minds the windows only then.
+// This epilogue appends each score that passes the threshold to its query's list. Only those scores
+// are checked against the window.
 //
 // A warp that lists soon holds up the whole block. So all do it at the same stages, which come
 // often enough that a thread's room seldom runs out in between.
@@ -180,7 +182,8 @@ class Filter {
     }
   }
 
-  // Before each of a stage's tiles, when the products' registers are free.
+  // Lists the buffered candidates if they are due. It runs before each tile, when the products'
+  // registers are free.
   DEVICE void prepare(u32 stage_column, u32 tile) {
     if (tile == 0) for_each(thresholds_, [&](Threshold& each) { each.reach(stage_column); });
     const bool due = tile == 0 && left_-- == 0;
@@ -229,7 +232,7 @@ class Filter {
 
   const ScoreParams& p_;
   const u32 query_;
-  u32 column_, next_;  // the latter is a shared address
+  u32 column_, next_;  // `next_` is a shared address
   u32 period_, left_;  // in stages
   Threshold thresholds_[kThreadQueries];
 };

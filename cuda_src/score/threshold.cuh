@@ -3,7 +3,7 @@
 
 #include "score/scoring.cuh"
 
-// For scores that are `flipped` by p.flip.
+// A query's threshold, to be compared with scores that are `flipped` by p.flip.
 DEVICE Threshold threshold_of(const ScoreParams& p, u32 query) {
   if (!kThresholded || query >= p.queries) return {};
   return {flipped(ptx::load(p.threshold.at<float>(0, query)), p.flip),

@@ -45,7 +45,8 @@ class Bound {
     float factor;  // for its dot products, or its elements. 0 if those are of no use.
   };
 
-  // From its squared length in the frame. `normalized`: the factor is for its elements.
+  // A point's term and factor, from its squared length in the frame. If it is `normalized`, the
+  // factor multiplies its elements, and not its dot products.
   DEVICE Point point(float squares, bool is_zero, bool normalized) const {
     const float nan = ptx::as_float(0x7fffffff);
     if (squares != squares) return {p_.nans == Nans::first ? nan : minus_infinity(), 0};
@@ -58,7 +59,7 @@ class Bound {
     return {1 + pad_ * (normalized ? 1 : factor), factor};
   }
 
-  // From a query's squared length. If it is zero, so is every product with it.
+  // A query's margin, from its squared length. If the query is zero, so is every product with it.
   DEVICE Margin margin(float squares, bool is_zero) const {
     if (p_.metric == Metric::l2) {
       return {1, 2 * slack_ / (1 - slack_), slack_ * squares + 36 * error_ * pad_ * pad_};
@@ -91,7 +92,7 @@ class Framing {
     }
   }
 
-  // Once all of it is placed, by 2^shift neighbouring lanes.
+  // The point's term and factor, once 2^shift neighbouring lanes have placed all of its elements.
   DEVICE Bound::Point point(const Bound& bound, u32 shift, bool normalized) const {
     const u32 lanes = ~0u >> (32 - (1 << shift)) << (lane() >> shift << shift);
     return bound.point(sum_lanes(squares_, shift), !(ptx::ballot(bits_) & lanes), normalized);

@@ -27,7 +27,7 @@ struct alignas(16) Query {
       end = p.first_point + p.points.count;
   }
 
-  // Of its list.
+  // The counter of a query's list.
   static DEVICE u32* counter(const SearchParams& p, u32 query) {
     return kBounded ? &p.notes_of(query)->candidates : &p.notes_of(query)->counters.passed;
   }

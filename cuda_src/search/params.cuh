@@ -35,7 +35,7 @@ struct alignas(64) SearchParams {
   u32 columns;            // vectors in the corpus
   u32 splits;             // blocks that share the points for the same queries
   u32 lane_shift;         // prepare_points.cu: a point has 2^lane_shift lanes
-  u32 k, capacity;        // the latter are the slots in a list
+  u32 k, capacity;        // a list has `capacity` slots
   u32 sample_step;
   u32 only_if;  // unless 0, the word of its Counters that must not be 0 for a query to be scored
   Strided<2> mask;      // [query, vector]; its first stride is 0 if it is the same for all

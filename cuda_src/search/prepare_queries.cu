@@ -3,7 +3,8 @@
 
 constexpr Dtype kType = Dtype::QUERIES;
 
-// A query's own, unless distances are measured.
+// The largest magnitude in a query, which sets its scale. For L2 distances, the corpus's scale is
+// used.
 DEVICE u32 extent_of(const SearchParams& p, u32 query) {
   u32 extent = 0;
   each_loaded<24>(

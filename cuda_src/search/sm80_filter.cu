@@ -9,7 +9,7 @@
 constexpr Dtype kPoints = Dtype::POINTS;
 constexpr bool kPrepared = PREPARED;
 constexpr u32 kQueries = QUERIES, kProducts = kQueries / 2;    // in a block, and in a thread
-constexpr u32 kEach = kElements<kPoints>, kSteps = 4;          // the latter are loaded at once
+constexpr u32 kEach = kElements<kPoints>, kSteps = 4;          // kSteps Vecs are loaded at once
 constexpr u32 kSkew = kEach == 4 ? 32 : kEach == 8 ? 64 : 16;  // bytes, against bank conflicts
 
 using Bitset = Unsigned<kProducts <= 32 ? 4 : 8>;  // of a thread's products
@@ -129,7 +129,7 @@ class Tile {
     return competing;
   }
 
-  // Those of `wanted` that each query's own mask allows.
+  // Keeps the products of `wanted` that each query's mask allows.
   DEVICE Bitset allowed(Bitset wanted) const {
     if (!p_.mask.strides[0] || !wanted) return wanted;
     Bitset found = 0;

@@ -124,7 +124,7 @@ DEVICE void consume(const SearchParams& p, const BlockShare& share, u32 warpgrou
   if (kThresholded) candidates.finish_listing(), candidates.list_all();
 }
 
-// The launch that scores the sample does it.
+// Resets each query's counters. The launch that scores the sample does this.
 DEVICE void start_counters(const SearchParams& p) {
   if (!p.notes || p.only_if) return;
   for (u32 query = ptx::block() * ptx::threads() + ptx::thread(); query < p.queries.count;

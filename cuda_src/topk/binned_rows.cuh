@@ -20,8 +20,9 @@ DEVICE void finish_binned(const AllParams& p, const Row& row, const Held& held,
   Epilogue::finish(p, Winners<Held>{p, row, held, cluster, cut, count, total}, block);
 }
 
-// For any bin: a crowded one, or that of NaN, an infinity or the kept elements, which are all
-// equal. Finalists that are too many to list are read again in each round of their radix select.
+// Finishes a row whose k-th lies in an unusual bin: a crowded one, or that of NaN, an infinity or
+// the kept elements, which are all equal. Finalists that are too many to list are read again in
+// each round of their radix select.
 template <class Epilogue, class AllParams>
 COLD void finish_unusual(SharedParams<AllParams> shared, Row row, Bin bin, Cluster::State state) {
   const AllParams& p = *shared;

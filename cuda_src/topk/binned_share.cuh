@@ -92,9 +92,10 @@ class BinnedShare {
     ptx::sync_block();
   }
 
-  // It must come before `run`, and `count` calls it. An odd length spreads a warp's reads over all
-  // banks. A length of five takes one more word of codes than four, which costs more than the
-  // conflicts do if there are finalists to rank and few warps to hide that.
+  // Gives each thread its run of vectors. `count` calls it, and it must come before `run`. An odd
+  // length spreads a warp's reads over all banks. A length of five takes one more word of codes
+  // than four, which costs more than the conflicts do if there are finalists to rank and few warps
+  // to hide that.
   DEVICE void deal_runs() {
     const u32 vectors = reader_.places() / kKeysPerVector, least = divide_up(vectors, kThreads);
     const u32 length = least > (kExactBins || kThreads > 512 ? 2 : 4) ? least | 1 : least;
@@ -110,7 +111,8 @@ class BinnedShare {
     return at + 1 < run.count ? first | codes(1) << 16 : first;
   }
 
-  // It is kept in the place of its bins.
+  // The first call stores the code word over the bins that it came from, and later calls read it
+  // there.
   DEVICE u32 further_code_word(Run run, u32 at, u32 bin, bool again) const {
     u32& kept = (vectors() + run.first)[at].word[0];
     return again ? kept : kept = code_word(run, at, bin);

@@ -17,7 +17,7 @@ DEVICE Cut cut_by_column(const Bin& bin) {
   return {bin.index, bin.rank - taken, taken};
 }
 
-// From the group's best finalist to its worst.
+// The range of keys from the group's best finalist to its worst.
 template <class Keys>
 DEVICE KeyRange range_of_finalists(const Keys& keys, const Bin& bin, const BlockGroup& group,
                                    Cluster& cluster, Block& block) {

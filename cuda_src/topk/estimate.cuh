@@ -70,7 +70,7 @@ COLD u32 certain_bound(const Params& p, const Row& saved_row, u32 from) {
   return best.bound(p, row.k);
 }
 
-// For long rows: a key that somewhat more than k vectors probably beat.
+// Estimates a long row's threshold: a key that somewhat more than k vectors probably beat.
 class Sample {
  public:
   // Starts the loads.
@@ -106,8 +106,9 @@ class Sample {
   Vec raw_[kMaxSamples] = {};
 };
 
-// For rows in registers: a RadixSelect::guess, which the last warp makes while the row arrives.
-// With it, 4096 rows of 16,384 bfloat16 take 55.5 microseconds on an H100, and without it 61.9.
+// Makes a RadixSelect::guess for a row in registers. The last warp does so while the row arrives.
+// With the guess, 4096 rows of 16,384 bfloat16 take 55.5 microseconds on an H100, and without it
+// 61.9.
 class Probe {
  public:
   // In float16, kGuessSpan is a quarter of an octave: too narrow to hit.

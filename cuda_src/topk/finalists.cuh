@@ -78,7 +78,7 @@ class Finalists {
     if (shared) earlier_ = uncounted_ = won_before(0);
   }
 
-  // For more of them, a radix select finds the cut.
+  // Judges finalists that are too many for `rank`, by a radix select.
   template <class Held>
   DEVICE void select(const Held& held, const Codes<Held>& codes, Block& block) {
     codes.list_ties(room_.handles);
@@ -137,7 +137,7 @@ class Finalists {
   }
 
  private:
-  // For 32 finalists: a bit for each that wins, and the winners before them.
+  // The outcome for 32 finalists: a bit for each that wins, and the number of winners before them.
   struct alignas(8) Verdict {
     u32 wins, before;
   };

@@ -23,7 +23,7 @@ struct GeneralParams : Params {
   u32 most;       // winners that a row can have
   u32 by_rank;
 
-  // For general_filter.cu.
+  // Only general_filter.cu writes to the arrays below, and the other kernels read what passed.
   u32 sample_shift;          // a row's sample has 2^sample_shift elements
   u32 parts;                 // blocks to a row
   u32 capacity;              // for a row's elements that pass
@@ -127,7 +127,7 @@ class Elements {
 
   DEVICE void output(u32 slot, u32 position) const { put(slot, whole(position)); }
 
-  // The whole block.
+  // The whole block writes the elements at these positions to the first slots.
   template <class Position>
   DEVICE void output_all(const Position* positions, u32 count) const {
     each_loaded<4>(

@@ -6,11 +6,12 @@
 
 enum Stage : u32 { kSample, kMark, kGather };
 
-constexpr u32 kThreads = 256, kSampled = 16;  // the latter to a thread, at most
+constexpr u32 kThreads = 256, kSampled = 16;  // a thread samples at most kSampled elements
 constexpr u32 kTile = 32 * 32;                // elements of which a warp marks a word to a lane
 constexpr u32 kAtOnce = sizeof(Element) == 8 ? 8 : 16;
 
-// One block. The sample has an element from a random place in each of its equal parts of the row.
+// One block chooses the row's threshold. It cuts the row into equal parts, and samples an element
+// from a random place in each.
 DEVICE void choose_threshold(const GeneralParams& p, u32 row, const Elements& elements) {
   const Window window = elements.positions();
   const u32 samples = 1 << p.sample_shift, each = samples / kThreads;

@@ -48,15 +48,16 @@ DEVICE u32 bin_magnitude(u32 bin) { return (bin < kWideBins / 2 ? ~bin : bin) % 
 constexpr u32 kLeastNormalBin = 0x0400 >> (16 - kWideBits);
 constexpr u32 kInfiniteBin = 0x7c00 >> (16 - kWideBits);
 
-// If not, the bin is that of an infinity, NaN or the kept elements, which are all equal.
+// A bin that is not finite holds an infinity, NaN or the kept elements, which are all equal.
 DEVICE bool is_finite_bin(u32 bin) { return bin_magnitude(bin) < kInfiniteBin; }
 
-// Whether it is that of one finite bfloat16. The last finite bin also takes all larger numbers.
+// Whether the bin holds just one finite bfloat16 value. The last finite bin also takes all larger
+// numbers.
 DEVICE bool is_exact_bin(u32 bin) {
   return kExactBins && bin_magnitude(bin) - kLeastNormalBin < kInfiniteBin - 1 - kLeastNormalBin;
 }
 
-// It also clears the sums of the sections. A barrier must come between this and the counting.
+// Clears the histogram and its sections' sums. A barrier must come between this and the counting.
 DEVICE void clear_histogram(u32* histogram) {
 #pragma unroll
   for (u32 i = 0; i < kWideBins / 4; i += kThreads) {

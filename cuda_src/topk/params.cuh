@@ -27,7 +27,7 @@ struct Divisor {
 // x is below 2^27, or a multiple of the divisor below 2^31.
 DEVICE u32 operator/(u32 x, Divisor divisor) { return ptx::multiply_high(2 * x, divisor.inverse); }
 
-// For rows whose lengths only the GPU knows. See ragged_rows.cuh.
+// How a cluster shares out rows whose lengths only the GPU knows. See ragged_rows.cuh.
 struct Ragged {
   u32 rows;               // of a cluster
   Divisor group;          // blocks for each of those
@@ -36,7 +36,7 @@ struct Ragged {
   u32 borrowing_columns;  // a row of no more never gets the other rows' blocks
 };
 
-// For batches with too many rows for clusters. See outliers.cuh.
+// How two launches divide a batch with too many rows for clusters. See outliers.cuh.
 struct Helping {
   u32 outlier_weight;  // in kOutlierUnit: a row of no more is no outlier
   u32 most_outliers;

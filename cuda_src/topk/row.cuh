@@ -67,7 +67,7 @@ struct alignas(16) Row {
     }
   }
 
-  // That of the element with this index, read from memory.
+  // The key of the element with this index, read from memory.
   DEVICE u32 key(const Params& p, u32 index) const {
     const u32 unkept = unkept_key(p, index);
     return is_kept(p, index - origin - lead) && unkept != kNanKey ? kKeptKey : unkept;
@@ -97,7 +97,7 @@ struct alignas(16) Row {
     return {from - start, to - from};
   }
 
-  // Those of any vector. What lies outside the window is kAbsent.
+  // The canonical scores of any vector, whole or not. What lies outside the window is kAbsent.
   DEVICE Vec canonical_vector(const Params& p, u32 vector) const {
     const Codec codec(p.largest);
     const Vec unkept = kBlocks ? canonical_blocks(data, columns, p.block_shift, vector, codec)
@@ -106,7 +106,7 @@ struct alignas(16) Row {
   }
 
  private:
-  // Unless it is NaN.
+  // Whether keep_first or keep_last covers this place. The caller must except NaN.
   DEVICE bool is_kept(const Params& p, u32 place) const {
     return kExtended && (place < p.keep_first || length - place <= p.keep_last);
   }

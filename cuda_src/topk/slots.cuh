@@ -75,14 +75,14 @@ class Slots {
     ptx::store(of<Value>(p_.values) + slot, bits);
   }
 
-  // An index that is no column.
+  // Writes an index that stands for no column, such as the fill, along with a value.
   DEVICE void put_mark(u32 slot, i64 index, Value bits) const {
     put_index(p_.indices, slot, index);
     if (p_.translated && p_.raw_indices) put_index(p_.raw_indices, slot, index);
     if (p_.values) put_value(slot, bits);
   }
 
-  // This and the next are for one whole block of the row.
+  // One whole block of the row calls fill_from and report_nan.
   DEVICE void fill_from(u32 first) const {
 #pragma unroll 1
     for (u32 slot = first + ptx::thread(); slot < p_.k; slot += ptx::threads()) {
@@ -98,7 +98,7 @@ class Slots {
     fill_from(1);
   }
 
-  // For a row that has a NaN.
+  // Prints which row has a NaN, and in a search which point, and stops the kernel.
   DEVICE void abort() const {
     const i64 row = p_.first_row + row_ * p_.row_step;
     if (sizeof(Value) != 4 || !p_.of_search) return ptx::abort_for_nan(row);

@@ -1,5 +1,6 @@
-// Rows of some hundred scores at most, with a small k: a part of a warp finds each row's winners
-// one by one, in rank order. Each is the least item behind the one before.
+// Selects from rows of some hundred scores at most, with a small k. A part of a warp finds each
+// row's winners one by one, in rank order: each round finds the best element that ranks behind the
+// last winner.
 //
 // In two steps, it first finds the k vectors with the best keys. Only those can hold a winner.
 // A row with a lane for each column needs no rounds: each lane counts the keys ahead of its own.
@@ -9,7 +10,8 @@ constexpr u32 kVectors = VECTORS;  // to a lane; 0 for one column
 constexpr bool kTwoSteps = TWO_STEPS;
 constexpr u32 kLeastCounted = 8;  // lanes to a row, with one column each
 
-// It repeats what every launch reads, so that this lies in two lines of the constant cache.
+// These parameters repeat the fields that every launch reads, so that those lie in two lines of the
+// constant cache.
 struct TinyParams {
   Strided<1> input, indices, values;
   u32 rows, columns, k, largest, folds;
@@ -188,7 +190,7 @@ DEVICE Winner counted_winner(const TinyParams& p, const Bits* data, LaneGroup gr
   return winner;
 }
 
-// Its place among the winners, by column.
+// A winner's place among its row's winners, in column order.
 DEVICE u32 slot_by_column(const TinyParams& p, LaneGroup group, Winner winner) {
   if (kVectors == 0) {
     const u32 earlier = ptx::ballot(winner.rank < p.k) & lanes_below();

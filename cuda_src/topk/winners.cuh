@@ -26,7 +26,7 @@ struct Winners {
   const Held& held;
   const Cluster& cluster;
   Cut cut;
-  u32 count, total;  // the latter is the group's
+  u32 count, total;  // `total` counts the whole group's winners
 
   DEVICE u32 column(u32 i) const { return held.column(handle(i)); }
   DEVICE u32 key(u32 i) const { return held.key(handle(i)); }
