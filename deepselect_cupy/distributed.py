@@ -73,7 +73,7 @@ class _Group:
         )
 
     def all_gather(self, message: Any, everyone: Any, stream: int | None) -> None:
-        """Of flat byte arrays, in the order of `stream`."""
+        """Gathers every rank's flat byte array, in the order of `stream`."""
         native = type(message).__module__.partition(".")[0] == self._library.__name__
         with contextlib.ExitStack() as scope:
             if not native:
@@ -95,7 +95,7 @@ def _newest(module: Any, name: str) -> Any:
 
 
 def _traced(shard: Any, k: int, base: Any, group: Any, windows: Any, options: Any) -> TopK:
-    """The same steps, from calls that torch or JAX can trace."""
+    """Takes `topk`'s steps by calls that torch or JAX can trace."""
     arrays, scalars, stream = split(options, Options)
     nan_rank = "last" if scalars["nan_rank"] in ("last", "skip") else "first"
     order = {"largest": scalars["largest"], "nan_rank": nan_rank, "idx_oob_fill_value": _ABSENT}

@@ -23,7 +23,7 @@ def _ours(k: int, q: Any, cache: Any, weights: Any, table: Any, lengths: Any, lo
 
 
 def _plain(k: int, q: Any, cache: Any, weights: Any, table: Any, lengths: Any, logits: Any) -> Any:
-    """In torch's own operators. A graph fixes their shapes, so they score the whole table."""
+    """The step in plain torch. A graph fixes its shapes, so it scores the whole table."""
     dots = (q @ cache[table].flatten(1, 2).mT).relu_()
     computed = (weights[:, None].to(q.dtype) @ dots)[:, 0]
     positions = computed.new_ones(computed.shape[1], dtype=lengths.dtype).cumsum(0) - 1
@@ -41,7 +41,7 @@ def _plain(k: int, q: Any, cache: Any, weights: Any, table: Any, lengths: Any, l
 
 
 def job(xp: Any, shape: Shape) -> Job:
-    """Its sequences are from half of the length to all of it."""
+    """A step on sequences from half of the shape's length to all of it."""
     pages = divide_up(shape.length, PAGE_KEYS)
     q, keys, weights, _ = indexer_operands(xp, shape, shape.rows * pages * PAGE_KEYS)
     cache = keys.reshape(-1, PAGE_KEYS, HEAD_DIMENSION)
@@ -52,7 +52,7 @@ def job(xp: Any, shape: Shape) -> Job:
     arrays = *indexed, scores.repeated(xp, first, shape.rows)
 
     def is_right() -> bool:
-        """For the first sequence."""
+        """Checks the first sequence."""
         slots, tokens, scored = _ours(shape.k, *arrays)
         computed = paged_indexer_scores(*(a if a is cache else a[:1] for a in indexed))
         best = scores.ranked(fetch(computed)[0], shape.k)

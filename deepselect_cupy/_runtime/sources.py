@@ -83,6 +83,6 @@ def defines(kernel: Kernel) -> tuple[str, ...]:
 
 
 def options(kernel: Kernel) -> tuple[str, ...]:
-    """All but the architecture, and the others that CuPy adds."""
+    """NVRTC's options, but for the architecture and the others that CuPy adds."""
     lines = ("-lineinfo",) if os.environ.get("DEEPSELECT_LINEINFO") else ()
     return ("-std=c++17", *defines(kernel), *lines)

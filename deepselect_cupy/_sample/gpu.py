@@ -17,7 +17,7 @@ from .request import REALS, SETTINGS, Draw, is_greedy
 
 
 def _flat(call: Call, tensor: Tensor, kept_axes: int = 0) -> Tensor:
-    """With one leading axis, and `kept_axes` contiguous ones behind it. It may be a copy."""
+    """A view, or else a copy, with one leading axis and `kept_axes` contiguous ones behind it."""
     axes = len(tensor.shape) - kept_axes
     layout = tensor.layout.merged(axes)
     if not layout or (kept_axes and not layout.has_contiguous_rows()):
@@ -35,7 +35,7 @@ def _setting(call: Call, name: str, given: Any, first_row: int = 0) -> dict[str,
 
 
 def _draw(call: Call, draw: Draw, logits: Tensor, results: Tensor) -> None:
-    """Both arrays have one leading axis."""
+    """Launches the draw. Both `logits` and `results` have one leading axis."""
     top_k = (
         1
         if is_greedy(draw.top_k, draw.temperature)

@@ -52,7 +52,7 @@ def unit_queries(call: Call, scoring: Scoring) -> int:
 
 
 def _fields(scoring: Scoring) -> dict[str, Any]:
-    """Those of `ScoreParams` that describe the operands."""
+    """The fields of `ScoreParams` that describe the operands."""
     arrays = {name: x for name, x in scoring._asdict().items() if isinstance(x, Tensor)}
     sizes = zip(("sequences", "queries", "heads", "dimensions"), scoring.q.shape, strict=True)
     return (

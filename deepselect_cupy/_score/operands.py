@@ -18,7 +18,7 @@ _CACHE_BYTES = ("uint8", "int8", "float8_e4m3fn")
 
 
 def _bits(tensor: Tensor, item_size: int) -> Tensor:
-    """As unsigned integers, a dtype that NumPy is sure to have."""
+    """A view as unsigned integers, a dtype that NumPy is sure to have."""
     layout = tensor.layout._replace(dtype=f"uint{8 * item_size}", item_size=item_size)
     return tensor._replace(layout=layout)
 
@@ -43,7 +43,7 @@ def _queries(given: Given, name: Any, *leading: str) -> tuple[Tensor, Format]:
 
 
 def _block_scales(given: Given, name: str, format: Format, vectors: Tensor) -> Tensor | None:
-    """As bytes. In an int32 array, a last axis of 1 may be left out."""
+    """Checks MX scales, and views them as bytes. An int32 array may leave out a last axis of 1."""
     if not format.block_scaled:
         return None
     *leading, items = vectors.shape
@@ -77,7 +77,7 @@ def _by_query(
 
 
 def _completed(scoring: Scoring, rows: Shape, given: Given, keys_name: str, size: Any) -> Checked:
-    """With what contiguous and paged keys have in common."""
+    """Checks and adds the operands that contiguous and paged keys have in common."""
     if scoring.columns >= 2**31:
         raise ValueError(f"{keys_name} gives {scoring.columns} keys; they must be under 2**31")
     shapes = scoring.leading, rows

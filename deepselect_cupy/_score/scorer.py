@@ -106,7 +106,7 @@ class Indexer(NamedTuple):
 
 
 def _indexer(call: Call, scoring: Scoring, wanted: Request) -> Indexer:
-    """It counts while scoring wherever it can."""
+    """A scorer that counts while scoring, wherever the options and the workspace allow that."""
     suits = call.gpu and not (wanted.is_extended or wanted.k > MAX_K or wanted.skips_empty)
     if not (suits and gpu.can_count(call, scoring)):
         return Indexer(scoring)

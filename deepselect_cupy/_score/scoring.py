@@ -58,7 +58,7 @@ class Scoring(NamedTuple):
         return self.lag is not None or self.longest is not None or bool(self.shortest)
 
     def cut(self, first: int, count: int, axis: int) -> "Scoring":
-        """With only some of its sequences, for axis 0, or some queries of each."""
+        """The operands of only some sequences, for axis 0, or of some queries of each."""
         names = ["q", "weights", "q_scale", "begin", "end", "candidates"]
         if axis == 0:
             names += (
@@ -68,7 +68,7 @@ class Scoring(NamedTuple):
         return self._replace(lag=None if self.lag is None else self.lag - first * axis, **cut)
 
     def sample(self, step: int) -> "Scoring":
-        """With only every step-th of its contiguous keys."""
+        """The operands with only every step-th of the contiguous keys."""
         every = 0, divide_up(self.columns, step), 1, step
         return self._replace(k=self.k.rows(*every), scale=self.scale and self.scale.rows(*every))
 

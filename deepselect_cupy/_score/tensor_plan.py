@@ -104,7 +104,7 @@ class StreamKernel(NamedTuple):
 
 
 class GatherKernel(NamedTuple):
-    """Those that take keys through registers: see score/unit_heads.cuh."""
+    """A kernel that gathers its keys from anywhere: see score/unit_heads.cuh."""
 
     source: str
     format: Format
@@ -124,7 +124,7 @@ class GatherKernel(NamedTuple):
 
     @property
     def product_bytes(self) -> int:
-        """Of a key, once converted."""
+        """The bytes of a key as the tensor cores take it."""
         widened = self.product_type != self.format.element
         return self.key_bytes * (2 * self.format.per_item if widened else 1)
 
@@ -155,7 +155,7 @@ class GatherKernel(NamedTuple):
 
     @property
     def stages(self) -> int:
-        """In each warpgroup's ring. More keys in flight would only delay every other load."""
+        """The stages in each warpgroup's ring. More keys in flight would only delay other loads."""
         if self.source != SM90_PAGED:
             return 0
         return divide_up(_RING_BYTES, self.warpgroups * self._tile_bytes)

@@ -61,7 +61,7 @@ class Launches:
         self._launch(plan.prepare_queries(self._search), self._search.corpus)
 
     def prepare_points(self, first: int, halves: Tensor) -> None:
-        """As many as there is room for."""
+        """Copies as many points, from `first` on, as `halves` has room for."""
         points = self._search.corpus.rows(first, halves.shape[0], 0)
         point_bytes = halves.shape[1] * points.item_size
         made = apply(plan.prepare_points, points.dtype, points.shape[0], point_bytes)
@@ -80,13 +80,13 @@ class Launches:
             )
 
     def bound(self, step: int = 1, **more: Any) -> None:
-        """With mma.sync."""
+        """Bounds the scores of every step-th point with mma.sync."""
         points = self._every(step, self._search.halves or self._search.corpus)
         made = plan.mma_filter(self._search, points.shape[0], self._limits)
         self._launch(made, points, step=step, **more)
 
     def bound_halves(self, first: int, halves: Tensor) -> None:
-        """With wgmma."""
+        """Bounds the scores of some prepared points with wgmma."""
         operands = self._fields["operands"]
         layout = operands.layout._replace(dtype="float16", item_size=2)
         shape = operands.shape[0], divide_up(halves.shape[1], PADDING) * PADDING

@@ -16,7 +16,7 @@ _ELEMENTS = 1 << 18  # in a block
 
 
 def _direct(metric: str, queries: np.ndarray, points: np.ndarray) -> Any:
-    """Of each query with the point in the same row."""
+    """The score of each query with the point in the same row."""
     terms = (queries - points) ** 2 if metric == "l2" else queries * points
     return terms.sum(1)
 
@@ -44,7 +44,7 @@ def _scores(metric: str, queries: np.ndarray, points: np.ndarray) -> Any:
 
 
 def score(search: Search, scores: Tensor, listed: Tensor | None) -> None:
-    """As search/direct_scores.cu does."""
+    """Stores all scores, and marks what a mask forbids as search/direct_scores.cu does."""
     queries, corpus, matrix = search.queries.numpy(), search.corpus.numpy(), scores.numpy()
     most = max(1, _ELEMENTS // max(1, search.dimensions))
     height = min(most, search.rows, 256)

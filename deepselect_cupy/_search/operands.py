@@ -72,12 +72,12 @@ class Search(NamedTuple):
         return self.prepared and self.prepared.halves
 
     def part(self, first: int, count: int) -> "Search":
-        """With only some of its queries."""
+        """The search for only some of the queries."""
         mask = self.mask and self.mask.rows(first, count, 0)
         return self._replace(queries=self.queries.rows(first, count, 0), mask=mask)
 
     def slab(self, first: int, count: int) -> "Search":
-        """With only some of its corpus."""
+        """The search in only some of the corpus."""
         prepared = self.prepared and self.prepared._replace(
             terms=self.prepared.terms + 4 * first,
             halves=self.halves and self.halves.rows(first, count, 0),
@@ -96,7 +96,7 @@ def checked_corpus(corpus: Tensor) -> Tensor:
 
 
 def _mask(mask: Tensor, rows: int, columns: int) -> Tensor:
-    """Its first stride is 0 if all queries share it."""
+    """Checks a mask, and views it with a row for each query. A shared one has a row stride of 0."""
     shape = check.array("mask", mask.layout, ("bool",)).shape
     if shape not in ((columns,), (rows, columns)):
         raise ValueError(f"mask has shape {shape}; it must be [{columns}] or [{rows}, {columns}]")

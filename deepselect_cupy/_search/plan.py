@@ -131,7 +131,7 @@ def direct_queries(rows: int) -> int:
 
 
 def direct(search: Search, count: int, limits: Limits) -> SearchPlan:
-    """For so many of its points."""
+    """The launch that scores `count` points directly."""
     each = direct_queries(search.rows)
     kernel = _direct_kernel(search.corpus.dtype, search.metric, each)
     blocks = Blocks(256, _DIRECT_RESIDENT[each], TILE_POINTS, 0.1, INT32_MAX)
@@ -140,7 +140,7 @@ def direct(search: Search, count: int, limits: Limits) -> SearchPlan:
 
 
 def rescore(search: Search, expected: int, limits: Limits) -> SearchPlan:
-    """For lists that are about as long as `expected`."""
+    """The launch that scores lists of candidates, which are about as long as `expected`."""
     splits = apply(max, 1, apply(min, 2 * limits.multiprocessors // search.rows, expected // 256))
     kernel = _direct_kernel(search.corpus.dtype, search.metric, 1)
     return SearchPlan(Launch(kernel, search.rows * splits, 256, _direct_bytes(1)), splits)
@@ -156,7 +156,7 @@ def _mma_sizes(dimensions: int, limits: Limits) -> list[int]:
 
 
 def mma_filter(search: Search, count: int, limits: Limits) -> SearchPlan:
-    """For so many of its points."""
+    """The launch that bounds `count` points with mma.sync."""
     dimensions = search.dimensions
     fitting = _mma_sizes(dimensions, limits)
     each = next((n for n in fitting if search.rows <= n), fitting[-1])
@@ -190,7 +190,7 @@ def is_exact(search: Search, limits: Limits) -> bool:
 
 
 def filters_by_wgmma(search: Search, limits: Limits) -> bool:
-    """It applies no mask itself, so a shared one has to go into a new copy's terms."""
+    """Whether to bound with wgmma. It applies no mask, so a shared mask needs a new copy."""
     if limits.capability != WGMMA_CAPABILITY or (search.mask and search.mask.strides[0]):
         return False
     if search.halves and not search.mask:

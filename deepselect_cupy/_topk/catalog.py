@@ -41,7 +41,7 @@ def for_whole_rows(
 
 
 def _for_ragged_rows() -> Iterator[SelectKernel]:
-    """And for the extended options."""
+    """The kernels for ragged rows, which also serve the extended options."""
     for dtype, by_rank, nan_last, options in product(ITEM_SIZES, _BOTH, _BOTH, _OPTIONS):
         modes = by_rank, nan_last, *options
         alone = SelectKernel(SLOTS.source, "ragged_rows", dtype, 2, False, *modes)

@@ -29,7 +29,7 @@ PASSED, REDO_END, DIRECT_END = (
 
 
 class Costs(NamedTuple):
-    """For one query, in picoseconds."""
+    """What fusion costs one query, in picoseconds."""
 
     sampled: float  # to score a key of the sample
     listed: float  # to list a score
@@ -43,7 +43,7 @@ class Fusion(NamedTuple):
 
     @property
     def break_even(self) -> int:
-        """With fewer keys, listing costs more than storing them all."""
+        """The keys below which listing scores costs more than storing them all."""
         return _LEAST_KEYS_A_SLOT * self.capacity
 
 

@@ -156,7 +156,7 @@ def select(call: Call, request: Request) -> None:
 
 
 def is_faster(request: Request, limits: Limits) -> bool:
-    """For whole rows, than the tuned kernels, which give a row one cluster at most."""
+    """Whether this path beats the tuned kernels, which give a row one cluster at most."""
     source = request.operands.input
     size, rows = source.shape[-1] * source.item_size, math.prod(source.shape[:-1])
     if size < _LEAST_SPREAD_BYTES * limits.max_cluster:

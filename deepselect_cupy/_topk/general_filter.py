@@ -13,7 +13,7 @@ _LEAST_SAMPLE_SHIFT, _MOST_SAMPLE_SHIFT = 8, 12
 _LEAST_ELEMENTS = 1 << 15  # in a row: fewer are not worth three more launches, unless rows are many
 _MANY_ROWS = 128
 _LEAST_NARROWING = 5
-_LEAST_PART, _BLOCKS = 8 * _TILE, 16  # the latter to a multiprocessor
+_LEAST_PART, _BLOCKS = 8 * _TILE, 16  # a multiprocessor gets up to _BLOCKS
 
 
 class Filter(NamedTuple):
@@ -48,7 +48,7 @@ def scratch_widths(
 
 
 def scratch_bytes(columns: int, capacity: int, parts: int, item_size: int, id_size: int) -> int:
-    """For one row."""
+    """The filter's scratch memory for one row."""
     return sum(
         map(row_bytes, scratch_widths(columns, capacity, parts, item_size, id_size).values())
     )

@@ -63,14 +63,14 @@ def fields(batch: Request) -> dict[str, Any]:
 
 
 def ranking_fields(request: Request) -> dict[str, Any]:
-    """Those of `GeneralParams` in cuda_src/topk/general.cuh."""
+    """The fields of `GeneralParams` in cuda_src/topk/general.cuh that say how elements rank."""
     return request.ranking._asdict() | {"absent_id": request.absent_id, "by_rank": request.by_rank}
 
 
 def _class_plan(
     limits: Limits, most: int, dtype: str, rows: int, columns: int, *rest: Any
 ) -> SelectPlan:
-    """For all rows of a size class, but of no more than `most` columns."""
+    """One plan for all shapes of a size class, up to `most` columns."""
     rows = rows if rows <= _EXACT_ROWS else size_class(rows)
     return planner.plan(limits, dtype, rows, min(size_class(columns), most), *rest)
 

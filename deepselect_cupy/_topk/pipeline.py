@@ -35,7 +35,7 @@ class Scorer(Protocol):
     def columns(self) -> int: ...
 
     def cut(self, first: int, count: int, axis: int) -> Self:
-        """With only some of the queries along one of the leading axes."""
+        """The scorer of only some queries along one of the leading axes."""
 
     def unit(self, call: Call) -> int:
         """With a multiple of so many queries, `store` leaves no block partly idle."""
@@ -50,7 +50,7 @@ class Scorer(Protocol):
         """Finds a `threshold`, and lists what passes it. It gets `list_buffers` and "counters"."""
 
     def unfinished(self, counters: Tensor) -> Self:
-        """With no keys for the queries that have their result."""
+        """The scorer that passes over each query whose counters say that it has its result."""
 
 
 def in_parts(

@@ -151,13 +151,13 @@ class SelectKernel(NamedTuple):
 
     @property
     def sort_items(self) -> int:
-        """To a thread, at most. The kernel for small shared memory has fewer threads."""
+        """The most items that a thread sorts. The kernel for little memory has few threads."""
         streams = self.method in ("long_rows", "ragged_rows")
         return SORT_ITEMS * (2 if streams and self.vectors == 1 else 1)
 
     @property
     def gains_from_plain(self) -> bool:
-        """It saves 0.15 microseconds, which matters only where little else is done."""
+        """Whether kPlain pays. It saves 0.15 microseconds, which only brief ones feel."""
         return bool(self.binning.bits and not self.by_rank and not self.extended)
 
     def constants(self) -> dict[str, int | str]:
@@ -197,7 +197,7 @@ class SelectPlan(NamedTuple):
     helper: "SelectPlan | None" = None  # of a second launch, for the outliers of a ragged batch
 
     def alone(self) -> "SelectPlan":
-        """Without the helper."""
+        """The same plan without its launch for outliers."""
         return self._replace(geometry=self.geometry._replace(helping=Helping()), helper=None)
 
 

@@ -96,7 +96,7 @@ def counted_tuning(problem: SelectProblem, limits: Limits, cluster: int, rows: i
 
 
 def counted(problem: SelectProblem, limits: Limits) -> Tuning:
-    """For topk/counted_rows.cuh. All of its blocks should wait beside the scorer's at once."""
+    """The tuning for topk/counted_rows.cuh. All of its blocks should wait beside the scorer's."""
     for cluster in (limits.max_cluster, min(8, limits.max_cluster)):
         rows = divide_up(problem.rows, max(1, int(0.92 * limits.multiprocessors) // cluster))
         if rows <= min(_MOST_COUNTED_ROWS, cluster):
@@ -108,7 +108,7 @@ def counted(problem: SelectProblem, limits: Limits) -> Tuning:
 
 
 def tunings(problem: SelectProblem, limits: Limits) -> Iterator[Tuning]:
-    """From the fastest to the one that needs least shared memory."""
+    """The tunings to try, from the fastest to the one that needs least shared memory."""
     cluster, two = limits.max_cluster, paired(problem.dtype)
     clusters = max(1, limits.multiprocessors * 8 // (9 * cluster))  # that run at once
     rows = divide_up(problem.rows, clusters)

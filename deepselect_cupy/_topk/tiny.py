@@ -43,7 +43,7 @@ def kernels() -> Iterator[TinyKernel]:
 
 
 def serves(dtype: str, columns: int, k: int) -> bool:
-    """For whole rows, whose indices are their columns."""
+    """Whether the kernel can take whole rows of this shape, whose indices are their columns."""
     most = 32 * _MOST_VECTORS * VECTOR_BYTES // ITEM_SIZES[dtype]
     return bool(columns <= most and k <= MAX_K and k <= columns)
 

@@ -70,7 +70,7 @@ def _scaled_rows(problem: SelectProblem, limits: Limits) -> float:
 
 
 def _blocks_each(problem: SelectProblem, limits: Limits, cluster: int) -> int:
-    """For the busiest multiprocessor. Large clusters cannot use them all."""
+    """The blocks on the busiest multiprocessor. Large clusters cannot use every multiprocessor."""
     usable = limits.multiprocessors * (1 if cluster <= 2 else 0.92)
     return math.ceil(problem.rows * cluster / usable)
 
