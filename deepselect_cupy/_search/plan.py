@@ -8,6 +8,7 @@ from .._core.sizes import INT32_MAX, above_mean, divide_up, round_up
 from .._core.symbols import apply
 from .._runtime.launch import VECTOR_BYTES, Blocks, Launch, Limits, best_splits
 from .._runtime.params import constant
+from .._runtime.sources import Kernel, specialised
 from .._topk import fusion
 from .._topk.plan import HEADER_BYTES, MAX_K, MAX_LIST
 from .operands import DTYPES, METRICS, PADDING, Search
@@ -33,25 +34,13 @@ _LEAST_CANDIDATES = 8192
 _READ, _LONELY_LISTED = 0.35, 1200  # picoseconds for a byte, and to list a score on an idle GPU
 
 
-class SearchKernel(NamedTuple):
-    name: str
-    settings: tuple[tuple[str, int | str], ...]
-
-    @property
-    def source(self) -> str:
-        return f"search/{self.name}.cu"
-
-    def constants(self) -> dict[str, int | str]:
-        return dict(self.settings)
-
-
 class SearchPlan(NamedTuple):
     launch: Launch
     splits: int = 1  # blocks that share the points for the same queries
 
 
-def _kernel(name: str, **settings: int | str) -> SearchKernel:
-    return SearchKernel(name, (*settings.items(),))
+def _kernel(name: str, **settings: int | str) -> Kernel:
+    return specialised(f"search/{name}.cu", **settings)
 
 
 def _direct_bytes(queries: int) -> int:
@@ -59,7 +48,7 @@ def _direct_bytes(queries: int) -> int:
     return HEADER_BYTES + round_up((TILE_POINTS + queries + 8) * 148, 16) + 2048
 
 
-def _direct_kernel(points: str, metric: str, queries: int) -> SearchKernel:
+def _direct_kernel(points: str, metric: str, queries: int) -> Kernel:
     return _kernel(
         "rescore" if queries == 1 else "direct_scores", points=points, metric=metric,
         queries=queries, resident=_DIRECT_RESIDENT[queries], shared_bytes=_direct_bytes(queries),
@@ -67,7 +56,7 @@ def _direct_kernel(points: str, metric: str, queries: int) -> SearchKernel:
     )  # fmt: skip
 
 
-def _mma_kernel(points: str, prepared: bool, queries: int) -> SearchKernel:
+def _mma_kernel(points: str, prepared: bool, queries: int) -> Kernel:
     threads, resident = _MMA_BLOCKS[queries]
     return _kernel(
         "sm80_filter", points=points, prepared=prepared, queries=queries, threads=threads,
@@ -75,14 +64,14 @@ def _mma_kernel(points: str, prepared: bool, queries: int) -> SearchKernel:
     )  # fmt: skip
 
 
-def _wgmma_kernel(points: str, bounded: bool, thresholded: bool, lists_nan: bool) -> SearchKernel:
+def _wgmma_kernel(points: str, bounded: bool, thresholded: bool, lists_nan: bool) -> Kernel:
     return _kernel(
         "sm90_filter", points=points, bounded=bounded, thresholded=thresholded, lists_nan=lists_nan,
         shared_bytes=_WGMMA_SHARED_BYTES,
     )  # fmt: skip
 
 
-def kernels() -> Iterator[SearchKernel]:
+def kernels() -> Iterator[Kernel]:
     for dtype in DTYPES:
         yield from (_kernel(name, points=dtype) for name in ("frame", "prepare_points"))
         yield _kernel("prepare_queries", queries=dtype)
@@ -119,7 +108,7 @@ def prepare_points(points: str, count: int, point_bytes: int) -> SearchPlan:
 
 
 def _split(
-    kernel: SearchKernel, groups: int, count: int, blocks: Blocks, shared_bytes: int, limits: Limits
+    kernel: Kernel, groups: int, count: int, blocks: Blocks, shared_bytes: int, limits: Limits
 ) -> SearchPlan:
     tiles = divide_up(count, blocks.tile_keys)
     splits = apply(best_splits, groups, tiles, blocks, limits.multiprocessors)

@@ -3,13 +3,14 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._core.layout import Layout, Tensor
 from .._core.sizes import divide_up, round_up
 from .._core.symbols import apply
 from .._runtime import params
 from .._runtime.launch import VECTOR_BYTES, Launch, Limits
+from .._runtime.sources import Kernel, specialised
 from .._runtime.trace import Call
 from . import general_filter
 from .gpu import fields, ranking_fields
@@ -27,26 +28,22 @@ _MOST_SCRATCH = 256 << 20  # unless one row needs more
 _LEAST_SPREAD_BYTES, _BUSY_SHARE = 1500 << 10, 2.2
 
 
-class GeneralKernel(NamedTuple):
-    source: str
-    element_bytes: int
-    listed: bool
-    extended: bool
-
-    def constants(self) -> dict[str, int | str]:
-        keys: dict[str, int | str] = {"dtype": "float32", "nan_last": False}  # it sorts 32 bits
-        modes = {"clustered": False, "plain": False}
-        sizes = {"sort_items": SORT_ITEMS, "header_bytes": HEADER_BYTES}
-        return {name: getattr(self, name) for name in self._fields[1:]} | keys | modes | sizes
+def _kernel(source: str, element_bytes: int, listed: bool, extended: bool) -> Kernel:
+    """Its dtype is float32 for any elements, since it sorts 32 bits at a time."""
+    return specialised(
+        source, element_bytes=element_bytes, listed=listed, extended=extended, dtype="float32",
+        nan_last=False, clustered=False, plain=False, sort_items=SORT_ITEMS,
+        header_bytes=HEADER_BYTES,
+    )  # fmt: skip
 
 
-def kernels() -> Iterator[GeneralKernel]:
+def kernels() -> Iterator[Kernel]:
     both = False, True
     for source in (_ROWS, _SORT):
-        yield from (GeneralKernel(source, size, False, False) for size in (1, 8))
-        yield from (GeneralKernel(source, *c) for c in itertools.product((2, 4), both, both))
+        yield from (_kernel(source, size, False, False) for size in (1, 8))
+        yield from (_kernel(source, *c) for c in itertools.product((2, 4), both, both))
     for size, listed in ((1, False), (8, False), *itertools.product((2, 4), both)):
-        yield GeneralKernel(general_filter.SOURCE, size, listed, False)
+        yield _kernel(general_filter.SOURCE, size, listed, False)
 
 
 class _Shape:
@@ -123,7 +120,7 @@ def _filter(call: Call, batch: Request, sizes: tuple[int, ...], common: dict[str
     common |= {"sample_shift": sizes[0], "capacity": capacity, "parts": parts}
     for name, width in general_filter.scratch_widths(*sizes[1:]).items():
         common[name] = call.workspace.rows((rows,), width)
-    kernel = GeneralKernel(general_filter.SOURCE, item_size, bool(id_size), False)
+    kernel = _kernel(general_filter.SOURCE, item_size, bool(id_size), False)
     for stage, blocks in enumerate((rows, rows * parts, rows * parts)):
         packed = params.of(kernel.source).pack(common | {"stage": stage})
         call.launch(Launch(kernel, blocks, general_filter.THREADS, HEADER_BYTES), packed)
@@ -150,7 +147,7 @@ def select(call: Call, request: Request) -> None:
                 common["scratch"] = Tensor(call.workspace.take(rows * shape.row_bytes), layout)
             for path, stage, blocks, threads, sorted_count in _stages(shape):
                 geometry, shared_bytes = _memory(sorted_count, threads)
-                kernel = GeneralKernel(path, source.item_size, listed, request.is_extended)
+                kernel = _kernel(path, source.item_size, listed, request.is_extended)
                 packed = params.of(path).pack(common | {"stage": stage, "plan": geometry})
                 call.launch(Launch(kernel, rows * blocks, threads, shared_bytes), packed)
 
