@@ -68,10 +68,10 @@ class Launches:
         more = {"first_point": first, "lane_shift": apply(plan.lane_shift, point_bytes)}
         self._launch(plan.SearchPlan(made.launch), points, halves=_vectors(halves), **more)
 
-    def score(self, exact: bool, step: int = 1, **more: Any) -> None:
+    def score(self, step: int = 1, **more: Any) -> None:
         """Lists the scores if it is told of a threshold, and else stores them."""
         search, points = self._search, self._every(step, self._search.corpus)
-        if exact:
+        if search.is_exact:
             use = "list" if "threshold" in more else "redo" if more.get("only_if") else "store"
             self._wgmma(points, search.queries, use, step=step, **more)
         else:

@@ -1,6 +1,6 @@
 """The checked operands of a vector search, as the host and the GPU both take them."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from .._core import checks as check
 from .._core.layout import Layout, Tensor
@@ -54,6 +54,8 @@ class Search(NamedTuple):
     metric: str
     mask: Tensor | None = None  # [query, vector]
     prepared: Prepared | None = None
+    is_exact: bool = False  # tensor cores give the scores themselves
+    notes: Tensor | None = None  # with them, only the queries that have no result yet are scored
 
     @property
     def rows(self) -> int:
@@ -71,12 +73,12 @@ class Search(NamedTuple):
     def halves(self) -> Tensor | None:
         return self.prepared and self.prepared.halves
 
-    def part(self, first: int, count: int) -> "Search":
+    def cut(self, first: int, count: int, axis: int) -> Self:
         """The search for only some of the queries."""
-        mask = self.mask and self.mask.rows(first, count, 0)
-        return self._replace(queries=self.queries.rows(first, count, 0), mask=mask)
+        mask, notes = (t and t.rows(first, count, axis) for t in (self.mask, self.notes))
+        return self._replace(queries=self.queries.rows(first, count, axis), mask=mask, notes=notes)
 
-    def slab(self, first: int, count: int) -> "Search":
+    def slab(self, first: int, count: int) -> Self:
         """The search in only some of the corpus."""
         prepared = self.prepared and self.prepared._replace(
             terms=self.prepared.terms + 4 * first,

@@ -198,17 +198,17 @@ def _least_bounded_scores(rows: int, dimensions: int, prepared: bool) -> int:
     return min(least, rows * _LEAST_PREPARED_BYTES // (2 * dimensions)) if prepared else least
 
 
-def fused(search: Search, k: int, exact: bool, limits: Limits) -> fusion.Fusion | None:
+def fused(search: Search, k: int, limits: Limits) -> fusion.Fusion | None:
     """How to filter, if at all."""
     rows, columns, dimensions = search.rows, search.columns, search.dimensions
-    if exact:
+    if search.is_exact:
         least = _LEAST_EXACT_SCORES
     elif can_bound(dimensions, limits):
         least = apply(_least_bounded_scores, rows, dimensions, bool(search.halves))
     else:
         return None
     point_bytes = dimensions * (search.halves or search.corpus).item_size
-    product = dimensions * fusion.PRODUCT * (2 if exact else 6)
+    product = dimensions * fusion.PRODUCT * (2 if search.is_exact else 6)
     sampled = apply(max, point_bytes * _READ / rows, product)
     costs = fusion.Costs(sampled, apply(max, fusion.LISTED, _LONELY_LISTED / rows), least)
     return fusion.choose(rows, columns, k, costs)
