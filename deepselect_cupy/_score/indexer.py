@@ -7,7 +7,7 @@ from .._core.layout import Shape
 from .._runtime.dispatch import run
 from .._runtime.function import Function, Results
 from .._topk import TopK
-from .._topk.api import selection, split
+from .._topk.api import run_selection, selection
 from .._topk.options import IndexerOptions
 from . import operands, operations
 
@@ -105,8 +105,10 @@ def indexer_scores(
     Returns:
         `[Q, S]`, an array of `q`'s library and device.
     """
-    arrays = {"q": q, "k": k, "weights": weights, "k_scale": k_scale, "begin": begin, "end": end}
-    arrays |= {"q_scale": q_scale, "candidate_blocks": candidate_blocks, "out": out}
+    arrays = {
+        "q": q, "k": k, "weights": weights, "k_scale": k_scale, "begin": begin, "end": end,
+        "q_scale": q_scale, "candidate_blocks": candidate_blocks, "out": out,
+    }  # fmt: skip
     scalars = {"format": format, "candidate_block_size": candidate_block_size, "fill": fill}
     return run(_SCORES, arrays, scalars, stream)
 
@@ -136,13 +138,14 @@ def indexer_topk(
         workspace_bytes: The most memory to use beyond inputs and outputs. The default is 480 MiB.
         options: Those of `topk`, other than `hint`.
     """
-    arrays = {"q": q, "k": k, "weights": weights, "k_scale": k_scale, "begin": begin, "end": end}
-    arrays |= {"q_scale": q_scale, "candidate_blocks": candidate_blocks}
-    more, scalars, stream = split(options, IndexerOptions)
-    scalars |= {"topk": topk, "workspace_bytes": workspace_bytes, "format": format}
-    scalars["candidate_block_size"] = candidate_block_size
-    result: TopK = run(_TOP, arrays | more, scalars, stream)
-    return result
+    arrays = {
+        "q": q, "k": k, "weights": weights, "k_scale": k_scale, "begin": begin, "end": end,
+        "q_scale": q_scale, "candidate_blocks": candidate_blocks,
+    }  # fmt: skip
+    return run_selection(
+        _TOP, arrays, options, IndexerOptions, topk=topk, format=format,
+        candidate_block_size=candidate_block_size, workspace_bytes=workspace_bytes,
+    )  # fmt: skip
 
 
 def paged_indexer_scores(
@@ -179,9 +182,11 @@ def paged_indexer_scores(
     Returns:
         `[B * next_n, pages * page]`, an array of `q`'s library and device.
     """
-    arrays = {"q": q, "kv_cache": kv_cache, "weights": weights, "block_table": block_table}
-    arrays |= {"context_lens": context_lens, "sequences": sequences, "q_scale": q_scale}
-    arrays |= {"candidate_blocks": candidate_blocks, "out": out}
+    arrays = {
+        "q": q, "kv_cache": kv_cache, "weights": weights, "block_table": block_table,
+        "context_lens": context_lens, "sequences": sequences, "q_scale": q_scale,
+        "candidate_blocks": candidate_blocks, "out": out,
+    }  # fmt: skip
     scalars = {"format": format, "candidate_block_size": candidate_block_size, "fill": fill}
     return run(_PAGED_SCORES, arrays, scalars, stream)
 
@@ -213,11 +218,12 @@ def paged_indexer_topk(
     Returns:
         `values` and `indices`, both `[B * next_n, topk]`.
     """
-    arrays = {"q": q, "kv_cache": kv_cache, "weights": weights, "block_table": block_table}
-    arrays |= {"context_lens": context_lens, "sequences": sequences, "q_scale": q_scale}
-    arrays["candidate_blocks"] = candidate_blocks
-    more, scalars, stream = split(options, IndexerOptions)
-    scalars |= {"topk": topk, "workspace_bytes": workspace_bytes, "format": format}
-    scalars["candidate_block_size"] = candidate_block_size
-    result: TopK = run(_PAGED_TOP, arrays | more, scalars, stream)
-    return result
+    arrays = {
+        "q": q, "kv_cache": kv_cache, "weights": weights, "block_table": block_table,
+        "context_lens": context_lens, "sequences": sequences, "q_scale": q_scale,
+        "candidate_blocks": candidate_blocks,
+    }  # fmt: skip
+    return run_selection(
+        _PAGED_TOP, arrays, options, IndexerOptions, topk=topk, format=format,
+        candidate_block_size=candidate_block_size, workspace_bytes=workspace_bytes,
+    )  # fmt: skip
