@@ -16,8 +16,9 @@ from .._runtime.trace import Call
 from .._runtime.workspace import LINE, Buffers, buffer_bytes, row_bytes
 from .._topk import pipeline
 from .._topk.fusion import DIRECT_END, REDO_END, Fusion
+from .._topk.general import scratch_bytes
 from .._topk.request import Request
-from .._topk.select import scratch_bytes, select
+from .._topk.select import select
 from . import host, plan
 from .gpu import Launches
 from .operands import PADDING, Prepared, Search, frame_bytes, half_row_bytes, halves_at

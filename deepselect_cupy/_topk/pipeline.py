@@ -20,8 +20,9 @@ from .._runtime.loops import loop
 from .._runtime.trace import Call
 from .._runtime.workspace import LINE, Buffers, buffer_bytes, row_bytes
 from .fusion import PASSED, Fusion
+from .general import scratch_bytes
 from .request import Request
-from .select import scratch_bytes, select
+from .select import select
 
 
 class Scorer(Protocol):
