@@ -15,7 +15,7 @@ from .._runtime.workspace import LINE, Buffers, row_bytes
 from .._topk import fusion, pipeline
 from .._topk.plan import HISTOGRAM_BYTES, MAX_K, MAX_LIST
 from .._topk.request import Request
-from . import gpu, host
+from . import gpu, host, plan
 from .scoring import REBASE_COLUMNS, Scoring, Target
 
 _LEAST_FUSED = 1 << 24  # fewer scores are written and read again faster than more launches run
@@ -34,7 +34,7 @@ def score(call: Call, scoring: Scoring, target: Target) -> None:
 
 class Indexer(Scoring):
     def unit(self, call: Call) -> int:
-        return gpu.unit_queries(call, self) if call.gpu else 1
+        return plan.plan(gpu.problem_of(self), call.gpu.limits).unit_queries if call.gpu else 1
 
     def buffers(self, call: Call, wanted: Request) -> Buffers:
         if self.candidates:
@@ -96,19 +96,22 @@ class Indexer(Scoring):
 def _counting(call: Call, indexer: Indexer, wanted: Request) -> Indexer:
     """A scorer that counts while scoring, wherever the options and the workspace allow that."""
     suits = call.gpu and not (wanted.is_extended or wanted.k > MAX_K or wanted.skips_empty)
-    counting = indexer._replace(counts=bool(suits and gpu.can_count(call, indexer)))
+    counting = indexer._replace(
+        counts=bool(suits and plan.can_count(gpu.problem_of(indexer), call.gpu.limits))
+    )
     fits = counting.counts and pipeline.dense_bytes(call, counting, wanted) <= call.workspace.free
     return counting if fits else indexer._replace(counts=False)
 
 
 def _fusion(call: Call, scoring: Indexer, wanted: Request) -> tuple[fusion.Fusion | None, int]:
     """How to select while scoring, if at all, and for how many queries at once."""
-    if not call.gpu or wanted.ranks_by_place or not gpu.can_list(call, scoring):
+    suits = call.gpu and not wanted.ranks_by_place and wanted.k <= MAX_K
+    if not (suits and plan.can_list(gpu.problem_of(scoring), call.gpu.limits)):
         return None, 0
     _, queries, heads, items = scoring.q.shape
     sampled = heads * items * scoring.q.item_size * fusion.PRODUCT
     costs = fusion.Costs(sampled, fusion.LISTED, _LEAST_FUSED)
-    if wanted.k > MAX_K or not (how := fusion.choose(queries, scoring.columns, wanted.k, costs)):
+    if not (how := fusion.choose(queries, scoring.columns, wanted.k, costs)):
         return None, 0
     most = pipeline.most_fused(call, scoring, wanted, how, _WINDOWS)
     return (how, apply(min, most, queries)) if most > 0 else (None, 0)
