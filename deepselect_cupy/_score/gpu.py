@@ -30,12 +30,14 @@ def _run_keys(scoring: Scoring) -> int:
 
 
 def problem_of(scoring: Scoring, thresholded: bool = False, counts: bool = False) -> ScoreProblem:
-    aligned = tma.can_read(scoring.q) and tma.can_read(scoring.k)
-    columns = scoring.slots if scoring.candidates else scoring.columns
-    present = map(bool, (scoring.end, scoring.table, scoring.candidates, _run_keys(scoring)))
-    return ScoreProblem._make(
-        (scoring.format, *scoring.q.shape, columns, aligned, thresholded, *present, counts)
-    )
+    sequences, queries, heads, items = scoring.q.shape
+    return ScoreProblem(
+        scoring.format, sequences, queries, heads, items,
+        columns=scoring.slots if scoring.candidates else scoring.columns,
+        aligned=tma.can_read(scoring.q) and tma.can_read(scoring.k), thresholded=thresholded,
+        paged=bool(scoring.table), candidates=bool(scoring.candidates),
+        in_runs=bool(_run_keys(scoring)), counts=counts,
+    )  # fmt: skip
 
 
 def _fields(scoring: Scoring) -> dict[str, Any]:

@@ -22,10 +22,6 @@ def _vectors(tensor: Tensor) -> dict[str, Any]:
     return shape | {"address": tensor.address, "grain": grain, "type": tensor.dtype}
 
 
-def _map(call: Call, vectors: Tensor, rows: int) -> dict[str, Any]:
-    return tma.tensor_map(call, vectors.split((1, vectors.shape[0])), rows)
-
-
 class Launches:
     """`fields` are those of `SearchParams` in search/params.cuh that all of them get."""
 
@@ -50,8 +46,11 @@ class Launches:
         lists_nan = use == "bound" or self._nans == "first"
         shape = points.shape, queries.shape[0]
         made = plan.wgmma_filter(points.dtype, *shape, use, lists_nan, self._limits)
-        more["point_map"] = _map(self._call, points, plan.TILE_POINTS)
-        more["query_map"] = _map(self._call, queries, plan.GROUP_QUERIES)
+        for name, vectors, rows in (
+            ("point_map", points, plan.TILE_POINTS),
+            ("query_map", queries, plan.GROUP_QUERIES),
+        ):
+            more[name] = tma.tensor_map(self._call, vectors.split((1, vectors.shape[0])), rows)
         self._launch(made, points, **more)
 
     def frame(self) -> None:

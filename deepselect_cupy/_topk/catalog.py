@@ -20,10 +20,8 @@ _BOTH = False, True
 _OPTIONS = (False, False), (True, False), (True, True)  # extended, and blocks
 
 
-def _with_plain(kernel: SelectKernel) -> Iterator[SelectKernel]:
-    yield kernel
-    if kernel.gains_from_plain:
-        yield kernel._replace(plain=True)
+def _with_plain(kernel: SelectKernel) -> list[SelectKernel]:
+    return [kernel, kernel._replace(plain=True)] if kernel.gains_from_plain else [kernel]
 
 
 def for_whole_rows(

@@ -76,6 +76,5 @@ def choose(queries: int, columns: int, k: int, costs: Costs) -> Fusion | None:
     if not k or queries * columns < costs.least_scores:
         return None
     fusion = apply(_cheapest, apply(size_class, columns), k, costs.sampled, costs.listed)
-    if columns < fusion.break_even:
-        return None
-    return Fusion(fusion.step, fusion.rank, fusion.capacity)
+    fields = fusion.step, fusion.rank, fusion.capacity  # a symbol has no _replace
+    return Fusion(*fields) if columns >= fusion.break_even else None

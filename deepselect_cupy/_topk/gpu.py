@@ -79,15 +79,14 @@ def launch(call: Call, batch: Request, epilogue: Epilogue, **more: Any) -> None:
     """`more` are the fields that the epilogue's kernel adds to `Params`."""
     source = batch.operands.input
     rows, columns = source.shape
-    aligned = batch.is_aligned
-    order = batch.by_rank and epilogue != MERGES, batch.nan_last  # that one is told at launch
-    windowed = batch.is_windowed
-    extended = batch.is_extended and epilogue != LISTS  # a list leaves NaN to the dense pass
-    counted = bool(batch.operands.histograms)
-    options = windowed, extended, batch.block_size > 1, batch.is_plain, counted
     problem = SelectProblem(
-        source.dtype, rows, columns, batch.k, *order, aligned, epilogue, *options
-    )
+        source.dtype, rows, columns, batch.k,
+        by_rank=batch.by_rank and epilogue != MERGES,  # merge_rows.cu is told its order at launch
+        nan_last=batch.nan_last, aligned=batch.is_aligned, epilogue=epilogue,
+        windowed=batch.is_windowed,
+        extended=batch.is_extended and epilogue != LISTS,  # a list leaves NaN to the dense pass
+        blocks=batch.block_size > 1, plain=batch.is_plain, counted=bool(batch.operands.histograms),
+    )  # fmt: skip
     most = batch.most_merged if epilogue == MERGES else 1 << 31
     plan = apply(_class_plan, call.gpu.limits, most, *problem)
     if batch.skips_empty:  # as a rule it has nothing to do, and a second launch would double that
@@ -102,7 +101,7 @@ def launch(call: Call, batch: Request, epilogue: Epilogue, **more: Any) -> None:
         call.launch(launch, pack(common | {"plan": plan.geometry}))
 
     enqueue(plan, divide_up(rows, plan.geometry.ragged.rows))
-    if windowed and plan.helper:
+    if problem.windowed and plan.helper:
         enqueue(plan.helper, plan.geometry.helping.most_outliers)
 
 

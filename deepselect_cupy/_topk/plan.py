@@ -239,9 +239,11 @@ def build(problem: SelectProblem, tuning: Tuning) -> SelectPlan:
     """Lays out shared memory for a tuning."""
     method, threads, vectors, cluster = tuning[:4]
     need, clustered, epilogue = problem.need, cluster > 1, problem.epilogue
-    modes = problem.by_rank, problem.nan_last, problem.extended, problem.blocks
-    kernel = SelectKernel(epilogue.source, method, problem.dtype, vectors, clustered, *modes)
-    kernel = kernel._replace(helps=tuning.helps, binning=tuning.binning)
+    kernel = SelectKernel(
+        epilogue.source, method, problem.dtype, vectors, clustered, problem.by_rank,
+        problem.nan_last, problem.extended, problem.blocks, helps=tuning.helps,
+        binning=tuning.binning,
+    )  # fmt: skip
     kernel = kernel._replace(plain=problem.plain and kernel.gains_from_plain)
     if not _is_safe(problem, tuning, kernel):
         raise AssertionError(f"{tuning} cannot serve {problem}")
