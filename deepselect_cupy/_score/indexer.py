@@ -17,7 +17,10 @@ _BY_QUERY = ("q", "weights", "q_scale", "candidate_blocks")
 _CONTIGUOUS: dict[str, Any] = {
     "by_row": (*_BY_QUERY, "begin", "end"),
     "shared": ("k", "k_scale"),
-    "can_batch": lambda arrays, _: len(arrays["q"].shape) == 3,
+    "can_batch": lambda arrays, _: (
+        len(arrays["q"].shape) == 3
+        and all(arrays[n].shape == arrays["q"].shape[:1] for n in ("begin", "end") if n in arrays)
+    ),
 }
 _PAGED: dict[str, Any] = {
     "by_row": (*_BY_QUERY, "context_lens", "block_table"),
@@ -83,7 +86,7 @@ def indexer_scores(
 ) -> Any:
     """`score[i, j] = k_scale[j] * sum_h(weights[i, h] * relu(dot(q[i, h], k[j])))`, in float32.
 
-    Every array may have a leading batch axis, if all have.
+    Every array may have a leading batch axis, if all have. The windows may go without it.
 
     Args:
         q: `[Q, H, D]` float8_e4m3fn, bfloat16 or float16; on the host also float32. uint8 is read
@@ -91,7 +94,8 @@ def indexer_scores(
         k: `[S, D]`, of the same dtype.
         weights: float32 `[Q, H]`, or None for all ones.
         k_scale: float32 `[S]`; with a `format`, as `q_scale`.
-        begin, end: One integer a query. Outside `[begin, end)`, its scores are -inf.
+        begin, end: One integer a query, or an array that broadcasts to that. Outside
+            `[begin, end)`, the query's scores are -inf.
         format: "mxfp8" for e4m3 elements, or "mxfp4" for two e2m1 codes a byte, the first in the
             low half. Each 32 elements of `q` and `k` then have a scale.
         q_scale: With a `format`, UE8M0 bytes: uint8 `[Q, H, D / 32]`, or the same bytes as int32.
