@@ -103,18 +103,15 @@ def _counting(call: Call, indexer: Indexer, wanted: Request) -> Indexer:
     return counting if fits else indexer._replace(counts=False)
 
 
-def _fusion(call: Call, scoring: Indexer, wanted: Request) -> tuple[fusion.Fusion | None, int]:
-    """How to select while scoring, if at all, and for how many queries at once."""
+def _fusion(call: Call, scoring: Indexer, wanted: Request) -> fusion.Fusion | None:
+    """How to select while scoring, if that is faster."""
     suits = call.gpu and not wanted.ranks_by_place and wanted.k <= MAX_K
     if not (suits and plan.can_list(gpu.problem_of(scoring), call.gpu.limits)):
-        return None, 0
+        return None
     _, queries, heads, items = scoring.q.shape
     sampled = heads * items * scoring.q.item_size * fusion.PRODUCT
     costs = fusion.Costs(sampled, fusion.LISTED, _LEAST_FUSED)
-    if not (how := fusion.choose(queries, scoring.columns, wanted.k, costs)):
-        return None, 0
-    most = pipeline.most_fused(call, scoring, wanted, how, _WINDOWS)
-    return (how, apply(min, most, queries)) if most > 0 else (None, 0)
+    return fusion.choose(queries, scoring.columns, wanted.k, costs)
 
 
 def _narrow(call: Call, scoring: Indexer, wanted: Request, how: fusion.Fusion | None) -> list[int]:
@@ -141,12 +138,13 @@ def select_keys(call: Call, scoring: Scoring, wanted: Request) -> None:
     call.workspace.require(pipeline.dense_bytes(call, indexer, wanted), scoring.columns)
     if not (wanted.k and math.prod(scoring.leading)):
         return
-    how, most = _fusion(call, indexer, wanted)
-    for longest in _narrow(call, indexer, wanted, how):
+    how = _fusion(call, indexer, wanted)
+    parts = how and pipeline.fused_parts(call, indexer, wanted, how, _WINDOWS)
+    for longest in _narrow(call, indexer, wanted, how if parts else None):
         pipeline.dense(call, _counting(call, indexer._replace(longest=longest), wanted), wanted)
         indexer = indexer._replace(shortest=longest + 1, counts=False)
         wanted = wanted._replace(skips_empty=True)
-    if how:
-        pipeline.fused(call, indexer, wanted, how, most, indexer.unit(call))
+    if parts:
+        pipeline.in_parts(call, *parts, indexer.unit(call), pipeline.fused, indexer, wanted, how)
     else:
         pipeline.dense(call, indexer, wanted)

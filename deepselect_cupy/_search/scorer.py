@@ -140,8 +140,9 @@ def _search_slab(call: Call, search: Searcher, wanted: Request) -> None:
             capacity = apply(plan.candidates, how.capacity, wanted.k, search.columns)
             more = _bound_buffers(search, how := how._replace(capacity=capacity))
             shared_bytes = frame_bytes(search.dimensions) + row_bytes(search.columns)
-        if (most := pipeline.most_fused(call, search, wanted, how, more, shared_bytes)) > 0:
-            return pipeline.fused(call, search, wanted, how, most, 2 * plan.GROUP_QUERIES)
+        if parts := pipeline.fused_parts(call, search, wanted, how, more, shared_bytes):
+            unit = 2 * plan.GROUP_QUERIES
+            return pipeline.in_parts(call, *parts, unit, pipeline.fused, search, wanted, how)
     pipeline.dense(call, search, wanted)
 
 
