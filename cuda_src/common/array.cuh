@@ -1,7 +1,7 @@
 // An array as Python describes it, and a window of its columns.
 #pragma once
 
-#include "common/start.cuh"
+#include "arch/sm90.cuh"
 
 // An int32 or int64.
 DEVICE i64 load_integer(const u8* address, bool wide) {
@@ -40,15 +40,14 @@ struct Strided {
     return *this ? load_integer(at<u8>(index...), is_wide()) : absent;
   }
 
-  // Reads such an element, clamped to [0, most]. It loads word by word, without a branch, because a
-  // kernel's first load waits for the result.
+  // The same, clamped to [0, most]. It goes word by word, so that it has no branch: it is on the
+  // way to a kernel's first load.
   template <class... Index>
   DEVICE u32 clamped(u32 absent, u32 most, Index... index) const {
     return clamp(words(absent, index...), most);
   }
 
-  // `words` and `clamp` are the two steps of `clamped`, for a caller that has work to do between
-  // them.
+  // The two steps of that, for a caller that has work to do between them.
   template <class... Index>
   DEVICE Halves words(u32 absent, Index... index) const {
     const i32* address = at<i32>(index...);

@@ -3,7 +3,8 @@
 #include "score/scoring.cuh"
 
 KERNEL(fill_scores, ScoreParams) {
-  await_inputs();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   const u32 row = ptx::block() / p.splits, sequence = row / p.queries, query = row % p.queries;
   const Window spared = p.candidates ? Window{0, 0} : window_of(p, sequence, query);
   float* scores = p.scores.at<float>(sequence, query);

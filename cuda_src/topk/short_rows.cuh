@@ -7,11 +7,11 @@
 template <class Epilogue, class AllParams>
 DEVICE void short_rows(const AllParams& p) {
   start_block();
-  Row row = cluster_row(p);
+  Row row = own_row(p);
   if (!needs_selection<Epilogue>(p, row)) return;
   const Registers<kVectors> held(p, row);
   Block block;
-  Cluster cluster(p, row.group);
+  Cluster cluster(p, row.team);
   const RadixSelect select = {row.need(), kAbsent, held.guess(), 0, finds_nan(p), false};
   finish_row<Epilogue>(p, row, held, radix_select(held, select, cluster), cluster, block);
 }

@@ -3,11 +3,12 @@
 import functools
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from .._core.sizes import divide_up
 from .._core.symbols import apply
 from .._runtime.launch import Blocks, Launch, Limits, best_splits
-from .._runtime.sources import Kernel, specialised
+from .._runtime.sources import Kernel
 from . import formats, tensor_plan
 from .formats import Format
 from .tensor_plan import ScoreProblem
@@ -18,16 +19,21 @@ _SIMT = Blocks(threads=256, resident=4, tile_keys=256, start=0.1, most_tiles=16)
 _SIMT_SHARED_BYTES = 8 << 10
 
 
-def _kernel(source: str, format: Format, thresholded: bool = False) -> Kernel:
+class ScoreKernel(NamedTuple):
     """Any but the tensor-core kernels."""
-    return specialised(
-        source, **format.constants(), thresholded=thresholded, samples=not thresholded,
-        shared_bytes=_SIMT_SHARED_BYTES, paging="unknown",
-    )  # fmt: skip
+
+    source: str
+    format: Format
+    thresholded: bool = False
+
+    def constants(self) -> dict[str, int | str]:
+        modes = {"thresholded": self.thresholded, "samples": not self.thresholded}
+        fixed: dict[str, int | str] = {"shared_bytes": _SIMT_SHARED_BYTES, "paging": "unknown"}
+        return self.format.constants() | modes | fixed
 
 
-FILL = _kernel("score/fill_scores.cu", formats.FLOAT32)
-_simt = functools.partial(_kernel, "score/simt_indexer.cu")
+FILL = ScoreKernel("score/fill_scores.cu", formats.FLOAT32)
+_simt = functools.partial(ScoreKernel, "score/simt_indexer.cu")
 
 
 def kernels() -> Iterator[Kernel]:
