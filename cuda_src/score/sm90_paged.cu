@@ -168,7 +168,7 @@ DEVICE void consume(const ScoreParams& p, u32 group) {
 }
 
 // The bound of 1024 threads leaves registers for a block of the select. Other keys need them all.
-BOUNDED_KERNEL(sm90_paged, ScoreParams, kKeysInPlace && kSlabs <= 2 ? 1024 : kThreads, 1) {
+BOUNDED_KERNEL(sm90_paged, ScoreParams, kKeysInPlace&& kSlabs <= 2 ? 1024 : kThreads, 1) {
   ptx::check_shared_memory();
   const u32 own = uniform(warp());
   const bool produces = own >= kConsumers / 32;
