@@ -16,10 +16,8 @@ from ._runtime.dispatch import is_traced, run
 from ._runtime.launch import VECTOR_BYTES
 from ._runtime.libraries import Library, RawArray, library_of
 from ._runtime.trace import Call
-from ._topk import TopK
+from ._topk import TopK, api
 from ._topk.api import SCALARS, selection, split
-from ._topk.api import rows as _rows
-from ._topk.api import topk as _topk
 from ._topk.checks import Role, checked
 from ._topk.merge import merge
 from ._topk.options import Options
@@ -30,7 +28,7 @@ __all__ = ["topk"]
 _ABSENT = -1  # the index of a slot that a short shard leaves over
 _ROLE = Role("shard")
 _MERGE = selection(
-    _rows,
+    api.rows,
     None,
     name="merge_shards",
     operation=functools.partial(merge, absent_id=_ABSENT),
@@ -73,7 +71,7 @@ class _Group:
         )
 
     def all_gather(self, message: Any, everyone: Any, stream: int | None) -> None:
-        """Of flat byte arrays, in the order of `stream`."""
+        """Gathers every rank's flat byte array, in the order of `stream`."""
         native = type(message).__module__.partition(".")[0] == self._library.__name__
         with contextlib.ExitStack() as scope:
             if not native:
@@ -95,11 +93,11 @@ def _newest(module: Any, name: str) -> Any:
 
 
 def _traced(shard: Any, k: int, base: Any, group: Any, windows: Any, options: Any) -> TopK:
-    """The same steps, from calls that torch or JAX can trace."""
+    """Takes `topk`'s steps by calls that torch or JAX can trace."""
     arrays, scalars, stream = split(options, Options)
     nan_rank = "last" if scalars["nan_rank"] in ("last", "skip") else "first"
     order = {"largest": scalars["largest"], "nan_rank": nan_rank, "idx_oob_fill_value": _ABSENT}
-    values, indices = _topk(shard, k, stream=stream, **windows | order)
+    values, indices = api.topk(shard, k, stream=stream, **windows | order)
     best = {"values": values, "indices": indices + (indices >= 0) * base}
     if isinstance(group, str | tuple):  # of JAX's axes
         from jax import lax

@@ -80,7 +80,7 @@ def _is_unobserved(input: Any) -> bool:
 
 
 def _of_dtensor(input: Any, k: Any, dim: int, largest: bool, sorted: bool) -> Any:
-    """As torch does, it gathers the axis to select along, and keeps any other sharding."""
+    """Gathers the axis to select along and keeps any other sharding, as torch does."""
     from torch.distributed.tensor import DTensor, Replicate
 
     mesh, shape = input.device_mesh, list(input.shape)

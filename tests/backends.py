@@ -59,12 +59,12 @@ def _binned(cluster, binning):
 
 def ragged(binning, vectors, cluster=1, rows=1, helper_cluster=0):
     def tune(problem):
-        own, team = _enough(problem, binning), _plan.divisor(cluster // rows)
+        own, group = _enough(problem, binning), _plan.divisor(cluster // rows)
         capacity = -(-(problem.need + own.threads * vectors + 400) // 4) * 4
-        limits = SOLO_COLUMNS, EIGHT_COLUMNS * (team.value > 8), BORROWING_COLUMNS
+        limits = SOLO_COLUMNS, EIGHT_COLUMNS * (group.value > 8), BORROWING_COLUMNS
         shape = own.threads, vectors, cluster, 1500, capacity, 16, 2 * cluster
         binned = BINNED_COLUMNS * _plan.ITEM_SIZES[problem.dtype] // 16
-        tuning = Tuning("ragged_rows", *shape, own, binned, _plan.Ragged(rows, team, *limits))
+        tuning = Tuning("ragged_rows", *shape, own, binned, _plan.Ragged(rows, group, *limits))
         if not (helper_cluster and problem.windowed):
             return tuning
         helping = _plan.Helping(OUTLIER_WEIGHT, MOST_OUTLIERS)

@@ -120,7 +120,7 @@ DEVICE u32 pack_halves(float low, float high) {
   return word;
 }
 
-// The same, rounded toward zero. A finite float stays finite.
+// Packs two floats as float16, rounded toward zero, so that a finite float stays finite.
 DEVICE u32 pack_halves_toward_zero(float low, float high) {
   u32 word;
   asm("cvt.rz.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
@@ -340,7 +340,7 @@ DEVICE Vec load_vector(const Vec* address) {
   return v;
 }
 
-// For data read once: it passes L1 by.
+// Loads a vector without keeping it in L1, for data that is read once.
 DEVICE Vec load_vector_once(const Vec* address) {
   Vec v;
   asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"

@@ -14,8 +14,8 @@ DEVICE void copy_vector_async(Vec* shared, const Vec* global) {
 }
 DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Unless `wanted` is 0, stores x and then a tag at a shared address, and moves that on. As C++,
-// this would compile to a branch.
+// If `wanted` is not 0, stores x and then a tag at a shared address, and advances the address. As
+// C++, this would compile to a branch.
 template <u32 kStride>
 DEVICE void append_if(u32 wanted, u32& address, const float (&x)[8], u32 tag) {
   asm volatile(
@@ -39,7 +39,7 @@ DEVICE void append_if(u32 wanted, u32& address, float x, u32 tag) {
       : "memory");
 }
 
-// The same value, which the compiler must now keep, and cannot compute anew at every use.
+// Returns x in a form that the compiler must keep in a register, and cannot recompute at every use.
 DEVICE u32 opaque(u32 x) { return from_lane(x, thread() % 32); }
 
 // A warpgroup sets its registers a thread. What one gives up, the others can take.
@@ -57,7 +57,7 @@ DEVICE void sync_warps(u32 number, u32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + number), "r"(threads) : "memory");
 }
 
-// These two may race with each other.
+// A store_atomically and a global_add may race with each other.
 DEVICE void store_atomically(u64* address, u64 x) {
   asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(x) : "memory");
 }
@@ -134,7 +134,8 @@ DEVICE u64 matrix(const void* shared) {
   return 1ull << 62 | 64ull << 32 | 1 << 16 | shared_address(shared) >> 4;
 }
 
-// And one that is not swizzled: matrices of 8 rows by 16 bytes, `across` of them side by side.
+// Describes a matrix that is not swizzled: tiles of 8 rows by 16 bytes, `across` of them side by
+// side.
 DEVICE u64 tiled_matrix(const void* shared, u32 across) {
   return u64(8 * across) << 32 | 8 << 16 | shared_address(shared) >> 4;
 }
@@ -192,7 +193,7 @@ DEVICE void product(float (&d)[kSums], u64 a, u64 b, u32 add) {
   SHARED_PRODUCT(256, FIRST_128, "%128", "%129, %130", SUMS_64(0), SUMS_64(64))
 }
 
-// With each warp's rows of a in registers, as for mma.
+// Starts the same product with each warp's rows of a in registers, laid out as for mma.
 template <Dtype kType, u32 kSums>
 DEVICE void product(float (&d)[kSums], const Vec& a, u64 b, u32 add) {
   static_assert(kSums == 16);
@@ -221,7 +222,7 @@ DEVICE void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Also keeps the compiler from reading d any earlier.
+// Waits likewise, and keeps the compiler from reading d any earlier.
 template <u32 kPending, u32 kSums>
 DEVICE void await_products(float (&d)[kSums]) {
   await_products<kPending>();

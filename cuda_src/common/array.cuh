@@ -1,7 +1,7 @@
 // An array as Python describes it, and a window of its columns.
 #pragma once
 
-#include "arch/sm90.cuh"
+#include "common/start.cuh"
 
 // An int32 or int64.
 DEVICE i64 load_integer(const u8* address, bool wide) {
@@ -40,14 +40,15 @@ struct Strided {
     return *this ? load_integer(at<u8>(index...), is_wide()) : absent;
   }
 
-  // The same, clamped to [0, most]. It goes word by word, so that it has no branch: it is on the
-  // way to a kernel's first load.
+  // Reads such an element, clamped to [0, most]. It loads word by word, without a branch, because a
+  // kernel's first load waits for the result.
   template <class... Index>
   DEVICE u32 clamped(u32 absent, u32 most, Index... index) const {
     return clamp(words(absent, index...), most);
   }
 
-  // The two steps of that, for a caller that has work to do between them.
+  // `words` and `clamp` are the two steps of `clamped`, for a caller that has work to do between
+  // them.
   template <class... Index>
   DEVICE Halves words(u32 absent, Index... index) const {
     const i32* address = at<i32>(index...);

@@ -32,6 +32,6 @@ struct alignas(16) ScoreHistogram {
     return bins_of_halves<kBits, false>(halves) & 0xffff;
   }
 
-  // For one in shared memory.
+  // Counts a bin in a histogram that lies in shared memory.
   DEVICE void count(u32 bin) { ptx::shared_add(pairs + bin / 2, bin % 2 * 0xffff + 1); }
 };

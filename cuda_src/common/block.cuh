@@ -21,27 +21,27 @@ struct alignas(16) Bin {
   u32 index;  // one past the last if all hold too few
   u32 rank;   // within it
   u32 size;
-  u32 earlier_ahead, earlier_within;  // what a team's earlier blocks have before it, and in it
+  u32 earlier_ahead, earlier_within;  // what a group's earlier blocks have before it, and in it
 };
 
-// Two for histograms, used in turn.
+// Mbarriers 0 and 1 serve the histogram rounds in turn, and the others follow them.
 enum Mbarrier : u32 { kGatherMbarrier = 2, kWinnerMbarrier, kMbarriers };
 
 // The start of shared memory. The plan places the buffers whose sizes vary behind it.
 struct Header {
   u32 discarded[4];             // the last is bin -1, which is never read
   alignas(16) u32 bins[kBins];  // all zero between uses
-  Vec edges[2];                 // drafts of the window's first and last vector
+  Vec edges[2];                 // canonical scores of the window's first and last vector
   Cut cut;
   Bin bin;
   u32 sections[32];     // cumulative counts of a wide histogram, kBins at a time
   u32 per_warp[2][32];  // used in turn, so that one barrier is enough for each use
   struct {
-    u32 total, earlier, own;
-  } finalists;  // keys in the bin that a round chose: the team's, earlier blocks', this one's
+    u32 total, earlier, listed;
+  } finalists;  // keys in the bin that a round chose: the group's, earlier blocks', this one's
   float scale, minus_centre;  // see topk/centre.cuh
   u32 guess;                  // a Probe's
-  u32 tied_rank;              // how many of the last round's bin the team selects
+  u32 tied_rank;              // how many of the last round's bin the group selects
   u64 mbarriers[kMbarriers];
   i64 offset, table;  // the row's output_idx_offset and row of the page table
   u32 origin;         // the column from which its indices count
@@ -84,7 +84,7 @@ class Block {
     return {warps.before + through - x, warps.total};
   }
 
-  // In three parts, small enough that no thread's can overflow their sum.
+  // Sums 64-bit numbers in three parts, each small enough that the block's sum cannot overflow.
   DEVICE SumsOf<u64> sum_threads(u64 x) {
     SumsOf<u64> sums = {};
 #pragma unroll
@@ -100,7 +100,7 @@ class Block {
   DEVICE u32 min_threads(u32 x) { return ptx::warp_min(share(ptx::warp_min(x), ~0u)); }
 
  private:
-  // Lane w gets the `x` of warp w's last lane.
+  // Gives lane w of every warp the `x` of warp w's last lane.
   DEVICE u32 share(u32 x, u32 absent) {
     u32* slots = header().per_warp[turn_ ^= 1];
     if (lane() == 31) slots[warp()] = x;

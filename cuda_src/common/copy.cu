@@ -1,6 +1,6 @@
 // Copies an array to one of the same shape and any other strides, a tile to a block. The tile goes
 // through shared memory, so that each array is walked along its own innermost axis.
-#include "arch/sm90.cuh"
+#include "common/start.cuh"
 
 using Element = Unsigned<ELEMENT_BYTES>;
 constexpr u32 kThreads = 256, kTileShift = 12, kEach = (1 << kTileShift) / kThreads;
@@ -43,14 +43,13 @@ BOUNDED_KERNEL(copy, CopyParams, kThreads, 4) {
           reinterpret_cast<Element*>(ptx::shared_memory()) + place + place / 64);
     }
   };
-  Element own[kEach];
+  Element held[kEach];
   ptx::check_shared_memory();
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   each(p.transposes, p.source_strides, [&](u32 i, i64 offset, Element*) {
-    own[i] = ptx::load(reinterpret_cast<const Element*>(source + offset));
+    held[i] = ptx::load(reinterpret_cast<const Element*>(source + offset));
   });
-  each(p.transposes, p.source_strides, [&](u32 i, i64, Element* place) { *place = own[i]; });
+  each(p.transposes, p.source_strides, [&](u32 i, i64, Element* place) { *place = held[i]; });
   ptx::sync_block();
   each(false, p.target_strides, [&](u32, i64 offset, Element* place) {
     ptx::store(reinterpret_cast<Element*>(target + offset), *place);

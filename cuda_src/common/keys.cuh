@@ -54,7 +54,7 @@ class Codec {
   // Canonical NaN is above +inf. To rank it last, order the negated values from the least.
   DEVICE explicit Codec(bool largest) : sign_(largest == kNanLast ? kSign : 0) {}
 
-  DEVICE u32 keys(u32 word) const { return finish(draft(word)); }
+  DEVICE u32 keys(u32 word) const { return to_keys(canonical(word)); }
 
   DEVICE Vec keys(const Vec& v) const {
     return each_word(v, [&](u32 word) { return keys(word); });
@@ -62,25 +62,28 @@ class Codec {
 
   DEVICE u32 key_at(const Bits* address) const { return keys(ptx::load(address)) & kAbsent; }
 
-  // A draft is as little of the way to a key as lets `Filter` test it. `finish` goes the rest of
-  // the way. kAbsent is its own draft.
-  DEVICE u32 draft(u32 word) const { return ptx::canonical<kDtype>(word, (kOne | sign_) * kEach); }
-
-  DEVICE Vec draft(const Vec& v) const {
-    return each_word(v, [&](u32 word) { return draft(word); });
+  // A canonical score has its sign set by the direction, and one form each for zero and NaN. That
+  // is enough for `Filter` to test it, and `to_keys` does the rest. kAbsent stays as it is in both
+  // forms.
+  DEVICE u32 canonical(u32 word) const {
+    return ptx::canonical<kDtype>(word, (kOne | sign_) * kEach);
   }
 
-  // A float32's draft times a positive number, plus another, rounded once.
-  DEVICE u32 scaled_draft(u32 word, float scale, float x) const {
+  DEVICE Vec canonical(const Vec& v) const {
+    return each_word(v, [&](u32 word) { return canonical(word); });
+  }
+
+  // A float32's canonical score times a positive number, plus another, rounded once.
+  DEVICE u32 scaled_canonical(u32 word, float scale, float x) const {
     const float unit = ptx::as_float(ptx::as_bits(scale) | sign_);
     return ptx::as_bits(ptx::fused(ptx::as_float(word), unit, x));
   }
 
-  static DEVICE u32 finish(u32 drafts) {
-    return kNanLast ? add_keys(by_sign(drafts), kNanBits * kEach) : descending(drafts);
+  static DEVICE u32 to_keys(u32 scores) {
+    return kNanLast ? add_keys(by_sign(scores), kNanBits * kEach) : descending(scores);
   }
 
-  // A key's draft: the bits of its value, but for the sign where the order negates it.
+  // A key's canonical score: the bits of its value, but for the sign where the order negates it.
   static DEVICE u32 canonical_bits(u32 key) {
     return descending(kNanLast ? ~(key + 1) : key) & kAbsent;
   }
@@ -88,7 +91,7 @@ class Codec {
   // Whether elements with different bits share the key, as zeros and NaNs do.
   static DEVICE bool is_ambiguous(u32 key) { return key == kNanKey || canonical_bits(key) == 0; }
 
-  // Those of the element with a key that is not ambiguous.
+  // The bits of the element that has this key. The key must not be ambiguous.
   DEVICE u32 bits(u32 key) const { return canonical_bits(key) ^ sign_; }
 
   // The number that a key stands for, where the largest are the best.
@@ -107,9 +110,9 @@ class Codec {
   u32 sign_;
 };
 
-// Tests drafts, none of them kAbsent, for a key below a bound. The drafts that pass are one range
-// of integers, which may wrap: all floats of one sign and the smaller ones of the other, or the
-// larger ones of one sign.
+// Tests canonical scores, none of them kAbsent, for a key below a bound. The canonical scores that
+// pass are one range of integers, which may wrap: all floats of one sign and the smaller ones of
+// the other, or the larger ones of one sign.
 class Filter {
  public:
   DEVICE explicit Filter(u32 bound) {
@@ -121,9 +124,9 @@ class Filter {
   }
 
   // A vector passes unless its mark is `failure`.
-  DEVICE u32 mark(const Vec& drafts) const {
+  DEVICE u32 mark(const Vec& scores) const {
     u32 least = all_ ? 0 : width_;
-    for_each(drafts.word, [&](u32 word) { least = min_keys(add_keys(word, rebase_), least); });
+    for_each(scores.word, [&](u32 word) { least = min_keys(add_keys(word, rebase_), least); });
     return least;
   }
 

@@ -16,25 +16,15 @@ using i64 = long long;
 enum class Dtype : u32 { float4_e2m1fn, float8_e4m3fn, bfloat16, float16, float32, int8, uint8 };
 
 template <u32 kBytes>
-struct UnsignedOf;
-template <>
-struct UnsignedOf<1> {
-  using Type = u8;
-};
-template <>
-struct UnsignedOf<2> {
-  using Type = u16;
-};
-template <>
-struct UnsignedOf<4> {
-  using Type = u32;
-};
-template <>
-struct UnsignedOf<8> {
-  using Type = u64;
-};
+DEVICE auto unsigned_zero() {
+  if constexpr (kBytes == 1) return u8();
+  if constexpr (kBytes == 2) return u16();
+  if constexpr (kBytes == 4) return u32();
+  if constexpr (kBytes == 8) return u64();
+}
+
 template <u32 kBytes>
-using Unsigned = typename UnsignedOf<kBytes>::Type;
+using Unsigned = decltype(unsigned_zero<kBytes>());
 
 // Words that are loaded and stored together.
 template <u32 kCount>

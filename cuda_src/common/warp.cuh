@@ -7,8 +7,8 @@ DEVICE u32 lane() { return ptx::thread() % 32; }
 DEVICE u32 warp() { return ptx::thread() / 32; }
 DEVICE u32 lanes_below() { return (1u << lane()) - 1; }
 
-// Of two lanes that differ in `bit`, the lower gets the sum of their x, and the other that of their
-// y.
+// Pairs the lanes that differ in `bit`. The lower lane gets the sum of both lanes' x, and the upper
+// lane gets the sum of their y.
 DEVICE float add_across(float x, float y, u32 bit) {
   const bool upper = lane() & bit;
   return (upper ? y : x) + ptx::across_lanes(upper ? x : y, bit);

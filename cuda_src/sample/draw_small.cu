@@ -8,7 +8,7 @@
 
 constexpr u32 kTokens = TOKENS;  // to a thread
 constexpr u32 kColumnBits = 12;
-static_assert(kMostSorted <= 1 << kColumnBits);
+static_assert(kMaxK <= 1 << kColumnBits);
 
 struct Tally {
   u64 mass;
@@ -25,11 +25,11 @@ class SmallRow {
       : logits_(p.input_row<Bits>(ptx::block())), columns_(p.columns) {
     constexpr u32 kMinusInfinity =
         kDtype == Dtype::float16 ? 0xfc00 : 0xff800000 >> (32 - kKeyBits);
-    const Bits* own = ptx::computed_once(logits_ + first_);
+    const Bits* start = ptx::computed_once(logits_ + first_);
     const i32 left = columns_ - first_;
 #pragma unroll
     for (u32 i = 0; i < kTokens; ++i) {
-      keys_[i] = i32(32 * i) < left ? ptx::load(own + 32 * i) : kMinusInfinity;
+      keys_[i] = i32(32 * i) < left ? ptx::load(start + 32 * i) : kMinusInfinity;
     }
   }
 
@@ -65,20 +65,20 @@ class SmallRow {
   // The token that spans a place in the mass, or else among the tokens.
   DEVICE Token find(const Scale& scale, u64 place, bool by_count) {
     u64 from = u64(best_) << kColumnBits, to = (u64(worst_) << kColumnBits) + columns_;
-    const auto measure = [&](const Tally& own) { return by_count ? own.count : own.mass; };
+    const auto measure = [&](const Tally& sums) { return by_count ? sums.count : sums.mass; };
     Tally before = {}, through = {mass_, columns_};
 #pragma unroll 1
     for (u32 round = 0; through.count - before.count > kFinalists; ++round) {
       const float share = ptx::divide(place - measure(before), measure(through) - measure(before));
-      const u64 middle = pivot(from, to, share, round), own = own_bound(middle);
-      const Tally ahead = tally([&](u32 i) { return is_ahead(i, own); });
+      const u64 middle = pivot(from, to, share, round), bound = thread_bound(middle);
+      const Tally ahead = tally([&](u32 i) { return is_ahead(i, bound); });
       if (measure(ahead) <= place) {
         from = middle, before = ahead;
       } else {
         to = middle, through = ahead;
       }
     }
-    from = own_bound(from), to = own_bound(to);
+    from = thread_bound(from), to = thread_bound(to);
     const auto is_finalist = [&](u32 i) { return !is_ahead(i, from) & is_ahead(i, to); };
     return among_finalists(scale, is_finalist, before, [&](Tally ahead, u64 weight) {
       return by_count ? ahead.count == place : place - ahead.mass < weight;
@@ -101,12 +101,12 @@ class SmallRow {
       weights[i] = ptx::rough_exp2(exponents[i]);
     }
     const auto mass_above = [&](float exponent) {
-      float own = 0;
+      float thread_mass = 0;
 #pragma unroll
       for (u32 i = 0; i < kTokens; ++i) {
-        if (exponents[i] > exponent) own += weights[i];
+        if (exponents[i] > exponent) thread_mass += weights[i];
       }
-      const u32 sum = ptx::warp_sum(ptx::saturated(own));
+      const u32 sum = ptx::warp_sum(ptx::saturated(thread_mass));
       return ptx::threads() > 32 ? ptx::warp_sum(share({{sum}}, 0).word[0]) : sum;
     };
     const u32 whole = mass_above(-kBest), place = uniform * whole;
@@ -142,9 +142,10 @@ class SmallRow {
   static constexpr u32 kRoundsByValue = 16;  // after those, 44 rounds by rank are enough
   static constexpr u32 kRoughRounds = 10;    // many equal logits would never come apart
 
-  // These two count columns from this thread's first, which spares each token an addition.
+  // is_ahead and thread_bound count columns from this thread's first, which spares each token an
+  // addition.
   DEVICE bool is_ahead(u32 i, u64 bound) const { return make_item(keys_[i], 32 * i) < bound; }
-  DEVICE u64 own_bound(u64 rank) const {
+  DEVICE u64 thread_bound(u64 rank) const {
     return make_item(rank >> kColumnBits, greater(u32(rank) % (1 << kColumnBits), first_) - first_);
   }
 
@@ -226,11 +227,10 @@ class SmallRow {
   u32 turn_ = 0, finds_ = 0;
 };
 
-BOUNDED_KERNEL(draw_small, DrawParams, kMostSorted / kTokens, kTokens / 8 + 1) {
+BOUNDED_KERNEL(draw_small, DrawParams, kMaxK / kTokens, kTokens / 8 + 1) {
   ptx::check_shared_memory();
   if (ptx::thread() < 4) header().bins[ptx::thread()] = 0;  // a row takes at most three finds
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   SmallRow row(p);
   if (const u32 name = ptx::thread(); name < kSettings) {
     sample_header().settings[name] = p.setting(name, ptx::block());
@@ -238,7 +238,7 @@ BOUNDED_KERNEL(draw_small, DrawParams, kMostSorted / kTokens, kTokens / 8 + 1) {
   const float best = row.best();
   if (!is_possible(best)) return put_nothing(p);
 
-  const Rule rule = own_rule(p);
+  const Rule rule = row_rule(p);
   const Scale scale(best, rule.temperature(), p.columns);
   if (p.tries_roughly && rule.k() == p.columns && !rule.has_top_p() && !rule.has_min_p()) {
     const u64 item = row.find_roughly(scale, rule.temperature(), rule.uniform(0)).item;

@@ -7,13 +7,12 @@ constexpr u32 kColumnsEach = 8;  // to a thread
 struct FilterParams {
   Strided<1> logits, out;  // [rows, columns]. They may be the same float32.
   Strided<1> kept;         // [rows]
-  u32 columns, splits;     // the latter are the blocks to a row
+  u32 columns, splits;     // `splits` blocks share a row
   u32 probs;
 };
 
 KERNEL(filter, FilterParams) {
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   const u32 row = ptx::block() / p.splits;
   const u32 first = ptx::block() % p.splits * kColumnsEach * ptx::threads() + ptx::thread();
   const auto each = [&](auto f) {

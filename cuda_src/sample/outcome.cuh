@@ -3,21 +3,21 @@
 
 #include "sample/running_sum.cuh"
 
-DEVICE Rule own_rule(const DrawParams& p) {
-  return {p, sample_header().settings, Team::whole_cluster(p).row};
+DEVICE Rule row_rule(const DrawParams& p) {
+  return {p, sample_header().settings, BlockGroup::whole_cluster(p).row};
 }
 
-// These are for one whole block of the row.
+// One whole block of the row calls put_token and put_kept.
 DEVICE void put_token(const DrawParams& p, i32 token) {
-  if (ptx::thread() == 0) ptx::store(p.indices.at<i32>(Team::whole_cluster(p).row), token);
+  if (ptx::thread() == 0) ptx::store(p.indices.at<i32>(BlockGroup::whole_cluster(p).row), token);
 }
 
 DEVICE void put_kept(const DrawParams& p, const Kept& kept) {
-  if (ptx::thread() == 0) kept.store(p.indices.at<Kept>(Team::whole_cluster(p).row));
+  if (ptx::thread() == 0) kept.store(p.indices.at<Kept>(BlockGroup::whole_cluster(p).row));
 }
 
 DEVICE void put_nothing(const DrawParams& p) {
-  if (!Team::whole_cluster(p).leads()) return;
+  if (!BlockGroup::whole_cluster(p).leads()) return;
   if (p.source != Source::none) return put_token(p, -1);
   put_kept(p, {0, 0, 0, ptx::as_float(~0u), 1});
 }
@@ -30,7 +30,7 @@ DEVICE void put_nothing(const DrawParams& p) {
 // kept mass tells that it does not, and then it draws within the target.
 template <class Find>
 DEVICE void conclude(const DrawParams& p, Kept kept, u64 base, Find find) {
-  const Rule rule = own_rule(p);
+  const Rule rule = row_rule(p);
   const u64 target = rule.target(base);
   const double first = rule.uniform(0), second = rule.uniform(1);
   const auto is_within = [&](u64 mass) {
@@ -42,10 +42,10 @@ DEVICE void conclude(const DrawParams& p, Kept kept, u64 base, Find find) {
   for (; cuts || p.source != Source::none; cuts = false) {  // so that `find` is compiled once
     const Token token = find(cuts ? target - 1 : place_in(kept.mass, first));
     if (!cuts || (rule.is_keyed() && !is_within(token.through))) {
-      if (Team::whole_cluster(p).leads()) put_token(p, column_of(token.item));
+      if (BlockGroup::whole_cluster(p).leads()) put_token(p, column_of(token.item));
       return;
     }
     kept.last = token.item, kept.mass = rule.is_keyed() ? target : token.through;
   }
-  if (Team::whole_cluster(p).leads()) put_kept(p, kept);
+  if (BlockGroup::whole_cluster(p).leads()) put_kept(p, kept);
 }

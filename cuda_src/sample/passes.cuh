@@ -5,7 +5,7 @@
 #include "sample/weights.cuh"
 #include "topk/cluster.cuh"
 
-// Behind the selection's header. deepselect_cupy/_sample/plan.py knows its size.
+// The sampler's own header, which follows the selection's in shared memory.
 struct SampleHeader {
   Vec notes[2][16];  // one from each block. The two sets and mbarriers are used in turn.
   Vec warps[32];
@@ -20,7 +20,7 @@ static_assert(sizeof(SampleHeader) <= kSampleHeaderBytes);
 
 DEVICE SampleHeader& sample_header() { return *shared_at<SampleHeader>(HEADER_BYTES); }
 
-// In three parts, small enough that no lane's can overflow their sum.
+// Sums 64-bit numbers in three parts, each small enough that the warp's sum cannot overflow.
 DEVICE u64 wide_warp_sum(u64 x) {
   u64 sum = 0;
 #pragma unroll
@@ -36,21 +36,24 @@ class Passes {
     u32 trades, backwards;
   };
 
-  // Before Cluster::open.
+  // Initialises the mbarriers. It must come before Cluster::open.
   static DEVICE void open() {
     if (kClustered && ptx::thread() == 0)
       for_each(sample_header().mbarriers, [](u64& each) { ptx::mbarrier_init(&each); });
   }
 
-  // Once, before the first `trade`, unless a selection has done it.
+  // Waits for the other blocks' `open`. Call it once before the first `trade`, unless a selection
+  // has already waited.
   static DEVICE void await_open() {
     if constexpr (kClustered) ptx::cluster_wait();
   }
 
   DEVICE explicit Passes(const Params& p)
-      : team(Team::whole_cluster(p)), columns(p.columns), data_(p.input_row<Bits>(team.row)) {
+      : group(BlockGroup::whole_cluster(p)),
+        columns(p.columns),
+        data_(p.input_row<Bits>(group.row)) {
     const u32 lines = divide_up(columns + kPerVector, kPerLine);
-    run_ = divide_up(lines, team.blocks.value * (ptx::threads() / 32)) * kPerLine;
+    run_ = divide_up(lines, group.blocks.value * (ptx::threads() / 32)) * kPerLine;
   }
 
   // Calls f(bits, column) for this thread's tokens. A pass starts where the one before has ended,
@@ -58,10 +61,10 @@ class Passes {
   template <u32 kAtOnce = 4, class F>  // vectors in flight
   DEVICE void each_token(F f) {
     constexpr u32 kTile = 32 * kAtOnce;
-    const Window own = own_columns();
-    const u32 unaligned = -reinterpret_cast<u64>(data_ + own.from) % sizeof(Vec) / sizeof(Bits);
-    const u32 lead = lesser(unaligned, own.length()), start = own.from + lead;
-    const u32 vectors = (own.to - start) / kPerVector, tiles = divide_up(vectors, kTile);
+    const Window run = warp_columns();
+    const u32 unaligned = -reinterpret_cast<u64>(data_ + run.from) % sizeof(Vec) / sizeof(Bits);
+    const u32 lead = lesser(unaligned, run.length()), start = run.from + lead;
+    const u32 vectors = (run.to - start) / kPerVector, tiles = divide_up(vectors, kTile);
     const Vec* base = reinterpret_cast<const Vec*>(data_ + start);
     state.backwards = !state.backwards;
     const u32 step = state.backwards ? -kTile : kTile;
@@ -83,8 +86,8 @@ class Passes {
         }
       }
     }
-    const u32 edge = own.from + lane() + (lane() < lead ? 0 : vectors * kPerVector);
-    if (edge < own.to) f(ptx::load(data_ + edge), edge);
+    const u32 edge = run.from + lane() + (lane() < lead ? 0 : vectors * kPerVector);
+    if (edge < run.to) f(ptx::load(data_ + edge), edge);
   }
 
   // Gives lane r the `note` of block r, and the other lanes `absent`. It is a barrier. In a cluster
@@ -99,12 +102,12 @@ class Passes {
       u64* mbarrier = &sample_header().mbarriers[state.trades % 2];
       Vec* notes = sample_header().notes[state.trades % 2];
       if (ptx::thread() == 0)
-        ptx::mbarrier_expect(mbarrier, bytes + team.blocks.value * sizeof(Vec));
-      if (ptx::thread() < team.blocks.value)
-        ptx::store_remote(ptx::thread(), notes + team.rank, note, mbarrier);
+        ptx::mbarrier_expect(mbarrier, bytes + group.blocks.value * sizeof(Vec));
+      if (ptx::thread() < group.blocks.value)
+        ptx::store_remote(ptx::thread(), notes + group.rank, note, mbarrier);
       send(mbarrier);
       ptx::mbarrier_wait(mbarrier, state.trades++ / 2);
-      return lane() < team.blocks.value ? notes[lane()] : absent;
+      return lane() < group.blocks.value ? notes[lane()] : absent;
     }
     return lane() == 0 ? note : absent;
   }
@@ -113,13 +116,13 @@ class Passes {
     return trade(note, {{absent, absent, absent, absent}}, 0, [](u64*) {});
   }
 
-  // Of a number from each block.
+  // Adds up one number from each block.
   DEVICE u64 sum_blocks(u64 x) {
     const Vec note = trade({{u32(x), u32(x >> 32)}}, 0);
     return wide_warp_sum(u64(note.word[1]) << 32 | note.word[0]);
   }
 
-  const Team team;
+  const BlockGroup group;
   const u32 columns;
   State state = {};
 
@@ -127,9 +130,9 @@ class Passes {
   static constexpr u32 kPerLine = 8 * kPerVector;
 
   // Each warp reads one run of columns, which follows that of the warp before.
-  DEVICE Window own_columns() const {
+  DEVICE Window warp_columns() const {
     const i64 lead = reinterpret_cast<u64>(data_) % sizeof(Vec) / sizeof(Bits);
-    const i64 from = i64(team.rank * (ptx::threads() / 32) + warp()) * run_ - lead;
+    const i64 from = i64(group.rank * (ptx::threads() / 32) + warp()) * run_ - lead;
     return Window::clamped(from, from + run_, columns);
   }
 

@@ -9,14 +9,14 @@ struct Entry {
   u32 rival;  // no token that was passed over has a lower key
 };
 
-DEVICE Entry winner_of_row(const Entry& own, Passes& passes) {
+DEVICE Entry winner_of_row(const Entry& entry, Passes& passes) {
   const auto over_lanes = [](const Vec& v) {
     const Entry each = {v.word[0], v.word[1], v.word[2], v.word[3]};
     const u32 key = ptx::warp_min(each.key), tie = ptx::warp_min(each.key == key ? each.tie : ~0u);
     const u32 column = ptx::warp_min(each.key == key && each.tie == tie ? each.column : ~0u);
     return Vec{{key, tie, column, ptx::warp_min(each.rival)}};
   };
-  Vec best = over_lanes({{own.key, own.tie, own.column, own.rival}});
+  Vec best = over_lanes({{entry.key, entry.tie, entry.column, entry.rival}});
   Vec* warps = sample_header().warps;
   if (lane() == 0) warps[warp()] = best;
   ptx::sync_block();
@@ -28,17 +28,18 @@ DEVICE Entry winner_of_row(const Entry& own, Passes& passes) {
 
 DEVICE void draw_best(const DrawParams& p) {
   Passes passes(p);
-  u64 own = ~0ull;
-  passes.each_token(
-      [&](u32 bits, u32 column) { own = lesser(own, make_item(key_for(bits), column)); });
+  u64 best_item = ~0ull;
+  passes.each_token([&](u32 bits, u32 column) {
+    best_item = lesser(best_item, make_item(key_for(bits), column));
+  });
   Passes::await_open();
-  const Entry best = winner_of_row({key_of(own), 0, column_of(own), 0}, passes);
-  if (!passes.team.leads() || warp() > 0) return;
+  const Entry best = winner_of_row({key_of(best_item), 0, column_of(best_item), 0}, passes);
+  if (!passes.group.leads() || warp() > 0) return;
   if (p.columns == 0 || !is_possible(Codec::value(best.key))) return put_nothing(p);
   if (p.source != Source::none) return put_token(p, best.column);
   const Scale scale(Codec::value(best.key), 1, p.columns);
   put_kept(p, {make_item(best.key, best.column), 0, scale.of_best(), scale.best(),
-               own_rule(p).temperature()});
+               row_rule(p).temperature()});
 }
 
 // The Gumbel-max trick: the best of logit + temperature * noise is a draw from the softmax, among
@@ -67,7 +68,7 @@ class Race {
     return logit + ptx::product(temperature_, kLn2 * 32 + kSlack - kLn2 * ptx::rough_log2(less));
   }
 
-  // 0 for NaN.
+  // A key that is lower for a better score, and 0 for NaN.
   static DEVICE u32 key_of_score(float score) {
     const u32 bits = ptx::as_bits(score + 0.f);
     return score != score ? 0 : bits >> 31 ? bits : bits ^ 0x7fffffff;
@@ -89,7 +90,8 @@ class Race {
 // Whether a token passes the filters.
 enum class Verdict : u32 { kept, unsure, dropped };
 
-// One thread's tokens. It scores only that with the highest bound, unless its next could still win.
+// One thread's part of the race. It scores only the token with the highest bound, unless the next
+// highest could still win.
 class Heat {
  public:
   DEVICE explicit Heat(const Rule& rule) : race_(rule) {}
@@ -109,29 +111,29 @@ class Heat {
   // The row's winner, among the tokens that judge(bits, column) does not drop.
   template <class Judge>
   DEVICE Result result(Passes& passes, Judge judge) const {
-    Entry own = {highest_ != highest_ ? 0 : Race::kImpossible, 0, 0, Race::key_of_score(next_)};
+    Entry entry = {highest_ != highest_ ? 0 : Race::kImpossible, 0, 0, Race::key_of_score(next_)};
     const auto consider = [&](u32 bits, u32 column) {
       const Verdict verdict = judge(bits, column);
       if (verdict == Verdict::dropped) return;
       const u32 key = Race::key_of_score(race_.score(logit_of(bits), column));
-      if (make_item(key, race_.hash(column)) < make_item(own.key, own.tie))
-        own = {key, race_.hash(column), column | u32(verdict) << 31, own.rival};
+      if (make_item(key, race_.hash(column)) < make_item(entry.key, entry.tie))
+        entry = {key, race_.hash(column), column | u32(verdict) << 31, entry.rival};
     };
     if (is_possible(highest_)) consider(bits_, leader_);
 #pragma unroll 1
     while (true) {
-      const Entry best = winner_of_row(own, passes);
+      const Entry best = winner_of_row(entry, passes);
       const u32 to_beat = lesser(best.key, Race::kImpossible - 1);
       if (best.key == 0 || best.rival > to_beat)
         return {best.key == 0 || best.key > to_beat ? -1 : i32(best.column << 1 >> 1),
                 i32(best.column) < 0};
-      if (own.rival <= to_beat) {
+      if (entry.rival <= to_beat) {
         passes.each_token<2>([&](u32 bits, u32 column) {
           const u32 bound = Race::key_of_score(race_.bound(logit_of(bits), column));
-          if (bound <= lesser(to_beat, own.key)) consider(bits, column);
+          if (bound <= lesser(to_beat, entry.key)) consider(bits, column);
         });
       }
-      own.rival = ~0u;
+      entry.rival = ~0u;
     }
   }
 
@@ -143,9 +145,9 @@ class Heat {
 
 DEVICE void draw_unfiltered(const DrawParams& p) {
   Passes passes(p);
-  Heat heat(own_rule(p));
+  Heat heat(row_rule(p));
   passes.each_token([&](u32 bits, u32 column) { heat.enter(bits, column); });
   Passes::await_open();
   const i32 token = heat.result(passes, [](u32, u32) { return Verdict::kept; }).token;
-  if (passes.team.leads()) put_token(p, token);
+  if (passes.group.leads()) put_token(p, token);
 }

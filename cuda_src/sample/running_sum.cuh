@@ -15,7 +15,7 @@ struct Token {
   u64 item, through;
 };
 
-// Of weight(0) to weight(count - 1). A whole block takes part in every call.
+// The running sum of weight(0) to weight(count - 1). A whole block takes part in every call.
 template <class Weight>
 class RunningSum {
  public:
@@ -23,8 +23,8 @@ class RunningSum {
     const u32 each = divide_up(count, ptx::threads());
     first_ = lesser(ptx::thread() * each, count);
 #pragma unroll 1
-    for (u32 i = first_; i < lesser(first_ + each, count); ++i) own_ += weight(i);
-    sums_ = block.sum_threads(own_);
+    for (u32 i = first_; i < lesser(first_ + each, count); ++i) thread_sum_ += weight(i);
+    sums_ = block.sum_threads(thread_sum_);
   }
 
   DEVICE u64 total() const { return sums_.total; }
@@ -32,7 +32,7 @@ class RunningSum {
   // The place must be under the total.
   DEVICE Spot find(u64 place) const {
     u64* shared = sample_header().spot;
-    if (place - sums_.before < own_) {
+    if (place - sums_.before < thread_sum_) {
       Spot spot = {first_, sums_.before};
 #pragma unroll 1
       for (u64 weight; spot.before + (weight = weight_(spot.index)) <= place; ++spot.index) {
@@ -49,7 +49,7 @@ class RunningSum {
  private:
   Weight weight_;
   u32 first_;
-  u64 own_ = 0;
+  u64 thread_sum_ = 0;
   SumsOf<u64> sums_;
 };
 

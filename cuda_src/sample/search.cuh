@@ -10,7 +10,7 @@ constexpr u32 kMassBinBits = 10, kMassBins = 1 << kMassBinBits;
 constexpr u32 kDroppedBin = kMassBins - 1;  // for mass that counts toward top_p, but is never drawn
 constexpr u32 kMostListed = 2048;
 
-// It takes the place of the selection's memory. deepselect_cupy/_sample/plan.py knows its size.
+// A row that is searched is not selected from, so this memory overlays the selection's.
 struct SearchMemory {
   u64 masses[kMassBins];      // the cluster's
   u64 inbox[kMassBins + 16];  // each block's masses, in the bins that this one adds up
@@ -57,14 +57,14 @@ DEVICE void histogram(Passes& passes, u64* masses, Classify classify) {
   });
   if (run.mass) flush();
 
-  const auto own = [&](u32 bin) { return u64(high[bin]) << 32 | low[bin]; };
+  const auto block_mass = [&](u32 bin) { return u64(high[bin]) << 32 | low[bin]; };
   if constexpr (kClustered) {
-    const u32 blocks = passes.team.blocks.value, each = divide_up(kMassBins, blocks);
-    const u32 first = passes.team.rank * each, count = lesser(each, kMassBins - first);
+    const u32 blocks = passes.group.blocks.value, each = divide_up(kMassBins, blocks);
+    const u32 first = passes.group.rank * each, count = lesser(each, kMassBins - first);
     passes.trade({}, {}, blocks * count * sizeof(u64), [&](u64* mbarrier) {
 #pragma unroll 1
       for (u32 bin = ptx::thread(); bin < kMassBins; bin += ptx::threads())
-        ptx::store_remote(bin / each, memory.inbox + first + bin % each, own(bin), mbarrier);
+        ptx::store_remote(bin / each, memory.inbox + first + bin % each, block_mass(bin), mbarrier);
     });
     passes.trade({}, {}, kMassBins * sizeof(u64), [&](u64* mbarrier) {
 #pragma unroll 1
@@ -80,7 +80,8 @@ DEVICE void histogram(Passes& passes, u64* masses, Classify classify) {
   } else {
     ptx::sync_block();
 #pragma unroll 1
-    for (u32 bin = ptx::thread(); bin < kMassBins; bin += ptx::threads()) masses[bin] = own(bin);
+    for (u32 bin = ptx::thread(); bin < kMassBins; bin += ptx::threads())
+      masses[bin] = block_mass(bin);
     ptx::sync_block();
   }
 }
@@ -99,7 +100,8 @@ class Bracket {
     return make_item(both >> column_bits_, both & last_column());
   }
 
-  // To the keys that it is known to hold. It spreads nothing before this.
+  // Shrinks the bracket to the keys that it is known to hold. `spread` needs this to have been
+  // called.
   DEVICE void shrink(u32 best, u32 worst) {
     first_ = greater(first_, make_item(best, 0));
     last_ = lesser(last_, make_item(worst, last_column()));
@@ -175,17 +177,17 @@ DEVICE u32 list_tokens(Passes& passes, Block& block, LogitBins bins, u32 bin, Br
     if (slot < kMostListed) memory.listed[slot] = item;
   });
   best = block.min_threads(best), worst = ~block.min_threads(~worst);
-  const u32 own = listed;
-  const Vec notes = passes.trade({{own, ~best, worst}}, 0);
+  const u32 block_count = listed;
+  const Vec notes = passes.trade({{block_count, ~best, worst}}, 0);
   bracket.shrink(~ptx::warp_max(notes.word[1]), ptx::warp_max(notes.word[2]));
   const u32 count = ptx::warp_sum(notes.word[0]);
   if (kClustered && count <= list_capacity()) {
-    u64* slots = memory.sorted + ptx::warp_sum(lane() < passes.team.rank ? notes.word[0] : 0);
+    u64* slots = memory.sorted + ptx::warp_sum(lane() < passes.group.rank ? notes.word[0] : 0);
     passes.trade({}, {}, count * sizeof(u64), [&](u64* mbarrier) {
 #pragma unroll 1
-      for (u32 to = warp(); to < passes.team.blocks.value; to += ptx::threads() / 32) {
+      for (u32 to = warp(); to < passes.group.blocks.value; to += ptx::threads() / 32) {
 #pragma unroll 1
-        for (u32 i = lane(); i < own; i += 32)
+        for (u32 i = lane(); i < block_count; i += 32)
           ptx::store_remote(to, slots + i, memory.listed[i], mbarrier);
       }
     });

@@ -3,20 +3,21 @@
 
 #include "topk/params.cuh"
 
-// A setting is read as the one of these that it is.
+// Holds a setting both as a float and as an integer. The reader knows which it is.
 struct Number {
   float real;
   i64 integer;
 };
 
-// One for each row, or else the scalar.
+// A setting is an array with an entry for each row, or else a scalar.
 struct Setting {
   Strided<1> array;
   double real;
   u64 integer;
   u32 entries;  // unless 0, the array has so many: one for each request
 
-  // It goes word by word, so that lanes can read settings of any dtypes at once.
+  // Reads a row's setting word by word, so that lanes can read settings of different dtypes at
+  // once.
   DEVICE Number of(u32 row) const {
     const i32* words = array.at<i32>(row);
     const i32 low = ptx::load_if(bool(array), words, 0);
@@ -45,15 +46,15 @@ struct DrawParams : Params {
   Strided<1> requests;  // [rows], int32 or int64
 
   DEVICE Number setting(u32 name, u32 row) const {
-    const Setting& own = settings[name];
-    return own.of(requests && own.entries ? requests.clamped(0, own.entries - 1, row) : row);
+    const Setting& given = settings[name];
+    return given.of(requests && given.entries ? requests.clamped(0, given.entries - 1, row) : row);
   }
 };
 
 // Which of a row's tokens pass the filters: those up to `last` that weigh at least `least`.
 struct Kept {
   u64 last, least, mass;
-  float best, temperature;  // the former is NaN for a row without a token
+  float best, temperature;  // `best` is NaN for a row without a token
 
   static DEVICE Kept load(const Kept* from) {
     return {ptx::load(&from->last), ptx::load(&from->least), ptx::load(&from->mass),
@@ -78,8 +79,6 @@ DEVICE u64 rounded_up(double x) { return u64(x) + (double(u64(x)) < x); }
 
 DEVICE u64 place_in(u64 mass, double uniform) { return lesser(u64(uniform * mass), mass - 1); }
 
-constexpr u32 kMostSorted = 4096;  // MAX_K in deepselect_cupy/_topk/plan.py
-
 // What the settings mean. Values out of range count as the nearest.
 class Rule {
  public:
@@ -96,14 +95,14 @@ class Rule {
     return p_.source == Source::position || p_.source == Source::entropy;
   }
 
-  // From 1 to the row's length.
+  // How many tokens top_k keeps: from 1 to the row's length.
   DEVICE u32 k() const {
     const i64 k = numbers_[kTopK].integer;
     return is_greedy() ? 1 : k > 0 && k < p_.columns ? k : p_.columns;
   }
 
   // Whether it draws by race.cuh's race.
-  DEVICE bool races() const { return is_keyed() && k() == p_.columns && p_.columns > kMostSorted; }
+  DEVICE bool races() const { return is_keyed() && k() == p_.columns && p_.columns > kMaxK; }
 
   DEVICE u64 least_weight(u64 of_best) const {
     return has_min_p() ? rounded_up(double(lesser(numbers_[kMinP].real, 1.f)) * of_best) : 0;
@@ -121,7 +120,7 @@ class Rule {
     return splitmix(splitmix(numbers_[kSeed].integer, 0), position);
   }
 
-  // From 0 to 1. Only a keyed draw has a second.
+  // Random number `which` of the row, from 0 to 1. Only a keyed draw has a second one.
   DEVICE double uniform(u32 which) const {
     if (is_keyed()) return (splitmix(stream(), which) >> 11) * 0x1p-53;
     if (p_.source == Source::uniform) return lesser(greater(0.f, numbers_[kUniform].real), 1.f);

@@ -54,7 +54,7 @@ DEVICE i32 race_to_cut(Passes& passes, const Heat& heat, LogitBins bins, const S
 }
 
 DEVICE void draw_from_all(const DrawParams& p) {
-  const Rule rule = own_rule(p);
+  const Rule rule = row_rule(p);
   Passes passes(p);
   Block block;
   Heat heat(rule);
@@ -90,5 +90,5 @@ DEVICE void draw_from_all(const DrawParams& p) {
     if (rule.target(base) < search.total()) cut = search.locate(rule.target(base) - 1);
   }
   const i32 token = race_to_cut(passes, heat, bins, scale, least, cut);
-  if (passes.team.leads()) put_token(p, token);
+  if (passes.group.leads()) put_token(p, token);
 }

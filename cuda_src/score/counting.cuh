@@ -18,15 +18,15 @@ class Counting {
   template <u32 kClearing>
   DEVICE void clear() const {
     if (!p_.histograms) return;
-    const u32 own = ptx::thread() % kClearing;
+    const u32 thread = ptx::thread() % kClearing;
 #pragma unroll 1
     for (u32 row = ptx::block(); row < p_.sequences * p_.queries; row += ptx::blocks()) {
 #pragma unroll
       for (u32 i = 0; i < kWords; i += kClearing)
-        ptx::store_atomically(p_.histograms.at<u64>(0, row) + own + i, 0);
+        ptx::store_atomically(p_.histograms.at<u64>(0, row) + thread + i, 0);
     }
 #pragma unroll 1
-    for (u32 i = own; i < p_.unit_queries * kWords / 2; i += kClearing)
+    for (u32 i = thread; i < p_.unit_queries * kWords / 2; i += kClearing)
       reinterpret_cast<Vec*>(words(0))[i] = {};
   }
 
@@ -36,7 +36,7 @@ class Counting {
     const u32 bin = ScoreHistogram::bin_of(score, flipped(1, p_.flip));
     u16* bins = reinterpret_cast<u16*>(reinterpret_cast<u8*>(scores) + p_.bins_offset);
     ptx::store(bins + column, u16(inside ? bin : ScoreHistogram::kBins));
-    if (inside) own(query).count(bin);
+    if (inside) histogram(query).count(bin);
   }
 
   // `sync` is the threads' barrier. Another must come before the next `put`.
@@ -64,10 +64,10 @@ class Counting {
     }
   }
 
-  DEVICE ScoreHistogram& own(u32 query) const {
+  DEVICE ScoreHistogram& histogram(u32 query) const {
     return reinterpret_cast<ScoreHistogram*>(ptx::shared_memory() + p_.histograms_at)[query];
   }
-  DEVICE u64* words(u32 query) const { return reinterpret_cast<u64*>(&own(query)); }
+  DEVICE u64* words(u32 query) const { return reinterpret_cast<u64*>(&histogram(query)); }
 
   const ScoreParams& p_;
 };

@@ -3,8 +3,7 @@
 #include "score/scoring.cuh"
 
 KERNEL(fill_scores, ScoreParams) {
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   const u32 row = ptx::block() / p.splits, sequence = row / p.queries, query = row % p.queries;
   const Window spared = p.candidates ? Window{0, 0} : window_of(p, sequence, query);
   float* scores = p.scores.at<float>(sequence, query);

@@ -58,7 +58,7 @@ DEVICE void convert(const Vec& raw, u32 scale_byte, u32 (&words)[kPieceWords]) {
 }
 
 // Each lane answers for one of the warp's keys, or with one tile, two lanes do.
-DEVICE u32 own_key() { return lane() % kRows * 8 + lane() / 4; }
+DEVICE u32 lane_key() { return lane() % kRows * 8 + lane() / 4; }
 DEVICE u32 lane_with_row(u32 row) { return lane() / 4 * 4 + row; }
 
 // 64 keys as TMA lays them out: in slabs of 128 bytes of each, whose vectors are swizzled. Beyond a
@@ -69,17 +69,18 @@ struct alignas(1024) SwizzledKeys {
 
 using Fragments = Vec[kTiles][kSteps];  // a warp's keys, as the tensor cores take them
 
-// And as they are stored.
+// A warp's keys in registers, in the format in which they are stored.
 class RawKeys {
  public:
   // Starts the loads. `place` is that of this lane's own key.
   DEVICE void load(const ScoreParams& p, Place place, u64 policy) {
     const bool exists = place.exists(p);
-    const u64 own = exists ? reinterpret_cast<u64>(p.k.at<u8>(place.page, place.key(p))) : 0;
+    const u64 address = exists ? reinterpret_cast<u64>(p.k.at<u8>(place.page, place.key(p))) : 0;
 #pragma unroll
     for (u32 row = 0; row < kRows; ++row) {
       const u32 from = lane_with_row(row);
-      const u64 first = u64(ptx::from_lane(own >> 32, from)) << 32 | ptx::from_lane(own, from);
+      const u64 first =
+          u64(ptx::from_lane(address >> 32, from)) << 32 | ptx::from_lane(address, from);
 #pragma unroll
       for (u32 piece = 0; piece < kPieces; ++piece) {
         load_piece(p, raw_[row][piece], reinterpret_cast<const u8*>(first), p.k.strides[2], piece,
@@ -98,19 +99,20 @@ class RawKeys {
     }
   }
 
-  // From shared memory, where the scales lie end to end. `first` is the warp's first key there.
+  // Reads the keys from shared memory, where the scales lie end to end. `first` is the warp's first
+  // key there.
   DEVICE void read(const ScoreParams& p, const SwizzledKeys& keys, const u8* scales, u32 first) {
 #pragma unroll
     for (u32 i = 0; i < kRows * kPieces; ++i) {
       const u32 row = i / kPieces, piece = i % kPieces, key = first + 8 * row + lane() / 4;
       raw_[row][piece] = keys.slabs[piece / 2][key][piece_number(piece % 2) ^ lane() / 4];
     }
-    const u8* own = scales + (first + own_key()) * u32(p.scale.strides[1]);
+    const u8* key_scales = scales + (first + lane_key()) * u32(p.scale.strides[1]);
     if constexpr (kBlockScaled) {
 #pragma unroll
-      for (u32 i = 0; i < kScales; ++i) scales_[i] = has_scale(p, i) ? own[i] : kUnitScale;
+      for (u32 i = 0; i < kScales; ++i) scales_[i] = has_scale(p, i) ? key_scales[i] : kUnitScale;
     } else {
-      scales_[0] = p.scale ? *reinterpret_cast<const u32*>(own) : ptx::as_bits(1);
+      scales_[0] = p.scale ? *reinterpret_cast<const u32*>(key_scales) : ptx::as_bits(1);
     }
   }
 
@@ -154,15 +156,15 @@ class RawHeads {
  public:
   // Starts the loads. Four lanes share head number `first + lane / 4`, of `padded`.
   DEVICE RawHeads(const ScoreParams& p, u32 sequence, u32 query, u32 first, u32 padded) {
-    const PaddedHead own(p, first + lane() / 4, padded);
-    weight_ = own.weight(p, sequence, query), share_ = own.share;
+    const PaddedHead source(p, first + lane() / 4, padded);
+    weight_ = source.weight(p, sequence, query), share_ = source.share;
 #pragma unroll
     for (u32 piece = 0; piece < kPieces; ++piece) {
-      load_piece(p, raw_[piece], p.q.at<u8>(sequence, query, own.head), p.q.strides[3], piece,
+      load_piece(p, raw_[piece], p.q.at<u8>(sequence, query, source.head), p.q.strides[3], piece,
                  ptx::cache_policy(false));
       const u32 number = piece_number(piece) / kPiecesPerScale;
       scales_[piece] = kBlockScaled && has_scale(p, number)
-                           ? ptx::load(p.q_scale.at<u8>(sequence, query, own.head, number))
+                           ? ptx::load(p.q_scale.at<u8>(sequence, query, source.head, number))
                            : kUnitScale;
     }
   }

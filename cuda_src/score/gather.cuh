@@ -15,7 +15,7 @@ template <class Products>
 DEVICE void gather_item(const ScoreParams& p, const Item& item) {
   const Locator locate(p, item.sequence, item.query, item.live(p));
   const u64 policy = ptx::cache_policy(p.reads_keys_once());
-  const u32 offset = warp() * kWarpKeys + own_key();
+  const u32 offset = warp() * kWarpKeys + lane_key();
   Place loading = {}, next = locate(item.first + offset);
   const UnitHeads<Products> heads(p, item);
   heads.template load<kWarps>([] { ptx::sync_block(); });
@@ -27,13 +27,13 @@ DEVICE void gather_item(const ScoreParams& p, const Item& item) {
     Fragments keys;
     raw.to_fragments(keys);
     const float scale = raw.scale();
-    const Place own = loading;
+    const Place place = loading;
     if (first < item.stop) {
       raw.load(p, loading = next, policy);
       next = locate(first + kTileKeys + offset);
     }
     if (first != item.first)
-      heads.score(keys, first - kTileKeys + offset, own, scale, [] {}, [](auto...) {});
+      heads.score(keys, first - kTileKeys + offset, place, scale, [] {}, [](auto...) {});
   }
 }
 
@@ -41,8 +41,7 @@ template <class Products>
 DEVICE void gather(const ScoreParams& p) {
   BlockSchedule& schedule = *reinterpret_cast<BlockSchedule*>(ptx::shared_memory());
   ptx::check_shared_memory();
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   schedule.make(p);
   schedule.each_item(p, [&](const Item& item) { gather_item<Products>(p, item); });
   note_windows(p);

@@ -5,13 +5,13 @@
 #include "arch/sm90a.cuh"
 #include "score/schedule.cuh"
 
-// It lies in shared memory. There are at most kThreads units, and starting on one costs a block as
-// much as kStartTiles tiles.
+// The schedule lies in shared memory. There are at most kThreads units, and starting on one costs a
+// block as much as kStartTiles tiles.
 template <u32 kThreads, u32 kTileKeys, u32 kStartTiles>
 class PagedSchedule {
  public:
   // The columns, or the slots, that this thread's unit has to score.
-  static DEVICE u32 own_length(const ScoreParams& p) {
+  static DEVICE u32 unit_length(const ScoreParams& p) {
     if (ptx::thread() >= p.sequences * p.sequence_units) return 0;
     if (p.has_candidates()) return p.slots;
     const Item unit = Item::of_unit(p, ptx::thread());
@@ -23,7 +23,7 @@ class PagedSchedule {
     return length;
   }
 
-  // The block's first kThreads threads call it with their own_length, and `sync` is their barrier.
+  // The block's first kThreads threads call it with their unit_length, and `sync` is their barrier.
   // Another must come before `count` and `item`.
   template <class Barrier>
   DEVICE void make(const ScoreParams& p, u32 length, Barrier sync) {
@@ -48,7 +48,7 @@ class PagedSchedule {
                                            stop < tiles ? stop * kTileKeys : length};
   }
 
-  // Whole warps call these.
+  // Whole warps must call `count` and `item`.
   DEVICE u32 count() const { return uniform(count_); }
 
   DEVICE Item item(u32 number) const {

@@ -33,8 +33,8 @@ struct Item {
   }
 };
 
-// It lies in shared memory. Starting on a unit costs a block as much as kStartTiles tiles. A
-// thread reads kAtOnce windows at a time, which pays with thousands of queries.
+// The schedule lies in shared memory. Starting on a unit costs a block as much as kStartTiles
+// tiles. A thread reads kAtOnce windows at a time, which pays with thousands of queries.
 template <u32 kThreads, u32 kTileKeys, u32 kStartTiles = 0, u32 kAtOnce = 1, u32 kPerLane = 1>
 class Schedule {
  public:
@@ -45,10 +45,10 @@ class Schedule {
     ptx::sync_block();
 
     const u32 first = lesser(ptx::thread() * each, units), stop = lesser(first + each, units);
-    u32 own = 0;
+    u32 thread_weight = 0;
 #pragma unroll 1
-    for (u32 unit = first; unit < stop; ++unit) own += weight(units_[unit].span);
-    const u32 through = inclusive_warp_sum(own);
+    for (u32 unit = first; unit < stop; ++unit) thread_weight += weight(units_[unit].span);
+    const u32 through = inclusive_warp_sum(thread_weight);
     if (lane() == 31) per_warp_[warp()] = through;
     ptx::sync_block();
 
@@ -57,7 +57,7 @@ class Schedule {
               rest = total % ptx::blocks();
     const u32 from = ptx::block() * share + lesser(ptx::block(), rest),
               to = from + share + (ptx::block() < rest);
-    u32 before = ptx::warp_sum(lane() < warp() ? theirs : 0) + through - own;
+    u32 before = ptx::warp_sum(lane() < warp() ? theirs : 0) + through - thread_weight;
     if (ptx::thread() == 0) share_ = {from, to};
 #pragma unroll 1
     for (u32 unit = first; unit < stop; ++unit) {
@@ -86,8 +86,8 @@ class Schedule {
       const u32 from = greater(share_.from, start), to = lesser(share_.to, start + tiles(span));
       if (!uniform(from < to)) continue;
       const u32 origin = span.from / kTileKeys - start;
-      const Item own = Item::of_unit(p, unit);
-      f(Item{own.sequence, own.query, span, uniform(origin + from) * kTileKeys,
+      const Item named = Item::of_unit(p, unit);
+      f(Item{named.sequence, named.query, span, uniform(origin + from) * kTileKeys,
              uniform(origin + to) * kTileKeys});
     }
   }
@@ -114,9 +114,9 @@ class Schedule {
         spans[i] = {~0u, 0};
 #pragma unroll
         for (u32 j = 0; j < kPerLane; ++j) {
-          const u32 own = item.query + lesser(query + 32 * j, p.unit_queries - 1);
+          const u32 number = item.query + lesser(query + 32 * j, p.unit_queries - 1);
           const Window window =
-              p.candidates ? Window{0, p.slots} : window_of(p, item.sequence, own);
+              p.candidates ? Window{0, p.slots} : window_of(p, item.sequence, number);
           spans[i] = joined(spans[i], window.length() ? window : spans[i]);
         }
       }

@@ -38,7 +38,7 @@ struct alignas(64) ScoreParams {
   u32 candidate_shift, page_shift;  // a block and a page have 2^shift keys
   u32 run_shift;                    // and so many lie side by side, for sm90_paged.cu
   u32 tables, pages;
-  u32 heads, dimensions;  // the latter in items
+  u32 heads, dimensions;  // `dimensions` counts array items
   u32 rebase_mask;        // a row of scores starts at column `begin & rebase_mask`
   u32 histograms_at;      // a byte offset into shared memory
   u32 flip;               // the sign bit if the smallest scores are the best, else 0
@@ -87,7 +87,7 @@ DEVICE Window noted_window(const ScoreParams& p, u32 sequence, u32 query) {
   return {divide_up(window.from, p.step), divide_up(window.to, p.step)};
 }
 
-// The same, unless it needs no scores.
+// A query's window as noted_window gives it, but empty if it is so short that all of its keys win.
 DEVICE Window window_of(const ScoreParams& p, u32 sequence, u32 query) {
   const Window window = noted_window(p, sequence, query);
   return kThresholded || window.length() > p.unscored ? window : Window{0, 0};

@@ -1,7 +1,6 @@
 // Indexer scores without tensor cores, for more heads or dimensions than their kernels hold.
-// A block takes one query, and each of its threads one key at a time.
+// Each query has `splits` blocks, which share its tiles of keys. A thread takes one key of a tile.
 #include "score/indexer.cuh"
-#include "score/splits.cuh"
 #include "score/threshold.cuh"
 
 constexpr u32 kThreads = 256;
@@ -51,13 +50,17 @@ DEVICE float weighted_sum(const ScoreParams& p, u32 sequence, u32 query, Place p
 KERNEL(simt_indexer, ScoreParams) {
   ptx::check_shared_memory();
   ptx::pdl_wait();
-  const Work<1, kThreads> work(p);
-  const u32 sequence = work.sequence, query = work.query;
+  const u32 rows = p.sequences * p.queries, row = ptx::block() % rows, split = ptx::block() / rows;
+  const u32 sequence = row / p.queries, query = row % p.queries;
   const Window window = window_of(p, sequence, query);
+  const Window span = p.candidates ? Window{0, p.slots} : window;
+  const u32 first = span.from / kThreads,
+            stop = span.length() ? divide_up(span.to, kThreads) : first;
+  const u32 each = divide_up(stop - first, p.splits), from = first + split * each;
   const Locator locate(p, sequence, query, window);
   Threshold threshold = threshold_of(p, query);
-  for (u32 tile = 0; tile < work.tiles; ++tile) {
-    const u32 slot = work.column(tile) + ptx::thread();
+  for (u32 tile = from; tile < lesser(from + each, stop); ++tile) {
+    const u32 slot = tile * kThreads + ptx::thread();
     const Place place = locate(slot);
     float score = weighted_sum(p, sequence, query, place);
     if (!place.exists(p)) {
@@ -65,12 +68,12 @@ KERNEL(simt_indexer, ScoreParams) {
     } else if (p.scale && !kBlockScaled) {
       score *= ptx::load(p.scale.at<float>(place.page, place.key(p)));
     }
-    threshold.reach(work.column(tile));
+    threshold.reach(tile * kThreads);
     if (!kThresholded) {
       float* scores = scores_of(p, sequence, query, window);
       put_score(p, sequence, query, window, scores, slot, place.column, score);
-    } else if (window.holds(slot)) {
-      emit(p, sequence, query, threshold, score, slot);
+    } else if (window.holds(slot) && threshold.passes(flipped(score, p.flip))) {
+      list(p, query, reserve(p, query, 1), score, slot);
     }
   }
   note_windows(p);

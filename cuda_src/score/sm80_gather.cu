@@ -9,7 +9,7 @@ struct WarpProducts {
   static DEVICE void multiply(float (&dots)[kTiles][kHeads / 2], const Fragments& keys,
                               const HeadTile* heads, u32 first) {
     heads += first / 8;
-    for_each(dots, [](auto& own) { for_each(own, [](float& dot) { dot = 0; }); });
+    for_each(dots, [](auto& tile) { for_each(tile, [](float& dot) { dot = 0; }); });
 #pragma unroll
     for (u32 step = 0; step < kSteps; step += 2) {
       Vec b[kHeads / 8];

@@ -13,13 +13,14 @@ constexpr u32 kHeads = HEADS;  // of a query, with the padding
 // A thread has the products of two keys and a quarter of a set's heads. Those are whole queries, or
 // part of one, which spares most sums across lanes.
 constexpr u32 kSetQueries = QUERIES / kWarpgroups, kSetHeads = kSetQueries * kHeads;
-constexpr u32 kOwnHeads = kSetHeads / 4, kOwnQueries = divide_up(kSetQueries, 4);
-constexpr u32 kOwnKeys = kSetQueries >= 4 ? 2 : 1;  // that it finishes
+constexpr u32 kThreadHeads = kSetHeads / 4, kThreadQueries = divide_up(kSetQueries, 4);
+constexpr u32 kThreadKeys = kSetQueries >= 4 ? 2 : 1;  // that it finishes
 constexpr u32 kSlabs = divide_up(KEY_BYTES, 128), kSteps = KEY_BYTES / kSlabs / 32;
 constexpr u32 kTileKeys = 64, kStageTiles = STAGE_KEYS / kTileKeys, kStages = 3;
-constexpr u32 kCandidates = CANDIDATES;                          // of a thread
-constexpr u32 kAppends = greater(4u, (kOwnKeys * kOwnQueries));  // at most, between two checks
-constexpr u32 kCheckTiles = lesser(kAppends / (kOwnKeys * kOwnQueries), kStageTiles);
+constexpr u32 kCandidates = CANDIDATES;  // of a thread
+constexpr u32 kAppends =
+    greater(4u, (kThreadKeys * kThreadQueries));  // at most, between two checks
+constexpr u32 kCheckTiles = lesser(kAppends / (kThreadKeys * kThreadQueries), kStageTiles);
 
 struct alignas(8) Candidate {
   float score;
@@ -43,7 +44,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memory()); }
 
-// One warp.
+// One warp calls this, and copies the block's keys and their scales into the ring.
 DEVICE void produce(const ScoreParams& p) {
   const u32 keys = p.keys();
   u32 turn = 0;
@@ -76,11 +77,11 @@ DEVICE void load_heads(const ScoreParams& p, u32 sequence, u32 first_query, u32 
   const auto query_of = [&](u32 number) {
     return lesser(first_query + number / kHeads, p.queries - 1);
   };
-  const u32 own = ptx::thread() % 128;
-  const PaddedHead padded(p, own % kHeads, kHeads);
-  const float weight = padded.weight(p, sequence, query_of(own));
-  if (own < kSetHeads && query_of(own) + QUERIES < p.queries) {  // the next unit, most likely
-    const u32 query = query_of(own) + QUERIES;
+  const u32 thread = ptx::thread() % 128;
+  const PaddedHead padded(p, thread % kHeads, kHeads);
+  const float weight = padded.weight(p, sequence, query_of(thread));
+  if (thread < kSetHeads && query_of(thread) + QUERIES < p.queries) {  // the next unit, most likely
+    const u32 query = query_of(thread) + QUERIES;
     for (u32 item = 0; item < p.dimensions; item += 128 / kOperandBytes) {
       ptx::prefetch_line(p.q.at<u8>(sequence, query, padded.head, item));
     }
@@ -88,9 +89,9 @@ DEVICE void load_heads(const ScoreParams& p, u32 sequence, u32 first_query, u32 
   }
   ptx::sync_warps(set, 128);  // its products of the last item are done
 #pragma unroll 1
-  for (u32 i = 0; i < 32 && own / 32 * 32 < kSetHeads; i += 4) {
-    const u32 number = own / 32 * 32 + i + lane() / 8, place = number % kOwnHeads;
-    const u32 row = place / 2 * 8 + number / kOwnHeads * 2 + place % 2;
+  for (u32 i = 0; i < 32 && thread / 32 * 32 < kSetHeads; i += 4) {
+    const u32 number = thread / 32 * 32 + i + lane() / 8, place = number % kThreadHeads;
+    const u32 row = place / 2 * 8 + number / kThreadHeads * 2 + place % 2;
     const Vec* head =
         p.q.at<Vec>(sequence, query_of(number), ptx::from_lane(padded.head, number % 32));
 #pragma unroll
@@ -104,35 +105,38 @@ DEVICE void load_heads(const ScoreParams& p, u32 sequence, u32 first_query, u32 
       }
     }
   }
-  if (own < kSetHeads) shared().weights[set][own] = weight * padded.share;
+  if (thread < kSetHeads) shared().weights[set][thread] = weight * padded.share;
   ptx::await_copies();
   ptx::publish_shared();
   ptx::sync_warps(set, 128);
 }
 
 // This thread's first query in its set, and first key in a tile.
-DEVICE u32 own_query() { return lane() % 4 * kSetQueries / 4; }
-DEVICE u32 own_key() { return warp() % 4 * 16 + lane() / 4 + (kOwnKeys == 1 ? lane() % 2 * 8 : 0); }
+DEVICE u32 lane_query() { return lane() % 4 * kSetQueries / 4; }
+DEVICE u32 lane_key() {
+  return warp() % 4 * 16 + lane() / 4 + (kThreadKeys == 1 ? lane() % 2 * 8 : 0);
+}
 DEVICE bool is_twin() { return kSetQueries == 1 && lane() % 4 >= 2; }  // of a lane with its sums
 
-DEVICE void weigh(const float (&dots)[2 * kOwnHeads], const float (&weights)[kOwnHeads],
-                  float (&sums)[kOwnQueries][2]) {
+DEVICE void weigh(const float (&dots)[2 * kThreadHeads], const float (&weights)[kThreadHeads],
+                  float (&sums)[kThreadQueries][2]) {
 #pragma unroll
-  for (u32 j = 0; j < 2 * kOwnHeads; ++j) {
+  for (u32 j = 0; j < 2 * kThreadHeads; ++j) {
     const u32 head = j / 4 * 2 + j % 2;
     sums[head / kHeads][j / 2 % 2] += weights[head] * ptx::relu(dots[j]);
   }
-  if constexpr (kOwnKeys == 1) sums[0][0] = add_across(sums[0][0], sums[0][1], 1);
+  if constexpr (kThreadKeys == 1) sums[0][0] = add_across(sums[0][0], sums[0][1], 1);
   if constexpr (kSetQueries == 1) sums[0][0] += ptx::across_lanes(sums[0][0], 2);
 }
 
-// An epilogue takes a thread's scores, a stage at a time. This one stores them all.
+// An epilogue takes a thread's scores, a stage at a time. Store writes all of them to the scores'
+// rows.
 class Store {
  public:
   DEVICE Store(const ScoreParams& p, const Item& item, u32 query, u32 column) {
     const u32 sequence = item.sequence;
 #pragma unroll
-    for (u32 i = 0; i < kOwnQueries; ++i) {
+    for (u32 i = 0; i < kThreadQueries; ++i) {
       const Window window = is_twin() ? Window{} : window_of(p, sequence, query + i);
       rows_[i] = {scores_of(p, sequence, query + i, window) + column, column - window.from,
                   window.length()};
@@ -156,10 +160,11 @@ class Store {
   struct Row {
     float* scores;
     u32 place, length;  // in the window, and of it
-  } rows_[kOwnQueries];
+  } rows_[kThreadQueries];
 };
 
-// And this one lists those that pass. It minds the windows only then.
+// This epilogue appends each score that passes the threshold to its query's list. Only those scores
+// are checked against the window.
 //
 // A warp that lists soon holds up the whole block. So all do it at the same stages, which come
 // often enough that a thread's room seldom runs out in between.
@@ -167,17 +172,18 @@ class Filter {
  public:
   DEVICE Filter(const ScoreParams& p, const Item& item, u32 query, u32 column)
       : p_(p), query_(query), column_(column), next_(first()) {
-    constexpr u32 kStageScores = kStageTiles * kOwnKeys * kOwnQueries;  // of a thread
+    constexpr u32 kStageScores = kStageTiles * kThreadKeys * kThreadQueries;  // of a thread
     const u32 period =
         item.span.length() / p.capacity * (kCandidates - kAppends) / (2 * kStageScores);
     period_ = left_ = ptx::warp_min(greater(period, 1u));
 #pragma unroll
-    for (u32 i = 0; i < kOwnQueries; ++i) {
+    for (u32 i = 0; i < kThreadQueries; ++i) {
       if (window(i).length()) thresholds_[i] = threshold_of(p, query + i);
     }
   }
 
-  // Before each of a stage's tiles, when the products' registers are free.
+  // Lists the buffered candidates if they are due. It runs before each tile, when the products'
+  // registers are free.
   DEVICE void prepare(u32 stage_column, u32 tile) {
     if (tile == 0) for_each(thresholds_, [&](Threshold& each) { each.reach(stage_column); });
     const bool due = tile == 0 && left_-- == 0;
@@ -197,11 +203,11 @@ class Filter {
   DEVICE void finish() {
     const u32 held = (next_ - first()) / sizeof shared().candidates[0];
     next_ = first();
-    Window windows[kOwnQueries];
-    u32 slots[kOwnQueries] = {};
+    Window windows[kThreadQueries];
+    u32 slots[kThreadQueries] = {};
     const auto each_query = [&](auto f) {
 #pragma unroll
-      for (u32 i = 0; i < kOwnQueries; ++i) f(i);
+      for (u32 i = 0; i < kThreadQueries; ++i) f(i);
     };
     const auto each_candidate = [&](auto f) {
 #pragma unroll 1
@@ -226,9 +232,9 @@ class Filter {
 
   const ScoreParams& p_;
   const u32 query_;
-  u32 column_, next_;  // the latter is a shared address
+  u32 column_, next_;  // `next_` is a shared address
   u32 period_, left_;  // in stages
-  Threshold thresholds_[kOwnQueries];
+  Threshold thresholds_[kThreadQueries];
 };
 
 template <class Epilogue>
@@ -246,13 +252,13 @@ DEVICE void consume(const ScoreParams& p, u32 set) {
       }
       return;
     }
-    Epilogue epilogue(p, item, first_query + own_query(), item.first + own_key());
+    Epilogue epilogue(p, item, first_query + lane_query(), item.first + lane_key());
     load_heads(p, item.sequence, first_query, set);
-    float weights[kOwnHeads], dots[2 * kOwnHeads] = {};
+    float weights[kThreadHeads], dots[2 * kThreadHeads] = {};
 #pragma unroll
-    for (u32 i = 0; i < kOwnHeads; ++i)
-      weights[i] = shared().weights[set][lane() % 4 * kOwnHeads + i];
-    const u32 key = ptx::opaque(own_key());
+    for (u32 i = 0; i < kThreadHeads; ++i)
+      weights[i] = shared().weights[set][lane() % 4 * kThreadHeads + i];
+    const u32 key = ptx::opaque(lane_key());
 #pragma unroll 1
     for (u32 column = item.first; column < item.stop; column += STAGE_KEYS) {
       shared().ring.await_full(stage, parity);
@@ -265,16 +271,16 @@ DEVICE void consume(const ScoreParams& p, u32 set) {
           ptx::multiply<kOperand, kSteps>(dots, shared().keys[stage][slab][tile * kTileKeys],
                                           shared().heads[set][slab], slab);
         }
-        float scales[kOwnKeys], sums[kOwnQueries][2] = {};
+        float scales[kThreadKeys], sums[kThreadQueries][2] = {};
 #pragma unroll
-        for (u32 h = 0; h < kOwnKeys; ++h) {
+        for (u32 h = 0; h < kThreadKeys; ++h) {
           scales[h] = shared().scales[stage][tile * kTileKeys + 8 * h + key];
         }
         ptx::await_products<0>(dots);
         weigh(dots, weights, sums);
 #pragma unroll
-        for (u32 i = 0; i < kOwnQueries * kOwnKeys; ++i) {
-          const u32 query = i / kOwnKeys, h = i % kOwnKeys;
+        for (u32 i = 0; i < kThreadQueries * kThreadKeys; ++i) {
+          const u32 query = i / kThreadKeys, h = i % kThreadKeys;
           epilogue.take(query, tile * kTileKeys + 8 * h, sums[query][h] * scales[h]);
         }
       }
@@ -294,8 +300,7 @@ BOUNDED_KERNEL(sm90_indexer, ScoreParams, kConsumers + 128, 1) {
   if (!p.scale && ptx::thread() < STAGE_KEYS) {
     for_each(shared().scales, [](auto& stage) { stage[ptx::thread()] = 1; });
   }
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   shared().schedule.make(p);
   note_windows(p);
 

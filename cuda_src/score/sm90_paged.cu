@@ -129,7 +129,7 @@ DEVICE void use_tile(const ScoreParams& p, u32 stage, const Notes& notes, u32 ke
         p.scale ? reinterpret_cast<const float*>(notes.scales)[key] : 1);
   } else {
     RawKeys raw;
-    raw.read(p, shared().keys[stage / kStages][stage % kStages], notes.scales, key - own_key());
+    raw.read(p, shared().keys[stage / kStages][stage % kStages], notes.scales, key - lane_key());
     Fragments fragments;
     raw.to_fragments(fragments);
     use(fragments, raw.scale());
@@ -139,7 +139,7 @@ DEVICE void use_tile(const ScoreParams& p, u32 stage, const Notes& notes, u32 ke
 DEVICE void consume(const ScoreParams& p, u32 group) {
   const auto sync = [] { ptx::sync_warps(0, kConsumers); };
   const Counting<kConsumers> counting(p);
-  const u32 key = ptx::opaque(warp() % 4 * kWarpKeys + own_key());
+  const u32 key = ptx::opaque(warp() % 4 * kWarpKeys + lane_key());
   Ring<kStages>& ring = shared().rings[group];
   u32 turn = 0;
 #pragma unroll 1
@@ -170,19 +170,18 @@ DEVICE void consume(const ScoreParams& p, u32 group) {
 // The bound of 1024 threads leaves registers for a block of the select. Other keys need them all.
 BOUNDED_KERNEL(sm90_paged, ScoreParams, kKeysInPlace&& kSlabs <= 2 ? 1024 : kThreads, 1) {
   ptx::check_shared_memory();
-  const u32 own = uniform(warp());
-  const bool produces = own >= kConsumers / 32;
-  const u32 group = produces ? own - kConsumers / 32 : own / 4;
+  const u32 warp_number = uniform(warp());
+  const bool produces = warp_number >= kConsumers / 32;
+  const u32 group = produces ? warp_number - kConsumers / 32 : warp_number / 4;
   if (produces && lane() == 0) {
     if (group == 0) ptx::prefetch_map(&p.key_map);
     shared().rings[group].open(1, 4);
   }
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   if (produces) {
     if (group == 1) prefetch_tables(p);
   } else {
-    const u32 length = shared().schedule.own_length(p);
+    const u32 length = shared().schedule.unit_length(p);
     if (const u32 head = kConsumers - 1 - ptx::thread(); head < p.heads) {
 #pragma unroll 1
       for (u32 unit = ptx::block(); unit < p.sequences * p.sequence_units; unit += ptx::blocks()) {

@@ -21,7 +21,7 @@ struct WarpgroupProducts {
       ptx::product<kProduct>(dots[tile], operand(keys, tile, step), b, step);
     }
     ptx::commit_products();
-    for_each(dots, [](auto& own) { ptx::await_products<0>(own); });
+    for_each(dots, [](auto& tile) { ptx::await_products<0>(tile); });
   }
 
  private:

@@ -1,9 +1,9 @@
 // Bounds on a direct float32 score, from a float16 dot product. docs/knn.md derives them.
 //
-// A frame maps vectors to where float16 resolves them best. There each key has a term, and each
+// A frame maps vectors to where float16 resolves them best. There each point has a term, and each
 // query a Margin. Both bounds are in the query's own units, in which greater is better.
 //
-// A key's term is -inf if it does not compete, and NaN if nothing bounds its scores.
+// A point's term is -inf if it does not compete, and NaN if nothing bounds its scores.
 #pragma once
 
 #include "search/params.cuh"
@@ -36,17 +36,18 @@ class Bound {
  public:
   DEVICE explicit Bound(const SearchParams& p)
       : p_(p),
-        error_(0x1p-10f + 0x1p-22f + 6 * 0x1p-24f * (p.keys.dimensions + 16)),
+        error_(0x1p-10f + 0x1p-22f + 6 * 0x1p-24f * (p.points.dimensions + 16)),
         slack_(1.125f * error_),
-        pad_(0x1p-14f * ptx::rounded_root(p.keys.dimensions)) {}
+        pad_(0x1p-14f * ptx::rounded_root(p.points.dimensions)) {}
 
-  struct Key {
+  struct Point {
     float term;
     float factor;  // for its dot products, or its elements. 0 if those are of no use.
   };
 
-  // From its squared length in the frame. `normalized`: the factor is for its elements.
-  DEVICE Key key(float squares, bool is_zero, bool normalized) const {
+  // A point's term and factor, from its squared length in the frame. If it is `normalized`, the
+  // factor multiplies its elements, and not its dot products.
+  DEVICE Point point(float squares, bool is_zero, bool normalized) const {
     const float nan = ptx::as_float(0x7fffffff);
     if (squares != squares) return {p_.nans == Nans::first ? nan : minus_infinity(), 0};
     if (squares > kLongest) return {nan, 0};
@@ -58,7 +59,7 @@ class Bound {
     return {1 + pad_ * (normalized ? 1 : factor), factor};
   }
 
-  // From a query's squared length. If it is zero, so is every product with it.
+  // A query's margin, from its squared length. If the query is zero, so is every product with it.
   DEVICE Margin margin(float squares, bool is_zero) const {
     if (p_.metric == Metric::l2) {
       return {1, 2 * slack_ / (1 - slack_), slack_ * squares + 36 * error_ * pad_ * pad_};
@@ -74,11 +75,11 @@ class Bound {
 
 // A threshold among lower bounds. What does not compete stays below it.
 DEVICE Threshold bounded_threshold(const SearchParams& p, u32 query) {
-  const Threshold own = p.threshold_of(query);
-  return own.value > minus_infinity() ? own : Threshold{-0x1.fffffep127f, ~0u};
+  const Threshold sampled = p.threshold_of(query);
+  return sampled.value > minus_infinity() ? sampled : Threshold{-0x1.fffffep127f, ~0u};
 }
 
-// A key's elements in the frame, and their sums so far.
+// A point's elements in the frame, and their sums so far.
 template <Dtype kType>
 class Framing {
  public:
@@ -91,10 +92,10 @@ class Framing {
     }
   }
 
-  // Once all of it is placed, by 2^shift neighbouring lanes.
-  DEVICE Bound::Key key(const Bound& bound, u32 shift, bool normalized) const {
+  // The point's term and factor, once 2^shift neighbouring lanes have placed all of its elements.
+  DEVICE Bound::Point point(const Bound& bound, u32 shift, bool normalized) const {
     const u32 lanes = ~0u >> (32 - (1 << shift)) << (lane() >> shift << shift);
-    return bound.key(sum_lanes(squares_, shift), !(ptx::ballot(bits_) & lanes), normalized);
+    return bound.point(sum_lanes(squares_, shift), !(ptx::ballot(bits_) & lanes), normalized);
   }
 
  private:

@@ -9,7 +9,7 @@ constexpr bool kBounded = BOUNDED;  // the products are upper bounds, and not th
 constexpr bool kThresholded = THRESHOLDED;
 constexpr bool kListsNan = LISTS_NAN;
 
-constexpr u32 kTileKeys = 256;
+constexpr u32 kTilePoints = 256;
 constexpr u32 kRun = 8, kRuns = 64 / kRun;  // a thread's products of one query, tested together
 constexpr u32 kCandidateRuns = 64;          // runs that a warp can put aside
 constexpr u32 kWorthListing = 26;           // runs: nearly one for each lane
@@ -23,10 +23,11 @@ struct alignas(16) Query {
     if (!p.is_wanted(query)) return;
     if (kThresholded) threshold = kBounded ? bounded_threshold(p, query) : p.threshold_of(query);
     if (kBounded) reach = p.margin_of(query).reach;
-    if (!kBounded || ptx::load(counter(p, query)) <= p.capacity) end = p.first_key + p.keys.count;
+    if (!kBounded || ptx::load(counter(p, query)) <= p.capacity)
+      end = p.first_point + p.points.count;
   }
 
-  // Of its list.
+  // The counter of a query's list.
   static DEVICE u32* counter(const SearchParams& p, u32 query) {
     return kBounded ? &p.notes_of(query)->candidates : &p.notes_of(query)->counters.passed;
   }
@@ -43,7 +44,7 @@ struct alignas(8) Run {
 
 // What a warp has to itself, and so needs no barrier for.
 struct WarpMemory {
-  float key_terms[kTileKeys];
+  float point_terms[kTilePoints];
   Query queries[16];
   Run candidates[kCandidateRuns];
 };
@@ -52,7 +53,7 @@ struct WarpMemory {
 DEVICE u32 product_of(u32 run, u32 i) {
   return run / 2 * 2 * kRun + i / 2 * 4 + run % 2 * 2 + i % 2;
 }
-DEVICE u32 key_of(u32 run, u32 i, u32 lane) {
+DEVICE u32 point_of(u32 run, u32 i, u32 lane) {
   return run / 2 * 4 * kRun + i / 2 * 8 + lane % 4 * 2 + i % 2;
 }
 DEVICE u32 query_of(u32 run, u32 lane) { return run % 2 * 8 + lane / 4; }
@@ -68,10 +69,10 @@ class CandidateBuffer {
   DEVICE void take(const float (&products)[128], u32 hits, u32 column) {
 #pragma unroll 1
     while (ptx::ballot(hits)) {
-      const u32 own = ptx::popcount(hits), stop = count_ + inclusive_warp_sum(own);
+      const u32 thread_hits = ptx::popcount(hits), stop = count_ + inclusive_warp_sum(thread_hits);
       const u32 taken = stop <= kCandidateRuns ? hits : 0;
-      const u32 origin = column / kTileKeys << 9 | lane();
-      u32 address = ptx::shared_address(memory_.candidates + (stop - own));
+      const u32 origin = column / kTilePoints << 9 | lane();
+      u32 address = ptx::shared_address(memory_.candidates + (stop - thread_hits));
 #pragma unroll
       for (u32 run = 0; run < 2 * kRuns; ++run) {
         const auto at = [&](u32 i) { return products[product_of(run, i)]; };
@@ -105,7 +106,7 @@ class CandidateBuffer {
       for (; passed_; ++place_) {
         const u32 i = ptx::highest_bit(passed_);
         ptx::store(values + place_, run.score(i));
-        ptx::store(columns + place_, run.key_at(i));
+        ptx::store(columns + place_, run.point_at(i));
         passed_ ^= 1 << i;
       }
     }
@@ -115,19 +116,19 @@ class CandidateBuffer {
  private:
   struct Examined {
     const Run& run;
-    u32 number, column, key;  // of its query in the warp, its tile, and its first element
+    u32 number, column, point;  // of its query in the warp, its tile, and its first element
 
     DEVICE float score(u32 i) const { return run.products[i]; }
-    DEVICE u32 key_at(u32 i) const { return key + key_of(0, i, 0); }
+    DEVICE u32 point_at(u32 i) const { return point + point_of(0, i, 0); }
   };
 
   // This lane's run among those being listed.
   DEVICE Examined examine() const {
     const Run& run = memory_.candidates[count_ + lane()];
-    const u32 column = (run.origin >> 9) * kTileKeys,
+    const u32 column = (run.origin >> 9) * kTilePoints,
               number = query_of(run.origin >> 5, run.origin % 32);
-    const u32 key = column + key_of(run.origin >> 5 & 15, 0, run.origin % 32);
-    return {run, number, column, key};
+    const u32 point = column + point_of(run.origin >> 5 & 15, 0, run.origin % 32);
+    return {run, number, column, point};
   }
 
   // Tests the last 32 runs, and asks for slots in their queries' lists.
@@ -141,7 +142,7 @@ class CandidateBuffer {
     query.threshold.reach(run.column);
 #pragma unroll
     for (u32 i = 0; i < kRun; ++i) {
-      passed_ |= (query.passes(run.score(i)) & (run.key_at(i) < query.end)) << i;
+      passed_ |= (query.passes(run.score(i)) & (run.point_at(i) < query.end)) << i;
     }
     if (passed_)
       place_ =

@@ -18,18 +18,18 @@ DEVICE void store_scores(const SearchParams& p, const DirectTile& tile, u32 i, u
                          u32 first) {
   float* scores = p.scores.at<float>(query);
 #pragma unroll
-  for (u32 j = 0; j < tile.kOwnKeys; ++j) {
-    if (first + tile.key(j) < p.keys.count)
-      ptx::store(scores + first + tile.key(j), tile.score(i, j));
+  for (u32 j = 0; j < tile.kThreadPoints; ++j) {
+    if (first + tile.point(j) < p.points.count)
+      ptx::store(scores + first + tile.point(j), tile.score(i, j));
   }
   if (!p.mask) return;
   const float absent = p.step > 1 ? flipped(minus_infinity(), kFlip) : ptx::as_float(0x7fffffff);
 #pragma unroll 1
-  for (u32 j = 0; j < tile.kOwnKeys && first + tile.key(j) < p.keys.count; ++j) {
-    const u32 key = first + tile.key(j);
-    const bool allowed = p.allows(query, p.column(key));
-    if (!allowed) ptx::store(scores + key, p.listed ? 0 : absent);
-    if (p.listed) ptx::store(p.listed.at<u32>(query) + key, allowed ? key : ~0u);
+  for (u32 j = 0; j < tile.kThreadPoints && first + tile.point(j) < p.points.count; ++j) {
+    const u32 point = first + tile.point(j);
+    const bool allowed = p.allows(query, p.column(point));
+    if (!allowed) ptx::store(scores + point, p.listed ? 0 : absent);
+    if (p.listed) ptx::store(p.listed.at<u32>(query) + point, allowed ? point : ~0u);
   }
 }
 
@@ -37,32 +37,32 @@ DEVICE void list_scores(const SearchParams& p, const DirectTile& tile, u32 i, u3
                         u32 first) {
   Threshold threshold = shared().thresholds[tile.query(i)];
   threshold.reach(first);
-  float scores[DirectTile::kOwnKeys];
+  float scores[DirectTile::kThreadPoints];
   u32 hits = 0;
 #pragma unroll
-  for (u32 j = 0; j < tile.kOwnKeys; ++j) {
+  for (u32 j = 0; j < tile.kThreadPoints; ++j) {
     hits |= threshold.passes(flipped(scores[j] = tile.score(i, j), kFlip)) << j;
   }
 #pragma unroll 1
   for (; hits; hits ^= 1 << ptx::highest_bit(hits)) {
-    const u32 j = ptx::highest_bit(hits), key = first + tile.key(j);
+    const u32 j = ptx::highest_bit(hits), point = first + tile.point(j);
     float score = scores[0];
 #pragma unroll
-    for (u32 other = 1; other < tile.kOwnKeys; ++other) score = j == other ? scores[other] : score;
-    if (key >= p.keys.count || (score != score && p.nans != Nans::first)) continue;
-    if (!p.allows(query, key)) continue;
+    for (u32 other = 1; other < tile.kThreadPoints; ++other)
+      score = j == other ? scores[other] : score;
+    if (point >= p.points.count || (score != score && p.nans != Nans::first)) continue;
+    if (!p.allows(query, point)) continue;
     const u32 slot = ptx::global_add(&p.notes_of(query)->counters.passed, 1);
     if (slot >= p.capacity) continue;
     ptx::store(p.scores.at<float>(query) + slot, score);
-    ptx::store(p.listed.at<u32>(query) + slot, key);
+    ptx::store(p.listed.at<u32>(query) + slot, point);
   }
 }
 
 BOUNDED_KERNEL(direct_scores, SearchParams, kThreads, RESIDENT) {
   ptx::check_shared_memory();
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
-  const Share<kQueries, kTileKeys> share(p);
+  await_inputs();
+  const Share<kQueries, kTilePoints> share(p);
   if (!share.tiles) return;
   if (const u32 i = ptx::thread(); i < kQueries) {
     const bool wanted = p.is_wanted(share.query + i);
@@ -77,10 +77,10 @@ BOUNDED_KERNEL(direct_scores, SearchParams, kThreads, RESIDENT) {
   Block block;
 #pragma unroll 1
   for (u32 number = 0; number < share.tiles; ++number) {
-    const u32 first = share.key(number);
-    tile.multiply(p.keys.count - first, [&](u32 i) { return first + i; }, block);
+    const u32 first = share.point(number);
+    tile.multiply(p.points.count - first, [&](u32 i) { return first + i; }, block);
 #pragma unroll
-    for (u32 i = 0; i < tile.kOwnQueries; ++i) {
+    for (u32 i = 0; i < tile.kThreadQueries; ++i) {
       const u32 query = shared().queries[tile.query(i)];
       if (query == ~0u) continue;
       if (p.threshold) {

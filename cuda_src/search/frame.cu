@@ -1,5 +1,5 @@
-// Chooses the frame from a few keys. Any frame gives the same results, so this only has to be
-// deaf to outliers. One block, with a warp for each of those keys.
+// Chooses the frame from a few points. Any frame gives the same results, so this only has to be
+// deaf to outliers. One block, with a warp for each of those points.
 #include "search/bound.cuh"
 
 constexpr u32 kGroup = 8, kSampled = 3 * kGroup;
@@ -7,8 +7,8 @@ constexpr u32 kGroup = 8, kSampled = 3 * kGroup;
 DEVICE float finite_or_zero(float x) { return magnitude_bits(x) < 0x7f800000 ? x : 0; }
 
 DEVICE float sampled(const SearchParams& p, u32 which, u32 dimension) {
-  return finite_or_zero(
-      p.keys.element<Dtype::KEYS>(u64(2 * which + 1) * p.keys.count / (2 * kSampled), dimension));
+  return finite_or_zero(p.points.element<Dtype::POINTS>(
+      u64(2 * which + 1) * p.points.count / (2 * kSampled), dimension));
 }
 
 // The median of three means.
@@ -21,11 +21,10 @@ DEVICE float centre(const SearchParams& p, u32 dimension) {
 
 BOUNDED_KERNEL(frame, SearchParams, 32 * kSampled, 1) {
   ptx::check_shared_memory();
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   u32* extents = reinterpret_cast<u32*>(ptx::shared_memory());
   float* centres = reinterpret_cast<float*>(extents + 32);
-  const u32 dimensions = p.keys.dimensions;
+  const u32 dimensions = p.points.dimensions;
   for (u32 d = ptx::thread(); d < p.padded(); d += ptx::threads()) {
     centres[d] = p.metric == Metric::l2 && d < dimensions ? centre(p, d) : 0;
   }
@@ -39,11 +38,11 @@ BOUNDED_KERNEL(frame, SearchParams, 32 * kSampled, 1) {
   ptx::sync_block();
 
   // The median of the extents that are not zero.
-  const u32 own = lane() < kSampled ? extents[lane()] : 0;
+  const u32 lane_extent = lane() < kSampled ? extents[lane()] : 0;
   u32 above = 0;
-  for (u32 i = 0; i < kSampled; ++i) above += extents[i] > own;
-  const u32 half = ptx::popcount(ptx::ballot(own)) / 2;
-  const u32 median = ptx::warp_min(own && above <= half ? own : ~0u);
+  for (u32 i = 0; i < kSampled; ++i) above += extents[i] > lane_extent;
+  const u32 half = ptx::popcount(ptx::ballot(lane_extent)) / 2;
+  const u32 median = ptx::warp_min(lane_extent && above <= half ? lane_extent : ~0u);
   const float scale = median == ~0u ? 1 : scale_for(median);
   if (ptx::thread() == 0) ptx::store(&Frame::of(p)->scale, scale);
   for (u32 d = ptx::thread(); d < p.padded(); d += ptx::threads()) {

@@ -28,32 +28,32 @@ struct alignas(16) Notes {
 
 // The arrays of two axes, and those of one, start with the query.
 struct alignas(64) SearchParams {
-  Vectors keys, queries;
+  Vectors points, queries;
   Metric metric;
   Nans nans;
-  u32 first_key, step;  // key i is the corpus's vector first_key + i * step
-  u32 columns;          // vectors in the corpus
-  u32 splits;           // blocks that share the keys for the same queries
-  u32 lane_shift;       // prepare_keys.cu: a key has 2^lane_shift lanes
-  u32 k, capacity;      // the latter are the slots in a list
+  u32 first_point, step;  // point i is the corpus's vector first_point + i * step
+  u32 columns;            // vectors in the corpus
+  u32 splits;             // blocks that share the points for the same queries
+  u32 lane_shift;         // prepare_points.cu: a point has 2^lane_shift lanes
+  u32 k, capacity;        // a list has `capacity` slots
   u32 sample_step;
   u32 only_if;  // unless 0, the word of its Counters that must not be 0 for a query to be scored
   Strided<2> mask;      // [query, vector]; its first stride is 0 if it is the same for all
   Strided<1> notes;     // Notes
   u8* frame;            // Frame
   u8* terms;            // a float32 for each vector of the corpus
-  Vectors halves;       // where prepare_keys.cu puts the keys
+  Vectors halves;       // where prepare_points.cu puts the points
   Strided<1> operands;  // the queries in the frame, as float16
   Strided<1> threshold, threshold_place;  // the sample's entry that others must reach
   Strided<1> overflow, overflow_place;    // its entry that stands for more than a list holds
   Strided<1> bounds, candidates;          // lists of upper bounds, and their vectors
   Strided<1> scores, listed;              // all scores or a list of them, and their vectors
-  TensorMap key_map, query_map;           // for TMA
+  TensorMap point_map, query_map;         // for TMA
 
-  DEVICE u32 column(u32 key) const { return first_key + key * step; }
+  DEVICE u32 column(u32 point) const { return first_point + point * step; }
   DEVICE float* term(u32 column) const { return reinterpret_cast<float*>(terms) + column; }
   DEVICE Notes* notes_of(u32 query) const { return notes.at<Notes>(query); }
-  DEVICE u32 padded() const { return divide_up(keys.dimensions, kPadding) * kPadding; }
+  DEVICE u32 padded() const { return divide_up(points.dimensions, kPadding) * kPadding; }
 
   DEVICE bool allows(u32 query, u32 column) const {
     return !mask || ptx::load(mask.at<u8>(query, column));
@@ -75,8 +75,8 @@ struct alignas(64) SearchParams {
   }
 
   DEVICE Margin margin_of(u32 query) const {
-    const Margin* own = &notes_of(query)->margin;
-    return {ptx::load(&own->reach), ptx::load(&own->slope), ptx::load(&own->floor)};
+    const Margin* margin = &notes_of(query)->margin;
+    return {ptx::load(&margin->reach), ptx::load(&margin->slope), ptx::load(&margin->floor)};
   }
 
   DEVICE Threshold threshold_of(u32 query) const {
@@ -85,14 +85,14 @@ struct alignas(64) SearchParams {
   }
 };
 
-// A block's kQueries queries, and its share of the tiles of keys. Whole warps construct it.
-template <u32 kQueries, u32 kTileKeys>
+// A block's kQueries queries, and its share of the tiles of points. Whole warps construct it.
+template <u32 kQueries, u32 kTilePoints>
 struct Share {
   u32 query, first_tile, tiles;
 
   DEVICE explicit Share(const SearchParams& p) {
     const u32 groups = divide_up(p.queries.count, kQueries);
-    const u32 all = divide_up(p.keys.count, kTileKeys), each = divide_up(all, p.splits);
+    const u32 all = divide_up(p.points.count, kTilePoints), each = divide_up(all, p.splits);
     query = ptx::block() % groups * kQueries;
     first_tile = lesser(ptx::block() / groups * each, all);
     bool wanted = false;
@@ -101,5 +101,5 @@ struct Share {
     tiles = ptx::ballot(wanted) ? lesser(each, all - first_tile) : 0;
   }
 
-  DEVICE u32 key(u32 tile) const { return (first_tile + tile) * kTileKeys; }
+  DEVICE u32 point(u32 tile) const { return (first_tile + tile) * kTilePoints; }
 };

@@ -3,7 +3,8 @@
 
 constexpr Dtype kType = Dtype::QUERIES;
 
-// A query's own, unless distances are measured.
+// The largest magnitude in a query, which sets its scale. For L2 distances, the corpus's scale is
+// used.
 DEVICE u32 extent_of(const SearchParams& p, u32 query) {
   u32 extent = 0;
   each_loaded<24>(
@@ -13,20 +14,19 @@ DEVICE u32 extent_of(const SearchParams& p, u32 query) {
 }
 
 KERNEL(prepare_queries, SearchParams) {
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   const u32 query = ptx::block() * (ptx::threads() / 32) + warp();
   if (query >= p.queries.count) return;
   for (u32 d = 32 * lane(); d < p.padded(); d += 32 * 32)
     ptx::prefetch_line(reinterpret_cast<u8*>(Frame::of(p)->shifts() + d));
-  const float key_scale = ptx::load(&Frame::of(p)->scale);
+  const float point_scale = ptx::load(&Frame::of(p)->scale);
   const u32 extent = p.metric == Metric::l2 ? ~0u : extent_of(p, query);
-  const float scale = p.metric == Metric::l2 ? key_scale : extent ? scale_for(extent) : 1;
+  const float scale = p.metric == Metric::l2 ? point_scale : extent ? scale_for(extent) : 1;
   u32* operand = p.operands.at<u32>(query);
   float squares = 0;
   const auto framed = [&](u32 d) {
-    const float own = d < p.queries.dimensions ? p.queries.element<kType>(query, d) : 0;
-    return ptx::fused(own, scale, ptx::load(Frame::of(p)->shifts() + d));
+    const float element = d < p.queries.dimensions ? p.queries.element<kType>(query, d) : 0;
+    return ptx::fused(element, scale, ptx::load(Frame::of(p)->shifts() + d));
   };
   each_loaded<6>(
       lane(), p.padded() / 2, 32, [&](u32 i) { return Pair{framed(2 * i), framed(2 * i + 1)}; },
@@ -37,7 +37,7 @@ KERNEL(prepare_queries, SearchParams) {
   squares = sum_lanes(squares, 5);
 
   // Outside this range of scales, a direct score might overflow, or lose too much to underflow.
-  const float both = scale * key_scale;
+  const float both = scale * point_scale;
   const bool in_range = p.metric == Metric::cosine || (both >= 0x1p-90f && both <= 0x1p90f);
   const bool bounded = in_range && squares <= kLongest;
   if (lane() > 0) return;

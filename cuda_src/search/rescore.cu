@@ -1,7 +1,7 @@
 // Turns a query's candidates into a list of direct scores that is sure to hold its top k, or leaves
 // that list to direct_scores.cu.
 //
-// A key that is no candidate ranks behind the threshold. So it cannot win if k candidates rank no
+// A point that is no candidate ranks behind the threshold. So it cannot win if k candidates rank no
 // worse than that even by their lower bounds. Nor can a candidate whose upper bound is below k such
 // lower bounds. Each of the query's blocks finds this out for itself, and then scores its share.
 #include "search/bound.cuh"
@@ -14,15 +14,15 @@ struct Shared {
     u32 bins[kLeadBins];
     DirectTile::Memory tile;
   };
-  u32 queue[2 * kTileKeys];  // vectors to score
+  u32 queue[2 * kTilePoints];  // vectors to score
 };
 static_assert(HEADER_BYTES + sizeof(Shared) <= SHARED_BYTES);
 
 DEVICE Shared& shared() { return *shared_at<Shared>(HEADER_BYTES); }
 
-class Candidates {
+class BoundList {
  public:
-  DEVICE Candidates(const SearchParams& p, u32 query)
+  DEVICE BoundList(const SearchParams& p, u32 query)
       : count(ptx::load(&p.notes_of(query)->candidates)),
         p_(p),
         query_(query),
@@ -36,7 +36,7 @@ class Candidates {
 
   // A lead that k lower bounds reach, or -inf if fewer reach the threshold.
   DEVICE float least_lead(Block& block) const {
-    constexpr u32 kOwnBins = kLeadBins / kThreads;
+    constexpr u32 kThreadBins = kLeadBins / kThreads;
     u32* bins = shared().bins;
     for (u32 i = ptx::thread(); i < kLeadBins; i += kThreads) bins[i] = 0;
     const Margin margin = p_.margin_of(query_);
@@ -62,16 +62,16 @@ class Candidates {
       }
     }
     ptx::sync_block();
-    u32 own[kOwnBins], sum = 0, short_bins = 0;
+    u32 sums[kThreadBins], sum = 0, short_bins = 0;
 #pragma unroll
-    for (u32 i = 0; i < kOwnBins; ++i) own[i] = sum += bins[ptx::thread() * kOwnBins + i];
+    for (u32 i = 0; i < kThreadBins; ++i) sums[i] = sum += bins[ptx::thread() * kThreadBins + i];
     const u32 before = block.sum_threads(sum).before;
-    for_each(own, [&](u32 through) { short_bins += before + through < p_.k; });
+    for_each(sums, [&](u32 through) { short_bins += before + through < p_.k; });
     const u32 bin = block.total(short_bins);
     return bin == kLeadBins ? minus_infinity() : ptx::as_float((kLeadBins - 1 - bin) << kLeadShift);
   }
 
-  // Whether every key that competes is among them.
+  // Whether every point that competes is among them.
   DEVICE bool are_all() const {
     return p_.threshold_of(query_).value == minus_infinity() && p_.nans != Nans::last;
   }
@@ -89,7 +89,7 @@ class Candidates {
 // The whole block scores some vectors, and adds them to the query's list.
 DEVICE void list_scores(const SearchParams& p, u32 query, const u32* columns, u32 count,
                         Block& block) {
-  p.keys.prefetch(count, [&](u32 i) { return columns[i]; });
+  p.points.prefetch(count, [&](u32 i) { return columns[i]; });
   DirectTile tile(p, shared().tile, query, ptx::cache_policy(false));
   tile.multiply(count, [&](u32 i) { return columns[i]; }, block);
   const float score = tile.score(0, 0);
@@ -109,10 +109,9 @@ DEVICE void list_scores(const SearchParams& p, u32 query, const u32* columns, u3
 
 BOUNDED_KERNEL(rescore, SearchParams, kThreads, RESIDENT) {
   ptx::check_shared_memory();
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   const u32 query = ptx::block() % p.queries.count, split = ptx::block() / p.queries.count;
-  const Candidates candidates(p, query);
+  const BoundList candidates(p, query);
   if (split && split * kThreads >= candidates.count) return;
   p.queries.prefetch(1, [&](u32) { return query; });
   Block block;
@@ -139,8 +138,8 @@ BOUNDED_KERNEL(rescore, SearchParams, kThreads, RESIDENT) {
     const Sums sums = block.sum_threads(u32(survives));
     if (survives) shared().queue[queued + sums.before] = column;
     queued += sums.total;
-    if (queued < kTileKeys && first < candidates.count) continue;
-    const u32 taken = lesser(queued, kTileKeys);
+    if (queued < kTilePoints && first < candidates.count) continue;
+    const u32 taken = lesser(queued, kTilePoints);
     ptx::sync_block();
     list_scores(p, query, shared().queue + (queued -= taken), taken, block);
   }

@@ -1,19 +1,19 @@
 // Dot products on Hopper's tensor cores, for 16-bit vectors of any dimension. They are either the
-// scores, or between prepared keys and queries, what bounds those. It lists the ones that pass a
+// scores, or between prepared points and queries, what bounds those. It lists the ones that pass a
 // threshold, or stores all.
 //
-// One warp feeds slabs, 128 bytes of each of 256 keys and 128 queries, through a ring in shared
+// One warp feeds slabs, 128 bytes of each of 256 points and 128 queries, through a ring in shared
 // memory. Two warpgroups multiply 64 queries each, so that a thread's products belong to two.
 #include "search/candidate_buffer.cuh"
 
-constexpr Dtype kOperand = Dtype::KEYS;
+constexpr Dtype kOperand = Dtype::POINTS;
 constexpr u32 kWarpgroups = 2, kConsumers = 128 * kWarpgroups;
 constexpr u32 kGroupQueries = 64, kStages = 4;
 
-using BlockShare = Share<kWarpgroups * kGroupQueries, kTileKeys>;
+using BlockShare = Share<kWarpgroups * kGroupQueries, kTilePoints>;
 
 struct Shared {
-  alignas(1024) Vec keys[kStages][kTileKeys][8];
+  alignas(1024) Vec points[kStages][kTilePoints][8];
   alignas(1024) Vec queries[kStages][kWarpgroups][kGroupQueries][8];
   WarpMemory warps[kConsumers / 32];
   Ring<kStages> ring;
@@ -21,7 +21,7 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memory()); }
-DEVICE u32 slabs_of(const SearchParams& p) { return divide_up(2 * p.keys.dimensions, 128); }
+DEVICE u32 slabs_of(const SearchParams& p) { return divide_up(2 * p.points.dimensions, 128); }
 
 DEVICE u32 busy_warpgroups(const SearchParams& p, const BlockShare& share) {
   return lesser(kWarpgroups, divide_up(p.queries.count - share.query, kGroupQueries));
@@ -36,8 +36,10 @@ DEVICE void produce(const SearchParams& p, const BlockShare& share) {
     for (u32 slab = 0; slab < slabs; ++slab, ++turn) {
       const u32 stage = turn % kStages, groups = turn < with_queries ? busy : 0;
       u64* full = shared().ring.await_empty(turn);
-      ptx::mbarrier_expect(full, sizeof shared().keys[0] + groups * sizeof shared().queries[0][0]);
-      ptx::tma_load(shared().keys[stage], &p.key_map, 128 * slab, share.key(tile), 0, full, once);
+      ptx::mbarrier_expect(full,
+                           sizeof shared().points[0] + groups * sizeof shared().queries[0][0]);
+      ptx::tma_load(shared().points[stage], &p.point_map, 128 * slab, share.point(tile), 0, full,
+                    once);
       for (u32 group = 0; group < groups; ++group) {
         ptx::tma_load(shared().queries[stage][group], &p.query_map, 128 * slab,
                       share.query + group * kGroupQueries, 0, full, false);
@@ -55,17 +57,17 @@ DEVICE void store_scores(const SearchParams& p, const float (&dots)[128], const 
     float* scores = p.scores.at<float>(first_query + query_of(run, lane()));
 #pragma unroll
     for (u32 i = 0; i < kRun; i += 2) {
-      const u32 key = column + key_of(run, i, lane());
+      const u32 point = column + point_of(run, i, lane());
       const Pair pair = {dots[product_of(run, i)], dots[product_of(run, i + 1)]};
-      if (key < query.end) *reinterpret_cast<Pair*>(scores + key) = pair;
+      if (point < query.end) *reinterpret_cast<Pair*>(scores + point) = pair;
     }
   }
 }
 
 DEVICE void consume(const SearchParams& p, const BlockShare& share, u32 warpgroup) {
-  const u32 own = ptx::warp_min(warp()), slabs = slabs_of(p);
-  const u32 first_query = share.query + 16 * own;
-  WarpMemory& memory = shared().warps[own];
+  const u32 warp_number = ptx::warp_min(warp()), slabs = slabs_of(p);
+  const u32 first_query = share.query + 16 * warp_number;
+  WarpMemory& memory = shared().warps[warp_number];
   if (lane() < 16) memory.queries[lane()] = Query(p, first_query + lane());
   ptx::sync_warp();
   Query queries[2] = {memory.queries[query_of(0, lane())], memory.queries[query_of(1, lane())]};
@@ -77,20 +79,21 @@ DEVICE void consume(const SearchParams& p, const BlockShare& share, u32 warpgrou
   float dots[128] = {};
 #pragma unroll 1
   for (u32 tile = 0, turn = 0; tile < share.tiles; ++tile) {
-    const u32 column = p.first_key + share.key(tile);
+    const u32 column = p.first_point + share.point(tile);
     if (kBounded && wanted) {
       ptx::sync_warp();
 #pragma unroll
-      for (u32 i = 0; i < kTileKeys; i += 32) {
-        const u32 key = lesser(column + i + lane(), p.first_key + p.keys.count - 1);
-        ptx::copy_float_async(memory.key_terms + i + lane(), p.term(key));
+      for (u32 i = 0; i < kTilePoints; i += 32) {
+        const u32 point = lesser(column + i + lane(), p.first_point + p.points.count - 1);
+        ptx::copy_float_async(memory.point_terms + i + lane(), p.term(point));
       }
     }
 #pragma unroll 1
     for (u32 slab = 0; slab < slabs; ++slab, ++turn) {
       const u32 stage = turn % kStages;
       shared().ring.await_full(stage, turn / kStages & 1);
-      ptx::multiply<kOperand>(dots, shared().queries[stage][warpgroup], shared().keys[stage], slab);
+      ptx::multiply<kOperand>(dots, shared().queries[stage][warpgroup], shared().points[stage],
+                              slab);
       ptx::await_products<1>();
       if (slab) shared().ring.release((turn - 1) % kStages, arrivals);
     }
@@ -105,7 +108,7 @@ DEVICE void consume(const SearchParams& p, const BlockShare& share, u32 warpgrou
       for (u32 i = 0; i < 2 * kRuns * kRun; ++i) {
         const u32 run = i / kRun, at = product_of(run, i % kRun);
         const Margin margin = {queries[run % 2].reach};
-        dots[at] = margin.upper(dots[at], memory.key_terms[key_of(run, i % kRun, lane())]);
+        dots[at] = margin.upper(dots[at], memory.point_terms[point_of(run, i % kRun, lane())]);
       }
     }
     if constexpr (kThresholded) {
@@ -121,7 +124,7 @@ DEVICE void consume(const SearchParams& p, const BlockShare& share, u32 warpgrou
   if (kThresholded) candidates.finish_listing(), candidates.list_all();
 }
 
-// The launch that scores the sample does it.
+// Resets each query's counters. The launch that scores the sample does this.
 DEVICE void start_counters(const SearchParams& p) {
   if (!p.notes || p.only_if) return;
   for (u32 query = ptx::block() * ptx::threads() + ptx::thread(); query < p.queries.count;
@@ -133,13 +136,12 @@ DEVICE void start_counters(const SearchParams& p) {
 BOUNDED_KERNEL(sm90_filter, SearchParams, kConsumers + 128, 1) {
   if (ptx::thread() == 0) {
     ptx::check_shared_memory();
-    ptx::prefetch_map(&p.key_map);
+    ptx::prefetch_map(&p.point_map);
     ptx::prefetch_map(&p.query_map);
     shared().ring.open(1, kConsumers / 32);
   }
   ptx::sync_block();
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
 
   if (!kThresholded) start_counters(p);
   const BlockShare share(p);

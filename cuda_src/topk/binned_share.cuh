@@ -23,19 +23,19 @@ class BinnedShare {
   DEVICE void count(const Cluster& cluster) {
     Centre centre(p_, row_);
     // An ordinary row has at most 16 edges. The last warp loads them along with its vectors.
-    u32 own_edge = kNoEdge, edge_bits = 0;
+    u32 edge_handle = kNoEdge, edge_bits = 0;
     const auto prepare = [&] {
       if (!kExtended && warp() == kWarps - 1) {
         if (const u32 at = reader_.edge(31 - lane(), reader_.whole()); at < reader_.places()) {
-          own_edge = at;
+          edge_handle = at;
           if (reader_.is_inside(at)) edge_bits = ptx::load(row_.data + column(at));
         }
-        own_edge = ptx::computed_now(own_edge);
+        edge_handle = ptx::computed_now(edge_handle);
       }
       clear_histogram(histogram());
       deal_runs();
       cluster.pad_slots();
-      prepare_slots(p_, row_.team.row);
+      prepare_slots(p_, row_.group.row);
       centre.share();
       ptx::sync_block();
       centre.receive();
@@ -47,9 +47,9 @@ class BinnedShare {
       whole = row_.pool(p_, [&](u32 handle, u32 key) { count_one(handle, bin_of_key(key)); });
     } else {
       reader_.each_whole(prepare, [&](const Vec& raw, u32 handle) {
-        const Vec drafts = each_word(raw, [&](u32 word) { return centre.draft(word); });
+        const Vec scores = each_word(raw, [&](u32 word) { return centre.canonical(word); });
         store_pairs(handle, [&](u32 i) {
-          const u32 pair = bin_pair(drafts.word[i / kPerWord], drafts.word[(i + 1) / kPerWord]);
+          const u32 pair = bin_pair(scores.word[i / kPerWord], scores.word[(i + 1) / kPerWord]);
           ptx::count_halves(histogram(), pair);
           return pair;
         });
@@ -59,9 +59,9 @@ class BinnedShare {
       reader_.each_edge(whole, [&](u32 at) {
         count_one(at, reader_.is_inside(at) ? bin_of_key(key(at)) : kNoBin);
       });
-    } else if (own_edge != kNoEdge) {
-      const bool inside = reader_.is_inside(own_edge);
-      count_one(own_edge, inside ? bin_of_draft(centre.draft(edge_bits)) : kNoBin);
+    } else if (edge_handle != kNoEdge) {
+      const bool inside = reader_.is_inside(edge_handle);
+      count_one(edge_handle, inside ? bin_of_canonical(centre.canonical(edge_bits)) : kNoBin);
     }
     ptx::sync_block();
   }
@@ -92,9 +92,10 @@ class BinnedShare {
     ptx::sync_block();
   }
 
-  // It must come before `run`, and `count` calls it. An odd length spreads a warp's reads over all
-  // banks. A length of five takes one more word of codes than four, which costs more than the
-  // conflicts do if there are finalists to rank and few warps to hide that.
+  // Gives each thread its run of vectors. `count` calls it, and it must come before `run`. An odd
+  // length spreads a warp's reads over all banks. A length of five takes one more word of codes
+  // than four, which costs more than the conflicts do if there are finalists to rank and few warps
+  // to hide that.
   DEVICE void deal_runs() {
     const u32 vectors = reader_.places() / kKeysPerVector, least = divide_up(vectors, kThreads);
     const u32 length = least > (kExactBins || kThreads > 512 ? 2 : 4) ? least | 1 : least;
@@ -110,7 +111,8 @@ class BinnedShare {
     return at + 1 < run.count ? first | codes(1) << 16 : first;
   }
 
-  // It is kept in the place of its bins.
+  // The first call stores the code word over the bins that it came from, and later calls read it
+  // there.
   DEVICE u32 further_code_word(Run run, u32 at, u32 bin, bool again) const {
     u32& kept = (vectors() + run.first)[at].word[0];
     return again ? kept : kept = code_word(run, at, bin);

@@ -7,14 +7,14 @@
 #include "topk/compact.cuh"
 #include "topk/row.cuh"
 
-class Candidates {
+class CandidateVectors {
  public:
   using Handle = u16;
   static constexpr bool kGuesses = true;
   static constexpr u32 kKeysPerVector = kPerVector, kCodeWords = 2;
   static constexpr bool kHasMoreCodes = true;
 
-  DEVICE Candidates(const Params& p, const Row& row) : p_(p), row_(row) {}
+  DEVICE CandidateVectors(const Params& p, const Row& row) : p_(p), row_(row) {}
 
   DEVICE u32 size() const { return count_; }
   DEVICE void clear() { count_ = finished_ = 0; }
@@ -22,7 +22,7 @@ class Candidates {
   // Adds the vectors that are `hit`, or adds nothing and returns false if they do not all fit.
   // Their order is by warp, then by i, then by lane, and vector i is the row's place + 32 * i.
   template <u32 kCount>
-  DEVICE bool append(const Vec (&drafts)[kCount], const bool (&hit)[kCount], u32 place,
+  DEVICE bool append(const Vec (&scores)[kCount], const bool (&hit)[kCount], u32 place,
                      Block& block) {
     u32 slots[kCount], hits = 0;
 #pragma unroll
@@ -37,18 +37,19 @@ class Candidates {
     for (u32 i = 0; i < kCount; ++i) {
       if (!hit[i]) continue;
       const u32 slot = count_ + sums.before + slots[i];
-      vectors()[slot] = drafts[i];
+      vectors()[slot] = scores[i];
       places()[slot] = place + 32 * i;
     }
     count_ += sums.total;
     return true;
   }
 
-  // Turns drafts into keys, for all that follows. A thread does those of its own `each_vector`.
+  // Turns canonical scores into keys, for all that follows. A thread does those of its own
+  // `each_vector`.
   DEVICE void finish() {
 #pragma unroll 1
     for (u32 slot = ptx::thread(); slot < count_; slot += ptx::threads()) {
-      if (slot >= finished_) vectors()[slot] = each_word(vectors()[slot], Codec::finish);
+      if (slot >= finished_) vectors()[slot] = each_word(vectors()[slot], Codec::to_keys);
     }
     finished_ = count_;
   }
@@ -60,8 +61,8 @@ class Candidates {
     for (u32 first = 0; first < count; first += ptx::threads()) {
       const u32 i = first + ptx::thread(), slot = winners[lesser(i, count - 1)] / kPerVector;
       const bool hit[1] = {i < count && (i == 0 || winners[i - 1] / kPerVector != slot)};
-      const Vec drafts[1] = {hit[0] ? vectors()[slot] : Vec{}};
-      append(drafts, hit, hit[0] ? places()[slot] : 0, block);
+      const Vec scores[1] = {hit[0] ? vectors()[slot] : Vec{}};
+      append(scores, hit, hit[0] ? places()[slot] : 0, block);
     }
     finished_ = count_;
   }
@@ -108,5 +109,6 @@ class Candidates {
 
   const Params& p_;
   const Row& row_;
-  u32 count_ = 0, finished_ = 0;  // the vectors behind the first `finished_` are still drafts
+  u32 count_ = 0,
+      finished_ = 0;  // the vectors behind the first `finished_` are still canonical scores
 };

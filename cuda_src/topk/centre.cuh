@@ -6,7 +6,7 @@
 
 #include "topk/row.cuh"
 
-// Every block of a team reads the same sample, and so finds the same centre without asking.
+// Every block of a group reads the same sample, and so finds the same centre without asking.
 class Centre {
  public:
   // Starts the first warp's loads. They come before the row's, so as not to queue behind those.
@@ -36,9 +36,9 @@ class Centre {
   // Whether a finite score of a row that was binned may lie in the bin of an infinity.
   static DEVICE bool may_overflow(const Row& row) { return is_active(row) && header().scale > 1; }
 
-  // The drafts to bin, for a word of the row.
-  DEVICE u32 draft(u32 word) const {
-    return kUseful ? codec_.scaled_draft(word, scale_, minus_centre_) : codec_.draft(word);
+  // The canonical scores to bin, for a word of the row.
+  DEVICE u32 canonical(u32 word) const {
+    return kUseful ? codec_.scaled_canonical(word, scale_, minus_centre_) : codec_.canonical(word);
   }
 
  private:

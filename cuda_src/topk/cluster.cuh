@@ -7,18 +7,18 @@
 
 constexpr bool kClustered = CLUSTERED;  // blocks come in clusters, and may share a row
 
-constexpr u32 kMaxTeam = 16, kListWords = 512;
+constexpr u32 kMaxGroup = 16, kListWords = 512;
 // Counts travel as 16 bits, cut off here: beyond any rank plus the finalists, yet eight add up.
 constexpr u32 kCountCeiling = 8191;
 
 // The blocks that share a row, which are neighbours in a cluster.
-struct Team {
+struct BlockGroup {
   u32 row, rank;
   Divisor blocks = Divisor::of<1>();
   bool shared = false;  // they exchange: apart from `blocks`, since the compiler can know it
   u32 first = 0;        // the first one's rank in the cluster
 
-  static DEVICE Team whole_cluster(const Params& p) {
+  static DEVICE BlockGroup whole_cluster(const Params& p) {
     if constexpr (kClustered) {  // %clusterid would be compiled to a division
       const u32 rank = ptx::cluster_rank();
       return {(ptx::block() - rank) / p.plan.cluster, rank, p.plan.cluster, true};
@@ -37,7 +37,7 @@ struct Team {
 
 class Cluster {
  public:
-  static constexpr u32 kGroup = 4;  // blocks whose counts are added up at a time
+  static constexpr u32 kBlocksAtOnce = 4;  // blocks whose counts are added up at a time
 
   // What a block has done so far, for a function that takes over.
   struct State {
@@ -46,8 +46,8 @@ class Cluster {
     bool open;
   };
 
-  DEVICE Cluster(const Params& p, const Team& team, State state = {})
-      : p_(p), team_(team), state_(state) {}
+  DEVICE Cluster(const Params& p, const BlockGroup& group, State state = {})
+      : p_(p), group_(group), state_(state) {}
 
   DEVICE State state() const { return state_; }
 
@@ -71,18 +71,20 @@ class Cluster {
     }
   }
 
-  // Zeroes the slots of the blocks that the team's last group lacks. A barrier must follow.
+  // Zeroes the slots of the blocks that the group lacks for a multiple of kBlocksAtOnce. A barrier
+  // must follow.
   DEVICE void pad_slots() const {
-    const u32 blocks = team_.blocks.value;
-    if (!team_.is_shared() || blocks % kGroup == 0 || warp() > 0) return;
+    const u32 blocks = group_.blocks.value;
+    if (!group_.is_shared() || blocks % kBlocksAtOnce == 0 || warp() > 0) return;
 #pragma unroll 1
-    for (u32 i = 32 * blocks + lane(); i < 32 * divide_up(blocks, kGroup) * kGroup; i += 32) {
+    for (u32 i = 32 * blocks + lane(); i < 32 * divide_up(blocks, kBlocksAtOnce) * kBlocksAtOnce;
+         i += 32) {
       histograms(0)[i] = histograms(1)[i] = Vec{};
       if (FIXED_THREADS) list(0)[i] = 0;
     }
   }
 
-  // The first warp finds the bin that holds a rank in the sum of the team's cumulative histograms,
+  // The first warp finds the bin that holds a rank in the sum of the group's cumulative histograms,
   // of which a lane has two or eight bins. The first kSenders warps call it, and share the sending.
   //
   // Two buffers used in turn are enough: a block can send round r + 2 only once it has everyone's
@@ -102,23 +104,23 @@ class Cluster {
       const u32 low = lesser(counts[2 * i], kCountCeiling);
       mine.word[i] = lesser(counts[2 * i + 1], kCountCeiling) << 16 | low;
     }
-    const Team team = team_;
+    const BlockGroup group = group_;
 #pragma unroll 1
-    for (u32 to = kSenders > 1 ? warp() : 0; to < team.blocks.value; to += kSenders) {
-      ptx::store_remote(team.first + to, slots(team.rank) + lane(), mine, mbarrier);
+    for (u32 to = kSenders > 1 ? warp() : 0; to < group.blocks.value; to += kSenders) {
+      ptx::store_remote(group.first + to, slots(group.rank) + lane(), mine, mbarrier);
     }
     if (kSenders > 1 && warp() > 0) return {};
-    if (lane() == 0) ptx::mbarrier_expect(mbarrier, team.blocks.value * 32 * sizeof(Slot));
+    if (lane() == 0) ptx::mbarrier_expect(mbarrier, group.blocks.value * 32 * sizeof(Slot));
     ptx::mbarrier_wait(mbarrier, round / 2);
 
     const auto cut_off = [](u32 pair) { return ptx::min_halves(pair, kCountCeiling * 0x10001); };
     Slot sum = {};
 #pragma unroll
-    for (u32 first = 0; first < kMaxTeam; first += kGroup) {
-      if (first && first >= team.blocks.value) break;
-      if (first >= 2 * kGroup) for_each(sum.word, [&](u32& pair) { pair = cut_off(pair); });
+    for (u32 first = 0; first < kMaxGroup; first += kBlocksAtOnce) {
+      if (first && first >= group.blocks.value) break;
+      if (first >= 2 * kBlocksAtOnce) for_each(sum.word, [&](u32& pair) { pair = cut_off(pair); });
 #pragma unroll
-      for (u32 i = first; i < first + kGroup; ++i) {
+      for (u32 i = first; i < first + kBlocksAtOnce; ++i) {
         const Slot theirs = slots(i)[lane()];
 #pragma unroll
         for (u32 j = 0; j < kWords; ++j) sum.word[j] += theirs.word[j];
@@ -133,29 +135,29 @@ class Cluster {
 
     // Now a lane stands for a block.
     const u16* theirs = reinterpret_cast<const u16*>(slots(lane()));
-    const bool exists = lane() < team.blocks.value, earlier = lane() < team.rank;
+    const bool exists = lane() < group.blocks.value, earlier = lane() < group.rank;
     const u32 ahead = exists && bin > 0 ? theirs[bin - 1] : 0;
     const u32 within = exists && bin < kCount ? theirs[bin] - ahead : 0;
     return {bin, rank - ptx::warp_sum(ahead), ptx::warp_sum(within),
             ptx::warp_sum(earlier ? ahead : 0), ptx::warp_sum(earlier ? within : 0)};
   }
 
-  // Sends a word to every block of the team. It takes the place of a round of `locate`.
+  // Sends a word to every block of the group. It takes the place of a round of `locate`.
   DEVICE void announce(u32 word) {
     const u32 round = state_.rounds++ % 2;
     u64* mbarrier = &header().mbarriers[round];
-    if (ptx::thread() >= team_.blocks.value) return;
-    u32* slot = reinterpret_cast<u32*>(histograms(round)) + team_.rank;
-    ptx::store_remote(team_.first + ptx::thread(), slot, word, mbarrier);
-    if (ptx::thread() == 0) ptx::mbarrier_expect(mbarrier, team_.blocks.value * sizeof(u32));
+    if (ptx::thread() >= group_.blocks.value) return;
+    u32* slot = reinterpret_cast<u32*>(histograms(round)) + group_.rank;
+    ptx::store_remote(group_.first + ptx::thread(), slot, word, mbarrier);
+    if (ptx::thread() == 0) ptx::mbarrier_expect(mbarrier, group_.blocks.value * sizeof(u32));
   }
 
-  // The sum of the words that the team's earlier blocks have announced. Whole warps call it.
+  // The sum of the words that the group's earlier blocks have announced. Whole warps call it.
   DEVICE u32 announced_before() const {
     const u32 round = state_.rounds - 1;
     ptx::mbarrier_wait(&header().mbarriers[round % 2], round / 2);
     const u32* words = reinterpret_cast<const u32*>(histograms(round % 2));
-    return ptx::warp_sum(lane() < team_.rank ? words[lane()] : 0);
+    return ptx::warp_sum(lane() < group_.rank ? words[lane()] : 0);
   }
 
   // One of two lists of kListWords, to gather into.
@@ -163,7 +165,7 @@ class Cluster {
     return shared_at<u32>(p_.plan.lists_at) + which * kListWords;
   }
 
-  // Sends this block's `count` words to a list in every block of the team, which has `earlier`
+  // Sends this block's `count` words to a list in every block of the group, which has `earlier`
   // words before them and `total` in all. There is a `locate` between any two calls.
   template <class Word>
   DEVICE void all_gather(u32* list, u32 count, u32 earlier, u32 total, Word word) {
@@ -172,12 +174,12 @@ class Cluster {
     // A warp sends to one block, so that its lanes share packets.
     const u32 warps = ptx::threads() / 32;
 #pragma unroll 1
-    for (u32 to = warps - 1 - warp(); to < team_.blocks.value; to += warps) {
+    for (u32 to = warps - 1 - warp(); to < group_.blocks.value; to += warps) {
 #pragma unroll 1
       for (u32 i = lane(); i < count; i += 32) {
-        ptx::store_remote(team_.first + to, list + earlier + i, word(i), mbarrier);
+        ptx::store_remote(group_.first + to, list + earlier + i, word(i), mbarrier);
       }
-      if (FIXED_THREADS >= 32 * kMaxTeam) break;
+      if (FIXED_THREADS >= 32 * kMaxGroup) break;
     }
     if (ptx::thread() == 0) ptx::mbarrier_expect(mbarrier, total * sizeof(u32));
   }
@@ -191,9 +193,9 @@ class Cluster {
   DEVICE void gather(u64* items, u32 first_slot, u32 count, u32 total, Fetch fetch) const {
     u64* mbarrier = &header().mbarriers[kWinnerMbarrier];
     for (u32 i = ptx::thread(); i < count; i += ptx::threads()) {
-      ptx::store_remote(team_.first, items + first_slot + i, fetch(i), mbarrier);
+      ptx::store_remote(group_.first, items + first_slot + i, fetch(i), mbarrier);
     }
-    if (!team_.leads()) return;
+    if (!group_.leads()) return;
     if (ptx::thread() == 0) ptx::mbarrier_expect(mbarrier, total * sizeof(u64));
     ptx::mbarrier_wait(mbarrier, 0);
   }
@@ -201,10 +203,10 @@ class Cluster {
  private:
   DEVICE Vec* histograms(u32 buffer) const {
     return shared_at<Vec>(p_.plan.histograms_at) +
-           buffer * 32 * divide_up(p_.plan.cluster.value, kGroup) * kGroup;
+           buffer * 32 * divide_up(p_.plan.cluster.value, kBlocksAtOnce) * kBlocksAtOnce;
   }
 
   const Params& p_;
-  const Team& team_;
+  const BlockGroup& group_;
   State state_;
 };

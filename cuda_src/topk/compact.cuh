@@ -78,12 +78,13 @@ class Codes {
     for (u32 i = 0; i < Held::kCodeWords; ++i) {
       words_[i] = i * kStep < run_.count ? held.code_word(run_, i * kStep, key) : 0;
     }
-    u32 own = 0;
+    u32 thread_counts = 0;
     each_word</* kAgain */ false>([&](u32 codes, u32) {
-      own += ptx::popcount(codes & kAheadBits) + (ptx::popcount(codes & kTieBits) << kTieShift);
+      thread_counts +=
+          ptx::popcount(codes & kAheadBits) + (ptx::popcount(codes & kTieBits) << kTieShift);
     });
-    dense_ = ptx::ballot(4 * (own & kAheadMask) > run_.count * Held::kKeysPerVector);
-    sums_ = block.sum_threads(own);
+    dense_ = ptx::ballot(4 * (thread_counts & kAheadMask) > run_.count * Held::kKeysPerVector);
+    sums_ = block.sum_threads(thread_counts);
   }
 
   DEVICE u32 ties() const { return sums_.total >> kTieShift; }

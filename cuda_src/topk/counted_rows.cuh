@@ -11,12 +11,12 @@
 static_assert(kWideBins == ScoreHistogram::kBins);
 
 // A thread's neighbouring bins of a row's histogram.
-class OwnBins {
+class ThreadBins {
  public:
   // Starts the loads.
-  DEVICE explicit OwnBins(const Vec* own) {
+  DEVICE explicit ThreadBins(const Vec* address) {
 #pragma unroll
-    for (u32 i = 0; i < kPairs / 4; ++i) vectors_[i] = ptx::load_vector_once(own + i);
+    for (u32 i = 0; i < kPairs / 4; ++i) vectors_[i] = ptx::load_vector_once(address + i);
   }
 
   static DEVICE const Vec* address(const ScoreHistogram* histogram) {
@@ -27,11 +27,12 @@ class OwnBins {
   // numbers. The whole block calls it.
   DEVICE Bin find(u32 need, u32 length, Block& block) {
     vectors_[0].word[0] &= ptx::thread() ? ~0u : 0;  // NaN
-    u32 through[kPairs], own = 0;
+    u32 through[kPairs], thread_sum = 0;
 #pragma unroll
-    for (u32 i = 0; i < kPairs; ++i) through[i] = own = ptx::add_both_halves(pair(i), own);
-    const Sums sums = block.sum_threads(own);
-    if (const u32 ahead = need - 1 - sums.before; ahead < own) {
+    for (u32 i = 0; i < kPairs; ++i)
+      through[i] = thread_sum = ptx::add_both_halves(pair(i), thread_sum);
+    const Sums sums = block.sum_threads(thread_sum);
+    if (const u32 ahead = need - 1 - sums.before; ahead < thread_sum) {
       u32 number = 0, counts = pair(0), skipped = 0;
 #pragma unroll
       for (u32 i = 1; i < kPairs; ++i) {
@@ -62,35 +63,35 @@ COLD void select_afresh(SharedParams<AllParams> p, Row row, Cluster::State state
 template <class Epilogue, class AllParams>
 DEVICE void select_counted(const AllParams& p, const Row& row) {
   constexpr u32 kMostRanked = 256;  // more than usual, since these bins are not centred
-  const Team& team = row.team;
-  Cluster cluster(p, team);
-  const auto* histogram = p.histograms.template at<ScoreHistogram>(team.row);
-  const Vec* counts = ptx::computed_once(OwnBins::address(histogram));
+  const BlockGroup& group = row.group;
+  Cluster cluster(p, group);
+  const auto* histogram = p.histograms.template at<ScoreHistogram>(group.row);
+  const Vec* counts = ptx::computed_once(ThreadBins::address(histogram));
   CountedShare held(p, row, reinterpret_cast<const Vec*>(histogram + 1));
   const bool usual =
-      ptx::computed_now(team.share(row.vectors) <= 8 * p.plan.binned && row.length > p.k);
-  prepare_slots(p, team.row);
-  if (team.is_shared()) cluster.await_open();
+      ptx::computed_now(group.share(row.vectors) <= 8 * p.plan.binned && row.length > p.k);
+  prepare_slots(p, group.row);
+  if (group.is_shared()) cluster.await_open();
   await_inputs();
 
   Block block;
   Bin bin = {0, 0, ~0u};
   if (usual) {
-    OwnBins own(counts);
+    ThreadBins thread_bins(counts);
     held.start_loads();
-    bin = own.find(p.k, row.length, block);
+    bin = thread_bins.find(p.k, row.length, block);
   }
   if (!Finalists::can_rank<kMostRanked>(bin)) {
     return select_afresh<Epilogue>(SharedParams(p), row, cluster.state());
   }
 
-  // The histogram does not say how the winners fall to a team's blocks, so those tell each other.
+  // The histogram does not say how the winners fall to a group's blocks, so those tell each other.
   held.compare(bin.index);
   const Codes<CountedShare> codes(held, bin.index, block);
-  if (team.is_shared()) cluster.announce(codes.ties() << 16 | codes.ahead());
-  Finalists finalists(bin, held.room(), team, cluster);
+  if (group.is_shared()) cluster.announce(codes.ties() << 16 | codes.ahead());
+  Finalists finalists(bin, held.room(), group, cluster);
   finalists.rank<kMostRanked>(held, codes, [&] {
-    const u32 earlier = team.is_shared() ? cluster.announced_before() : 0;
+    const u32 earlier = group.is_shared() ? cluster.announced_before() : 0;
     bin.earlier_ahead = earlier & 0xffff;
     return earlier >> 16;
   });
@@ -101,9 +102,9 @@ DEVICE void select_counted(const AllParams& p, const Row& row) {
 // Lane i has the length of row i, of the cluster's `rows`. Gives that row's blocks: one, and as
 // many more for its length as the cluster can afford, or as gain anything.
 DEVICE u32 deal_blocks(const Params& p, u32 length, u32 rows) {
-  const float own = length, total = 16.f * ptx::warp_sum(length / 16 + (lane() < rows));
-  const float unit = ptx::divide(0.999f * own, total),
-              most = ptx::divide(own, p.plan.ragged.solo_columns);
+  const float columns = length, total = 16.f * ptx::warp_sum(length / 16 + (lane() < rows));
+  const float unit = ptx::divide(0.999f * columns, total),
+              most = ptx::divide(columns, p.plan.ragged.solo_columns);
   const auto blocks = [&](float spare) {
     return lane() < rows ? 1 + ptx::saturated(lesser(spare * unit, most)) : 0;
   };
@@ -120,22 +121,27 @@ template <class Epilogue, class AllParams>
 DEVICE void counted_rows(const AllParams& p) {
   if (p.late_windows) ptx::pdl_wait();
   ptx::pdl_inherit_wait();
-  Team team = Team::whole_cluster(p);
+  BlockGroup group = BlockGroup::whole_cluster(p);
   Window window;
   if constexpr (kClustered) {
-    const u32 first_row = team.row * p.plan.ragged.rows;
+    const u32 first_row = group.row * p.plan.ragged.rows;
     const u32 rows = lesser(p.plan.ragged.rows, p.rows - first_row);
     const Window each = p.window(first_row + lesser(lane(), rows - 1), Cluster::open);
     const u32 blocks = deal_blocks(p, lane() < rows ? each.length() : 0, rows);
     const u32 through = rows > 1 ? inclusive_warp_sum(blocks) : ptx::from_lane(blocks, 0);
-    const u32 own = ptx::popcount(ptx::ballot(through <= team.rank));
-    if (own >= rows) return;
-    const u32 size = ptx::from_lane(blocks, own), first = ptx::from_lane(through, own) - size;
-    team = {first_row + own, team.rank - first, {size, divide_up(1u << 31, size)}, size > 1, first};
-    window = {0, ptx::from_lane(each.to, own)};
+    const u32 row_number = ptx::popcount(ptx::ballot(through <= group.rank));
+    if (row_number >= rows) return;
+    const u32 size = ptx::from_lane(blocks, row_number),
+              first = ptx::from_lane(through, row_number) - size;
+    group = {first_row + row_number,
+             group.rank - first,
+             {size, divide_up(1u << 31, size)},
+             size > 1,
+             first};
+    window = {0, ptx::from_lane(each.to, row_number)};
   } else {
-    window = p.window(team.row, ptx::check_shared_memory);
+    window = p.window(group.row, ptx::check_shared_memory);
     if (Outliers::include(p, window)) return;
   }
-  select_counted<Epilogue>(p, Row(p, team, window));
+  select_counted<Epilogue>(p, Row(p, group, window));
 }

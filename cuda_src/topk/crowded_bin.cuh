@@ -17,9 +17,9 @@ DEVICE Cut cut_by_column(const Bin& bin) {
   return {bin.index, bin.rank - taken, taken};
 }
 
-// From the team's best finalist to its worst.
+// The range of keys from the group's best finalist to its worst.
 template <class Keys>
-DEVICE KeyRange range_of_finalists(const Keys& keys, const Bin& bin, const Team& team,
+DEVICE KeyRange range_of_finalists(const Keys& keys, const Bin& bin, const BlockGroup& group,
                                    Cluster& cluster, Block& block) {
   u32 best = ~0u, inverse_of_worst = ~0u;
   keys.each_key(bin.index, [&](u32 key, bool is_finalist) {
@@ -27,22 +27,22 @@ DEVICE KeyRange range_of_finalists(const Keys& keys, const Bin& bin, const Team&
     inverse_of_worst = lesser(inverse_of_worst, is_finalist ? ~key : ~0u);
   });
   best = block.min_threads(best), inverse_of_worst = block.min_threads(inverse_of_worst);
-  if (team.is_shared()) {
+  if (group.is_shared()) {
     u32* all = cluster.list(1);
-    cluster.all_gather(all, 2, 2 * team.rank, 2 * team.blocks.value,
+    cluster.all_gather(all, 2, 2 * group.rank, 2 * group.blocks.value,
                        [&](u32 i) { return i ? inverse_of_worst : best; });
     cluster.await_gathered();
-    const u32* theirs = all + (lane() < team.blocks.value ? 2 * lane() : 0);
+    const u32* theirs = all + (lane() < group.blocks.value ? 2 * lane() : 0);
     best = ptx::warp_min(theirs[0]), inverse_of_worst = ptx::warp_min(theirs[1]);
   }
   return {best, ~inverse_of_worst - best};
 }
 
 // The cut among the keys in `bin`, which lie in `range`. A round takes kDigitBits of them, 6 or 8:
-// the fewer, the less a team has to exchange. There is a counter for each digit, and a spare one.
+// the fewer, the less a group has to exchange. There is a counter for each digit, and a spare one.
 template <u32 kDigitBits, class Keys>
-DEVICE Cut select_in_bin(const Keys& keys, Bin bin, KeyRange range, u32* counters, const Team& team,
-                         Cluster& cluster) {
+DEVICE Cut select_in_bin(const Keys& keys, Bin bin, KeyRange range, u32* counters,
+                         const BlockGroup& group, Cluster& cluster) {
   constexpr u32 kDigits = 1 << kDigitBits;
   u32 earlier = 0;
 #pragma unroll 1
@@ -55,8 +55,8 @@ DEVICE Cut select_in_bin(const Keys& keys, Bin bin, KeyRange range, u32* counter
       ptx::shared_add(counters + lesser((key - range.first) >> shift, kDigits), 1);
     });
     ptx::sync_block();
-    if (locates(team)) {
-      bin = locate<kDigits / 32, kSenders>(counters, bin.rank, team.is_shared(), cluster);
+    if (locates(group)) {
+      bin = locate<kDigits / 32, kSenders>(counters, bin.rank, group.is_shared(), cluster);
       if (ptx::thread() == 0) header().bin = bin;
     }
     ptx::sync_block();

@@ -1,5 +1,5 @@
 // Estimates from a sample of a row. They affect only speed: the kernels recover from a wrong one.
-// Every block of a team draws the same sample, and so reaches the same estimate without asking.
+// Every block of a group draws the same sample, and so reaches the same estimate without asking.
 #pragma once
 
 #include "topk/radix_select.cuh"
@@ -42,7 +42,7 @@ struct BestKeys {
 
   // At least `rank` of the keys are below the result, unless it is kAbsent.
   DEVICE u32 bound(const Params& p, u32 rank) const {
-    const Team unused = {};
+    const BlockGroup unused = {};
     Cluster cluster(p, unused);
     const Cut cut = radix_select(*this, {rank, kAbsent, 0, rank / 8, false, false}, cluster);
     return cut.state == Cut::found ? cut.key + 1 : kAbsent;
@@ -70,19 +70,19 @@ COLD u32 certain_bound(const Params& p, const Row& saved_row, u32 from) {
   return best.bound(p, row.k);
 }
 
-// For long rows: a key that somewhat more than k vectors probably beat.
+// Estimates a long row's threshold: a key that somewhat more than k vectors probably beat.
 class Sample {
  public:
   // Starts the loads.
   DEVICE Sample(const Params& p, const Row& row) {
     // About 2k vectors would pass anyway, and a threshold costs as much as 512 more in each block.
-    if (row.vectors <= 2 * row.need() + 512 * row.team.blocks.value) return;
+    if (row.vectors <= 2 * row.need() + 512 * row.group.blocks.value) return;
 #pragma unroll
     for (u32 i = 0; i < kMaxSamples; ++i) {
       if (i * p.plan.sample_stride * ptx::threads() >= row.vectors) break;
       const u32 run = sampled(row, ptx::thread() / kSampleRun, p.plan.sample_stretch, i << 8);
       const u32 vector = run + ptx::thread() % kSampleRun;
-      raw_[i] = kBlocks ? row.drafts(p, vector) : ptx::load_vector(row.base + vector);
+      raw_[i] = kBlocks ? row.canonical_vector(p, vector) : ptx::load_vector(row.base + vector);
       each_ = i + 1;
     }
   }
@@ -94,8 +94,8 @@ class Sample {
 #pragma unroll
     for (u32 i = 0; i < kMaxSamples; ++i) {
       if (i >= each_) break;
-      const Vec drafts = kBlocks ? raw_[i] : Codec(p.largest).draft(raw_[i]);
-      best.keys[i] = best_key(each_word(drafts, Codec::finish));
+      const Vec scores = kBlocks ? raw_[i] : Codec(p.largest).canonical(raw_[i]);
+      best.keys[i] = best_key(each_word(scores, Codec::to_keys));
     }
     // A miss costs a second read. The 3 is for small means, whose tails are longer.
     return best.bound(p, expected_rank(row.k, row.vectors, each_ * ptx::threads(), 4) + 3);
@@ -106,8 +106,9 @@ class Sample {
   Vec raw_[kMaxSamples] = {};
 };
 
-// For rows in registers: a RadixSelect::guess, which the last warp makes while the row arrives.
-// With it, 4096 rows of 16,384 bfloat16 take 55.5 microseconds on an H100, and without it 61.9.
+// Makes a RadixSelect::guess for a row in registers. The last warp does so while the row arrives.
+// With the guess, 4096 rows of 16,384 bfloat16 take 55.5 microseconds on an H100, and without it
+// 61.9.
 class Probe {
  public:
   // In float16, kGuessSpan is a quarter of an octave: too narrow to hit.

@@ -8,13 +8,13 @@
 // then this is a rule for Codes::list_winners, as FirstTies is.
 class Finalists {
  public:
-  // The most in a whole team. A bin's size is exact up to kCountCeiling less the largest k.
+  // The most in a whole group. A bin's size is exact up to kCountCeiling less the largest k.
   static constexpr u32 kMost = kWideBins / 8 * 3;
   static constexpr u32 kFew = 128;  // to rank, which takes time in proportion to the square
 
   // `room` is the histogram's memory, which is free once the bin is found.
-  DEVICE Finalists(const Bin& bin, u32* room, const Team& team, Cluster& cluster)
-      : bin_(bin), room_(*reinterpret_cast<Room*>(room)), team_(team), cluster_(cluster) {}
+  DEVICE Finalists(const Bin& bin, u32* room, const BlockGroup& group, Cluster& cluster)
+      : bin_(bin), room_(*reinterpret_cast<Room*>(room)), group_(group), cluster_(cluster) {}
 
   // NaN that is refused has swamped its bin, but NaN that is skipped has not.
   template <u32 kMostRanked = kFew>
@@ -22,13 +22,13 @@ class Finalists {
     return bin.size <= kMostRanked && !(kExtended && bin.index == kNanBin);
   }
 
-  // Each finalist counts those that are ahead of it. Every block of a team does that for all of
+  // Each finalist counts those that are ahead of it. Every block of a group does that for all of
   // them, which is faster than exchanging the verdicts. earlier_within() says how many of them the
   // earlier blocks have; it is called as late as can be.
   template <u32 kMostRanked = kFew, class Held, class Earlier>
   DEVICE void rank(const Held& held, const Codes<Held>& codes, Earlier earlier_within) {
     static_assert(kMostRanked <= lesser(kThreads, 256u));
-    const bool shared = team_.is_shared();
+    const bool shared = group_.is_shared();
     const u32 thread = ptx::thread(), size = bin_.size;
     u32* entries = shared ? cluster_.list(1) : room_.keys;
     codes.list_ties(room_.handles);
@@ -49,36 +49,36 @@ class Finalists {
 
     // A warp takes eight finalists at a time, with four lanes for each.
 #pragma unroll 1
-    for (u32 group = warp(); 8 * group < size; group += kWarps) {
+    for (u32 octet = warp(); 8 * octet < size; octet += kWarps) {
       if (shared) cluster_.await_gathered();
-      const u32 number = 8 * group + lane() % 8, key = entries[number];
+      const u32 number = 8 * octet + lane() % 8, key = entries[number];
       const Vec* others = reinterpret_cast<const Vec*>(entries) + lane() / 8;
       // A tie goes to the lower number. The four that this lane reads have kFirst and the next, and
       // its own number moves down instead, so that theirs are constants.
       constexpr u32 kFirst = kMostRanked + 16;
-      u32 own = kFirst + number - lane() / 8 * 4, ahead = 0;
+      u32 tie_rank = kFirst + number - lane() / 8 * 4, ahead = 0;
 #pragma unroll 1
-      for (u32 i = 0; i < size; i += 16, others += 4, own -= 16) {
+      for (u32 i = 0; i < size; i += 16, others += 4, tie_rank -= 16) {
         const Vec four = *others;
 #pragma unroll
         for (u32 j = 0; j < 4; ++j) {
-          ahead =
-              ptx::add_if_below(ahead, make_item(four.word[j], kFirst + j), make_item(key, own));
+          ahead = ptx::add_if_below(ahead, make_item(four.word[j], kFirst + j),
+                                    make_item(key, tie_rank));
         }
       }
       ahead += ptx::from_lane(ahead, lane() ^ 8);
       ahead += ptx::from_lane(ahead, lane() ^ 16);
       const u32 wins = ptx::ballot(ahead < bin_.rank) & 0xff;
       Verdict& verdict = room_.verdicts[lane()];
-      if (lane() == group / 4) reinterpret_cast<u8*>(&verdict.wins)[group % 4] = wins;
-      ptx::shared_add(&verdict.before, lane() > group / 4 ? ptx::popcount(wins) : 0);
+      if (lane() == octet / 4) reinterpret_cast<u8*>(&verdict.wins)[octet % 4] = wins;
+      ptx::shared_add(&verdict.before, lane() > octet / 4 ? ptx::popcount(wins) : 0);
       if (8 * kWarps >= kMostRanked) break;
     }
     ptx::sync_block();
     if (shared) earlier_ = uncounted_ = won_before(0);
   }
 
-  // For more of them, a radix select finds the cut.
+  // Judges finalists that are too many for `rank`, by a radix select.
   template <class Held>
   DEVICE void select(const Held& held, const Codes<Held>& codes, Block& block) {
     codes.list_ties(room_.handles);
@@ -87,8 +87,8 @@ class Finalists {
 #pragma unroll 1
     for (u32 i = ptx::thread(); i < count_; i += kThreads)
       room_.keys[i] = held.key(room_.handles[i]);
-    const KeyRange range = range_of_finalists(*this, bin_, team_, cluster_, block);
-    const Cut cut = select_in_bin<6>(*this, bin_, range, room_.counters, team_, cluster_);
+    const KeyRange range = range_of_finalists(*this, bin_, group_, cluster_, block);
+    const Cut cut = select_in_bin<6>(*this, bin_, range, room_.counters, group_, cluster_);
     earlier_ = cut.first_slot;
 
     u32 counts = 0;  // of the keys so far that are ahead of the cut, and above that, of those at it
@@ -106,7 +106,7 @@ class Finalists {
     ptx::sync_block();
   }
 
-  // How many finalists win in the team's earlier blocks.
+  // How many finalists win in the group's earlier blocks.
   DEVICE u32 earlier() const { return earlier_; }
 
   DEVICE u32 won_before(u32 tie) const {
@@ -137,7 +137,7 @@ class Finalists {
   }
 
  private:
-  // For 32 finalists: a bit for each that wins, and the winners before them.
+  // The outcome for 32 finalists: a bit for each that wins, and the number of winners before them.
   struct alignas(8) Verdict {
     u32 wins, before;
   };
@@ -152,7 +152,7 @@ class Finalists {
 
   const Bin bin_;
   Room& room_;
-  const Team& team_;
+  const BlockGroup& group_;
   Cluster& cluster_;
   u32 count_ = 0, earlier_ = 0;
   u32 first_ = 0, uncounted_ = 0;  // the verdicts before this block's, and the winners among those

@@ -11,7 +11,6 @@
 using Element = Unsigned<ELEMENT_BYTES>;
 using Key = Unsigned<ELEMENT_BYTES == 8 ? 8 : 4>;  // in its highest bytes
 constexpr bool kListed = LISTED;                   // there are ids
-constexpr u32 kRunLength = 4096;                   // the most that one block sorts
 
 struct GeneralParams : Params {
   Strided<1> scratch;  // [rows], Scratch
@@ -24,7 +23,7 @@ struct GeneralParams : Params {
   u32 most;       // winners that a row can have
   u32 by_rank;
 
-  // For general_filter.cu.
+  // Only general_filter.cu writes to the arrays below, and the other kernels read what passed.
   u32 sample_shift;          // a row's sample has 2^sample_shift elements
   u32 parts;                 // blocks to a row
   u32 capacity;              // for a row's elements that pass
@@ -55,9 +54,9 @@ class Elements {
       : p_(p), row_(row), data_(p.input_row<Element>(row)), ids_(p.ids.at<u8>(row)) {
     if (kExtended) columns_ = p.window(row);
     if (kExtended || !narrowed || !p.filtered) return;
-    const Filtered* own = p.filtered.at<Filtered>(row);
-    const u32 count = ptx::load(&own->count);
-    if (count - ptx::load(&own->absent) < p.k) return;
+    const Filtered* filtered = p.filtered.at<Filtered>(row);
+    const u32 count = ptx::load(&filtered->count);
+    if (count - ptx::load(&filtered->absent) < p.k) return;
     passed_ = count, data_ = p.passed.at<Element>(row), ids_ = p.passed_ids.at<u8>(row);
   }
 
@@ -121,22 +120,22 @@ class Elements {
 
   DEVICE Whole whole(u32 position) const { return {bits(position), id(position)}; }
 
-  DEVICE void put(u32 slot, Whole own) const {
-    slots().put_column(slot, own.id);
-    if (p_.values) slots().put_value(slot, own.bits);
+  DEVICE void put(u32 slot, Whole element) const {
+    slots().put_column(slot, element.id);
+    if (p_.values) slots().put_value(slot, element.bits);
   }
 
   DEVICE void output(u32 slot, u32 position) const { put(slot, whole(position)); }
 
-  // The whole block.
+  // The whole block writes the elements at these positions to the first slots.
   template <class Position>
   DEVICE void output_all(const Position* positions, u32 count) const {
     each_loaded<4>(
         ptx::thread(), count, ptx::threads(), [&](u32 i) { return whole(positions[i]); },
-        [&](u32 slot, Whole own) { put(slot, own); });
+        [&](u32 slot, Whole element) { put(slot, element); });
   }
 
-  // Puts up to kRunLength ascending positions in the output's order, by stable sorts from the least
+  // Puts up to kMaxK ascending positions in the output's order, by stable sorts from the least
   // significant word to the most.
   template <class Position>
   DEVICE void sort(Position* positions, u32 count, Block& block) const {
@@ -176,18 +175,18 @@ class Elements {
   // Each of the first threads counts the elements before its own.
   template <class Position>
   DEVICE void sort_few(Position* positions, u32 count) const {
-    const u32 own = ptx::thread(), position = own < count ? positions[own] : 0;
+    const u32 thread = ptx::thread(), position = thread < count ? positions[thread] : 0;
     u64* keys = sort_items(p_);
     i64* ids = shared_at<i64>(p_.plan.counters_at);
-    if (own < count) keys[own] = order_key(position), ids[own] = id(position);
+    if (thread < count) keys[thread] = order_key(position), ids[thread] = id(position);
     ptx::sync_block();
-    if (own < count) {
+    if (thread < count) {
       u32 rank = 0;
 #pragma unroll 1
       for (u32 i = 0; i < count; ++i) {
-        rank += keys[i] != keys[own] ? keys[i] < keys[own]
-                : ids[i] != ids[own] ? ids[i] < ids[own]
-                                     : i < own;
+        rank += keys[i] != keys[thread] ? keys[i] < keys[thread]
+                : ids[i] != ids[thread] ? ids[i] < ids[thread]
+                                        : i < thread;
       }
       positions[rank] = position;
     }

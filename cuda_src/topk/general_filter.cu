@@ -6,11 +6,12 @@
 
 enum Stage : u32 { kSample, kMark, kGather };
 
-constexpr u32 kThreads = 256, kSampled = 16;  // the latter to a thread, at most
+constexpr u32 kThreads = 256, kSampled = 16;  // a thread samples at most kSampled elements
 constexpr u32 kTile = 32 * 32;                // elements of which a warp marks a word to a lane
 constexpr u32 kAtOnce = sizeof(Element) == 8 ? 8 : 16;
 
-// One block. The sample has an element from a random place in each of its equal parts of the row.
+// One block chooses the row's threshold. It cuts the row into equal parts, and samples an element
+// from a random place in each.
 DEVICE void choose_threshold(const GeneralParams& p, u32 row, const Elements& elements) {
   const Window window = elements.positions();
   const u32 samples = 1 << p.sample_shift, each = samples / kThreads;
@@ -22,7 +23,7 @@ DEVICE void choose_threshold(const GeneralParams& p, u32 row, const Elements& el
   Key keys[kSampled];
 #pragma unroll
   for (u32 i = 0; i < kSampled; ++i) keys[i] = elements.bits(position(i));
-  for_each(keys, [&](Key& own) { own = elements.key(own, false); });
+  for_each(keys, [&](Key& key) { key = elements.key(key, false); });
 
   const float expected = lesser(float(p.k) / window.length(), 1.f) * samples;
   Cut cut = {0, lesser(u32(expected + 5 * ptx::rounded_root(expected)) + 4, samples)};
@@ -41,10 +42,10 @@ DEVICE void choose_threshold(const GeneralParams& p, u32 row, const Elements& el
 
   // Ties pass up to the sample's last that is needed. Ids would rank them otherwise, so then all
   // do.
-  Filtered& own = *p.filtered.at<Filtered>(row);
-  if (ptx::thread() == 0) ptx::store(&own.threshold, u64(known | unknown));
+  Filtered& filtered = *p.filtered.at<Filtered>(row);
+  if (ptx::thread() == 0) ptx::store(&filtered.threshold, u64(known | unknown));
   if (kListed || cut.state == Cut::found) {
-    if (ptx::thread() == 0) ptx::store(&own.last_tie, ~0u);
+    if (ptx::thread() == 0) ptx::store(&filtered.last_tie, ~0u);
     return;
   }
   u32 tied = 0;
@@ -53,7 +54,7 @@ DEVICE void choose_threshold(const GeneralParams& p, u32 row, const Elements& el
   u32 count = Block().sum_threads(ptx::popcount(tied)).before;
 #pragma unroll 1
   for (u32 i = 0; i < each; ++i) {
-    if (tied >> i & 1 && ++count == cut.ties) ptx::store(&own.last_tie, position(i));
+    if (tied >> i & 1 && ++count == cut.ties) ptx::store(&filtered.last_tie, position(i));
   }
 }
 
@@ -137,16 +138,17 @@ DEVICE void gather(const GeneralParams& p, u32 row, u32 part, const Elements& el
   ptx::sync_block();
   u32 absent = 0;
   const auto load = [&](u32 slot) { return elements.whole(ptx::load(columns + slot)); };
-  each_loaded<4>(before + ptx::thread(), next, kThreads, load, [&](u32 slot, Elements::Whole own) {
-    ptx::store(p.passed.at<Element>(row) + slot, Element(own.bits));
-    if (!kListed) return;
-    absent += own.id == p.absent_id;
-    if (p.ids.is_wide()) {
-      ptx::store(p.passed_ids.at<i64>(row) + slot, own.id);
-    } else {
-      ptx::store(p.passed_ids.at<i32>(row) + slot, i32(own.id));
-    }
-  });
+  each_loaded<4>(before + ptx::thread(), next, kThreads, load,
+                 [&](u32 slot, Elements::Whole element) {
+                   ptx::store(p.passed.at<Element>(row) + slot, Element(element.bits));
+                   if (!kListed) return;
+                   absent += element.id == p.absent_id;
+                   if (p.ids.is_wide()) {
+                     ptx::store(p.passed_ids.at<i64>(row) + slot, element.id);
+                   } else {
+                     ptx::store(p.passed_ids.at<i32>(row) + slot, i32(element.id));
+                   }
+                 });
   if (kListed && (absent = ptx::warp_sum(absent)) && lane() == 0) {
     ptx::global_add(&p.filtered.at<Filtered>(row)->absent, absent);
   }
@@ -154,8 +156,7 @@ DEVICE void gather(const GeneralParams& p, u32 row, u32 part, const Elements& el
 
 BOUNDED_KERNEL(general_filter, GeneralParams, kThreads, 4) {
   clear_bins();
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   const u32 parts = p.stage == kSample ? 1 : p.parts, row = ptx::block() / parts;
   const Elements elements(p, row, false);
   if (p.stage == kSample && ptx::thread() == 0) {

@@ -100,14 +100,14 @@ class Selection {
 
   // Leaves this block's counts for the next launch.
   DEVICE void pause(u32 nans) const {
-    Scratch::Share& own = share(split_);
+    Scratch::Share& block_share = share(split_);
     ptx::sync_block();
     if (ptx::thread() < kBins) {
-      ptx::store(&own.bins[p_.stage % 2][ptx::thread()], header().bins[ptx::thread()]);
+      ptx::store(&block_share.bins[p_.stage % 2][ptx::thread()], header().bins[ptx::thread()]);
     }
     if (ptx::thread() != 0) return;
-    own.progress = at_, own.done = false;
-    if (at_.digits == 0) own.nans = nans;
+    block_share.progress = at_, block_share.done = false;
+    if (at_.digits == 0) block_share.nans = nans;
   }
 
   // Takes the place of `count`, with all blocks' counts from the launch before.
@@ -147,7 +147,7 @@ class Selection {
 
   DEVICE bool is_last() const { return split_ == p_.splits - 1; }
   DEVICE bool needs_sort() const { return kListed || p_.by_rank; }
-  DEVICE bool sorts_here() const { return p_.splits == 1 && p_.most <= kRunLength; }
+  DEVICE bool sorts_here() const { return p_.splits == 1 && p_.most <= kMaxK; }
 
   DEVICE void note_winners(u32 count) const {
     if (needs_sort() && !sorts_here() && ptx::thread() == 0) {
@@ -222,8 +222,7 @@ class Selection {
 
 KERNEL(general_rows, GeneralParams) {
   clear_bins();
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+  await_inputs();
   const u32 row = ptx::block() / p.splits;
   if (is_passed_over(p, row)) return;
   if (kListed && p.counters && ptx::thread() == 0) {

@@ -14,10 +14,10 @@ DEVICE void merge(const Elements& elements, const Entry* entries, u32 winners, u
   const u32 start = first & (0 - length), other = lesser(start ^ length, winners);
   const u32 others = lesser(length, winners - other);
   const auto place = [&](u32 i) { return first + i * ptx::threads() + ptx::thread(); };
-  Entry own[kMerged];
+  Entry moving[kMerged];
   u32 ranks[kMerged] = {};  // among the others
 #pragma unroll
-  for (u32 i = 0; i < kMerged; ++i) own[i] = entries[lesser(place(i), winners - 1)];
+  for (u32 i = 0; i < kMerged; ++i) moving[i] = entries[lesser(place(i), winners - 1)];
 #pragma unroll 1
   for (u32 step = others ? 1 << ptx::highest_bit(others) : 0; step; step /= 2) {
     Entry theirs[kMerged];
@@ -26,9 +26,10 @@ DEVICE void merge(const Elements& elements, const Entry* entries, u32 winners, u
       theirs[i] = entries[other + lesser(ranks[i] + step, others) - 1];
 #pragma unroll
     for (u32 i = 0; i < kMerged; ++i) {
-      bool before = theirs[i].key < own[i].key || (theirs[i].key == own[i].key && other < start);
-      if (kListed && theirs[i].key == own[i].key) {
-        const i64 their_id = elements.id(theirs[i].position), id = elements.id(own[i].position);
+      bool before =
+          theirs[i].key < moving[i].key || (theirs[i].key == moving[i].key && other < start);
+      if (kListed && theirs[i].key == moving[i].key) {
+        const i64 their_id = elements.id(theirs[i].position), id = elements.id(moving[i].position);
         before = their_id == id ? before : their_id < id;
       }
       if (before) ranks[i] = lesser(ranks[i] + step, others);
@@ -36,15 +37,14 @@ DEVICE void merge(const Elements& elements, const Entry* entries, u32 winners, u
   }
 #pragma unroll
   for (u32 i = 0; i < kMerged; ++i) {
-    if (place(i) < winners) put(place(i) - (start & length) + ranks[i], own[i]);
+    if (place(i) < winners) put(place(i) - (start & length) + ranks[i], moving[i]);
   }
 }
 
 KERNEL(general_sort, GeneralParams) {
   ptx::check_shared_memory();
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
-  const u32 stage = p.stage, each = stage ? kMerged * ptx::threads() : kRunLength;
+  await_inputs();
+  const u32 stage = p.stage, each = stage ? kMerged * ptx::threads() : kMaxK;
   const u32 blocks = divide_up(p.most, each), row = ptx::block() / blocks;
   if (is_passed_over(p, row)) return;
   Scratch& scratch = Scratch::of(p, row);
@@ -53,7 +53,7 @@ KERNEL(general_sort, GeneralParams) {
   const Elements elements(p, row);
   prepare_slots(p, row);
   const auto put = [&](u32 slot, Entry entry) {
-    if (u64(kRunLength) << stage >= p.most) return elements.output(slot, entry.position);
+    if (u64(kMaxK) << stage >= p.most) return elements.output(slot, entry.position);
     scratch.entries(p, stage)[slot] = entry;
   };
 
@@ -72,5 +72,5 @@ KERNEL(general_sort, GeneralParams) {
     return;
   }
   ptx::sync_block();
-  merge(elements, scratch.entries(p, stage - 1), winners, first, kRunLength << (stage - 1), put);
+  merge(elements, scratch.entries(p, stage - 1), winners, first, kMaxK << (stage - 1), put);
 }

@@ -13,7 +13,8 @@ constexpr bool kExactBins = kDtype == Dtype::bfloat16 && kWideBits == 13;
 constexpr u32 kNanBin = kNanLast ? kWideBins - 1 : 0;
 constexpr u32 kKeptBin = 1;  // no float's: it is ahead of both infinities
 
-// The bins of two drafts, in the halves of a word. Two 16-bit drafts are both in `low`.
+// The bins of two canonical scores, in the halves of a word. Two 16-bit canonical scores are both
+// in `low`.
 DEVICE u32 bin_pair(u32 low, u32 high) {
   const u32 halves =
       kDtype == Dtype::float16 ? low
@@ -23,10 +24,10 @@ DEVICE u32 bin_pair(u32 low, u32 high) {
   return bins_of_halves<kWideBits, kNanLast>(halves);
 }
 
-DEVICE u32 bin_of_draft(u32 draft) { return bin_pair(draft, 0) & 0xffff; }
+DEVICE u32 bin_of_canonical(u32 score) { return bin_pair(score, 0) & 0xffff; }
 
 DEVICE u32 bin_of_key(u32 key) {
-  return kExtended && key == kKeptKey ? kKeptBin : bin_of_draft(Codec::canonical_bits(key));
+  return kExtended && key == kKeptKey ? kKeptBin : bin_of_canonical(Codec::canonical_bits(key));
 }
 
 // The codes of eight bins: see compact.cuh. A code is 2, less the bin's distance above the one
@@ -47,15 +48,16 @@ DEVICE u32 bin_magnitude(u32 bin) { return (bin < kWideBins / 2 ? ~bin : bin) % 
 constexpr u32 kLeastNormalBin = 0x0400 >> (16 - kWideBits);
 constexpr u32 kInfiniteBin = 0x7c00 >> (16 - kWideBits);
 
-// If not, the bin is that of an infinity, NaN or the kept elements, which are all equal.
+// A bin that is not finite holds an infinity, NaN or the kept elements, which are all equal.
 DEVICE bool is_finite_bin(u32 bin) { return bin_magnitude(bin) < kInfiniteBin; }
 
-// Whether it is that of one finite bfloat16. The last finite bin also takes all larger numbers.
+// Whether the bin holds just one finite bfloat16 value. The last finite bin also takes all larger
+// numbers.
 DEVICE bool is_exact_bin(u32 bin) {
   return kExactBins && bin_magnitude(bin) - kLeastNormalBin < kInfiniteBin - 1 - kLeastNormalBin;
 }
 
-// It also clears the sums of the sections. A barrier must come between this and the counting.
+// Clears the histogram and its sections' sums. A barrier must come between this and the counting.
 DEVICE void clear_histogram(u32* histogram) {
 #pragma unroll
   for (u32 i = 0; i < kWideBins / 4; i += kThreads) {
@@ -65,14 +67,14 @@ DEVICE void clear_histogram(u32* histogram) {
 }
 
 // Each warp sums some sections of kBins bins, and adds them to the cumulative counts. With
-// `find_nan`, a NaN swamps the first bin, which steers the whole team there.
+// `find_nan`, a NaN swamps the first bin, which steers the whole group there.
 DEVICE void sum_sections(u32* histogram, bool find_nan) {
   constexpr u32 kSections = kWideBins / kBins / kWarps;  // of a warp
-  const Vec* own = reinterpret_cast<Vec*>(histogram + warp() * kSections * kBins) + lane();
+  const Vec* sections = reinterpret_cast<Vec*>(histogram + warp() * kSections * kBins) + lane();
   u32 through = 0;
 #pragma unroll
   for (u32 i = 0; i < kSections; ++i) {
-    const Vec halves[2] = {own[64 * i], own[64 * i + 32]};
+    const Vec halves[2] = {sections[64 * i], sections[64 * i + 32]};
     u32 sum = 0;
     for_each(halves, [&](const Vec& v) { for_each(v.word, [&](u32 count) { sum += count; }); });
     if (i == 0 && find_nan && ptx::thread() == 0 && halves[0].word[0]) {
@@ -87,26 +89,27 @@ DEVICE void sum_sections(u32* histogram, bool find_nan) {
 constexpr u32 kSenders = 4;  // a warp for each of a multiprocessor's schedulers
 
 // Whether this warp calls `locate`.
-DEVICE bool locates(const Team& team) { return warp() < (team.is_shared() ? kSenders : 1); }
+DEVICE bool locates(const BlockGroup& group) { return warp() < (group.is_shared() ? kSenders : 1); }
 
-// The bin that holds the team's element of rank `need`, from 1. The whole block calls it, after a
-// barrier. The first warp finds the section, and then the bin; a team exchanges counts for each.
-DEVICE Bin find_bin(u32* histogram, u32 need, bool find_nan, const Team& team, Cluster& cluster) {
+// The bin that holds the group's element of rank `need`, from 1. The whole block calls it, after a
+// barrier. The first warp finds the section, and then the bin; a group exchanges counts for each.
+DEVICE Bin find_bin(u32* histogram, u32 need, bool find_nan, const BlockGroup& group,
+                    Cluster& cluster) {
   sum_sections(histogram, find_nan);
-  if (team.is_shared()) cluster.await_open();
+  if (group.is_shared()) cluster.await_open();
   ptx::sync_block();
-  if (team.is_shared()) {
-    cluster.all_gather(cluster.list(0), 32, 32 * team.rank, 32 * team.blocks.value,
+  if (group.is_shared()) {
+    cluster.all_gather(cluster.list(0), 32, 32 * group.rank, 32 * group.blocks.value,
                        [](u32 i) { return header().sections[i]; });
   }
-  if (locates(team)) {
+  if (locates(group)) {
     u32 through = 0, earlier = 0;
-    if (team.is_shared()) {
+    if (group.is_shared()) {
       cluster.await_gathered();
       const u32* all = cluster.list(0) + lane();
 #pragma unroll
-      for (u32 i = 0; i < kMaxTeam; ++i) {
-        if (i && i % Cluster::kGroup == 0 && i >= team.blocks.value) break;
+      for (u32 i = 0; i < kMaxGroup; ++i) {
+        if (i && i % Cluster::kBlocksAtOnce == 0 && i >= group.blocks.value) break;
         through += all[32 * i];
       }
     } else {
@@ -114,17 +117,17 @@ DEVICE Bin find_bin(u32* histogram, u32 need, bool find_nan, const Team& team, C
     }
     const u32 section = ptx::popcount(ptx::ballot(through < need));
     const u32 before = ptx::warp_max(through < need ? through : 0);
-    if (team.is_shared()) {
-      const bool counts = lane() < team.rank && section;
+    if (group.is_shared()) {
+      const bool counts = lane() < group.rank && section;
       earlier = ptx::warp_sum(counts ? cluster.list(0)[32 * lane() + section - 1] : 0);
     }
     Bin bin = locate<kBins / 32, kSenders>(histogram + section * kBins, need - before,
-                                           team.is_shared(), cluster);
+                                           group.is_shared(), cluster);
     bin.index += section * kBins, bin.earlier_ahead += earlier;
     if (ptx::thread() == 0) header().bin = bin;
   }
   ptx::sync_block();
   Bin bin = header().bin;
-  if (!team.is_shared()) bin.earlier_ahead = bin.earlier_within = 0;
+  if (!group.is_shared()) bin.earlier_ahead = bin.earlier_within = 0;
   return bin;
 }

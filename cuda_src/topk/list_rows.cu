@@ -29,7 +29,7 @@ DEVICE u32 close_gaps(const Params& p, const Row& row, List& held, const u32* co
 
 KERNEL(list_rows, ListParams) {
   start_block();
-  const Row row = own_row(p);
+  const Row row = cluster_row(p);
   if (row.length == 0 && p.skips_empty) return;
   Counters* counters = p.counters.at<Counters>(ptx::block());
   const Vec noted = ptx::load_vector(reinterpret_cast<Vec*>(counters));
@@ -48,7 +48,7 @@ KERNEL(list_rows, ListParams) {
     return slots.fill_from(0);
   }
 
-  Cluster cluster(p, row.team);
+  Cluster cluster(p, row.group);
   Cut cut = radix_select(held, {need, kAbsent, held.guess(), 0, finds_nan(p), false}, cluster);
   const u32 worst = cut.key;
   // A NaN that ranks last passed the threshold ahead of numbers that did not.

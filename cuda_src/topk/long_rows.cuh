@@ -16,21 +16,21 @@ static_assert(sizeof(Header) + sizeof(Saved) <= HEADER_BYTES);
 DEVICE Saved& saved() { return *shared_at<Saved>(sizeof(Header)); }
 
 DEVICE bool has_next(const Params& p, const Row& row) {
-  return row.team.row + p.plan.wave < p.rows;
+  return row.group.row + p.plan.wave < p.rows;
 }
 
 // Notes the row, its edges and its successor, and prefetches. A barrier must follow.
 DEVICE void save(const Params& p, const Row& row) {
   if (ptx::thread() == 0) saved().row = row;
   if (!kExtended && ptx::thread() < 2 && (row.lead | row.length % kPerVector)) {
-    header().edges[ptx::thread()] = row.drafts(p, ptx::thread() * (row.vectors - 1));
+    header().edges[ptx::thread()] = row.canonical_vector(p, ptx::thread() * (row.vectors - 1));
   }
   if (ptx::thread() + 32 < ptx::threads()) return;
-  if (row.team.row < p.plan.wave) row.prefetch(p.plan.lookahead);
+  if (row.group.row < p.plan.wave) row.prefetch(p.plan.lookahead);
   if (lane() == 0 && has_next(p, row)) {
-    Team team = row.team;
-    team.row += p.plan.wave;
-    saved().next = Row(p, team, p.window(team.row));
+    BlockGroup group = row.group;
+    group.row += p.plan.wave;
+    saved().next = Row(p, group, p.window(group.row));
   }
 }
 
@@ -53,7 +53,7 @@ DEVICE void load_tile(const Row& row, u32 from, Vec (&raw)[kVectors]) {
 // Collects the vectors with a key below `bound`, from the tile at `from`, whose loads are in
 // `raw`. Returns the first tile that did not fit, or a place past the share's end.
 DEVICE u32 stream(const Params& p, u32 from, Vec (&raw)[kVectors], u32 bound, u32 tied,
-                  Candidates& candidates, Block& block) {
+                  CandidateVectors& candidates, Block& block) {
   const Codec codec(p.largest);
   const u32 tile = ptx::threads() * kVectors;
 #pragma unroll 1
@@ -61,14 +61,14 @@ DEVICE u32 stream(const Params& p, u32 from, Vec (&raw)[kVectors], u32 bound, u3
     const Row row = saved().row;
     if (from >= row.last) break;
     const u32 place = from + place_in_tile();
-    Vec drafts[kVectors];
+    Vec scores[kVectors];
 #pragma unroll
-    for (u32 i = 0; i < kVectors; ++i) drafts[i] = codec.draft(raw[i]);
+    for (u32 i = 0; i < kVectors; ++i) scores[i] = codec.canonical(raw[i]);
     load_tile(row, from + tile, raw);
     const Filter filter(bound);
     u32 marks[kVectors];  // as words, since the branch would put flags into registers anyway
 #pragma unroll
-    for (u32 i = 0; i < kVectors; ++i) marks[i] = filter.mark(drafts[i]);
+    for (u32 i = 0; i < kVectors; ++i) marks[i] = filter.mark(scores[i]);
     if (!are_whole(row, place)) {
 #pragma unroll
       for (u32 i = 0; i < kVectors; ++i) {
@@ -76,14 +76,14 @@ DEVICE u32 stream(const Params& p, u32 from, Vec (&raw)[kVectors], u32 bound, u3
         if (row.is_whole(vector)) continue;
         marks[i] = filter.failure();
         if (vector >= row.last) continue;
-        drafts[i] = kExtended ? row.drafts(p, vector) : header().edges[vector != 0];
-        marks[i] ^= best_key(each_word(drafts[i], Codec::finish)) < bound;
+        scores[i] = kExtended ? row.canonical_vector(p, vector) : header().edges[vector != 0];
+        marks[i] ^= best_key(each_word(scores[i], Codec::to_keys)) < bound;
       }
     }
     bool hit[kVectors];
 #pragma unroll
     for (u32 i = 0; i < kVectors; ++i) hit[i] = marks[i] != filter.failure();
-    if (!candidates.append(drafts, hit, place, block)) break;
+    if (!candidates.append(scores, hit, place, block)) break;
     // With k vectors at least as good as the threshold in hand, a later tie with it has lost.
     if (candidates.size() >= row.k) bound = lesser(bound, tied);
   }
@@ -96,17 +96,17 @@ DEVICE void select_streaming(const AllParams& p, const Row& opened, Cluster::Sta
   const Sample sample(p, opened);
   Vec raw[kVectors] = {};
   load_tile(opened, opened.first, raw);
-  prepare_slots(p, opened.team.row);
+  prepare_slots(p, opened.group.row);
   save(p, opened);
   ptx::sync_block();
   const Row& row = saved().row;
 
   Block block;
-  Cluster cluster(p, row.team, state);
+  Cluster cluster(p, row.group, state);
   cluster.pad_slots();
-  Candidates candidates(p, row);
+  CandidateVectors candidates(p, row);
   u16* winners = shared_at<u16>(p.plan.winners_at);
-  u32 sampled_bound = sample.bound(p, row);  // the same in the whole team
+  u32 sampled_bound = sample.bound(p, row);  // the same in the whole group
   u32 bound = sampled_bound;                 // this block's own, never laxer
   u32 from = row.first;
   bool looked_ahead = false;
@@ -122,7 +122,7 @@ DEVICE void select_streaming(const AllParams& p, const Row& opened, Cluster::Sta
     const u32 near = done ? sampled_bound : bound;
     const u32 guess = near == kAbsent ? 0 : greater(near, kGuessSpan) - kGuessSpan;
     const RadixSelect select = {row.need(), sampled_bound, guess,
-                                0,          finds_nan(p),  done && row.team.is_shared()};
+                                0,          finds_nan(p),  done && row.group.is_shared()};
     const Cut cut = radix_select(candidates, select, cluster);
     if (cut.state == Cut::missed) {
       // Too strict: fewer than k elements passed. Start again with no threshold, which cannot miss.
@@ -154,6 +154,6 @@ DEVICE void select_streaming(const AllParams& p, const Row& opened, Cluster::Sta
 template <class Epilogue, class AllParams>
 DEVICE void long_rows(const AllParams& p) {
   start_block();
-  Row row = own_row(p);
+  Row row = cluster_row(p);
   if (needs_selection<Epilogue>(p, row)) select_streaming<Epilogue>(p, row);
 }

@@ -7,8 +7,8 @@
 
 KERNEL(merge_rows, GeneralParams) {
   start_block();
-  const Row row = own_row(p);
-  const Elements elements(p, row.team.row, false);
+  const Row row = cluster_row(p);
+  const Elements elements(p, row.group.row, false);
   Registers<kVectors> held(p, row);
   Block block;
   u32 present = 0;
@@ -21,7 +21,7 @@ KERNEL(merge_rows, GeneralParams) {
   const u32 need = lesser(p.k, block.total(present));
   if (need == 0) return elements.slots().fill_from(0);
 
-  Cluster cluster(p, row.team);
+  Cluster cluster(p, row.group);
   Cut cut = radix_select(held, {need, kAbsent, 0, 0, finds_nan(p), false}, cluster);
   if (finds_nan(p) && cut.key == kNanKey) return elements.slots().report_nan();
   const auto id_key = [&](u32 handle) { return elements.id_key(elements.id(held.column(handle))); };

@@ -4,6 +4,10 @@
 #include "common/block.cuh"
 #include "topk/params.cuh"
 
+// Marks parameters that lie in shared memory already.
+template <class AllParams>
+struct Copied : AllParams {};
+
 // A kernel's parameters, for such a function. It could not address them as constants, and reading
 // them through a pointer takes 0.6 microseconds, so it gets a copy in shared memory.
 template <class AllParams>
@@ -19,7 +23,13 @@ class SharedParams {
     ptx::sync_block();
   }
 
-  DEVICE const AllParams& operator*() const { return *shared_at<AllParams>(at_); }
+  // One such function may call another. It must not write the copy that its other warps are
+  // reading.
+  DEVICE explicit SharedParams(const Copied<AllParams>& p) : at_(p.plan.params_at) {
+    ptx::sync_block();
+  }
+
+  DEVICE const Copied<AllParams>& operator*() const { return *shared_at<Copied<AllParams>>(at_); }
 
  private:
   u32 at_;

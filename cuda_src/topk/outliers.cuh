@@ -10,10 +10,10 @@
 class Outliers {
  public:
   static DEVICE bool include(const Params& p, Window window) {
-    const u32 own = weight(window);
-    if (own <= p.plan.helping.outlier_weight) return false;
+    const u32 row_weight = weight(window);
+    if (row_weight <= p.plan.helping.outlier_weight) return false;
     const u32 least = least_threshold(p);
-    return own > least && exceeds_threshold(SharedParams(p), own, least);
+    return row_weight > least && exceeds_threshold(SharedParams(p), row_weight, least);
   }
 
   // The row of the outlier with this number, or p.rows if there are fewer.
@@ -33,8 +33,8 @@ class Outliers {
   DEVICE explicit Outliers(const Params& p)
       : p_(p), first_weight_(weight(p.window(lesser(ptx::thread(), p.rows - 1)))) {}
 
-  static COLD bool exceeds_threshold(SharedParams<Params> p, u32 own, u32 least) {
-    return own > Outliers(*p).find_threshold(least, own);
+  static COLD bool exceeds_threshold(SharedParams<Params> p, u32 row_weight, u32 least) {
+    return row_weight > Outliers(*p).find_threshold(least, row_weight);
   }
 
   // In units that let weights add up in 32 bits.

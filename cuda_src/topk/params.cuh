@@ -10,6 +10,7 @@ constexpr bool kPlain = PLAIN;
 
 enum class OnNan : u32 { abort, mark, rank, skip };
 
+constexpr u32 kMaxK = 4096;  // the most winners that one block sorts, and the tuned kernels select
 constexpr u32 kOutlierUnit = 4096;  // columns
 
 // A number from 1 to 16, to divide by. A division by any other takes a hundred cycles more.
@@ -26,16 +27,16 @@ struct Divisor {
 // x is below 2^27, or a multiple of the divisor below 2^31.
 DEVICE u32 operator/(u32 x, Divisor divisor) { return ptx::multiply_high(2 * x, divisor.inverse); }
 
-// For rows whose lengths only the GPU knows. See ragged_rows.cuh.
+// How a cluster shares out rows whose lengths only the GPU knows. See ragged_rows.cuh.
 struct Ragged {
   u32 rows;               // of a cluster
-  Divisor team;           // blocks for each of those
-  u32 solo_columns;       // a row of so many or fewer gets just the first block of its team
+  Divisor group;          // blocks for each of those
+  u32 solo_columns;       // a row of so many or fewer gets just the first block of its group
   u32 eight_columns;      // and one of so many or fewer, at most eight blocks
   u32 borrowing_columns;  // a row of no more never gets the other rows' blocks
 };
 
-// For batches with too many rows for clusters. See outliers.cuh.
+// How two launches divide a batch with too many rows for clusters. See outliers.cuh.
 struct Helping {
   u32 outlier_weight;  // in kOutlierUnit: a row of no more is no outlier
   u32 most_outliers;

@@ -21,8 +21,9 @@ DEVICE u32 best_key_among(const Bits* data, u32 count, Codec codec) {
   return best;
 }
 
-// The drafts of a vector of blocks, of which the last may be short. Any beyond it are kAbsent.
-COLD Vec block_drafts(const Bits* data, u32 columns, u32 shift, u32 vector, Codec codec) {
+// The canonical scores of a vector of blocks, of which the last may be short. Any beyond it are
+// kAbsent.
+COLD Vec canonical_blocks(const Bits* data, u32 columns, u32 shift, u32 vector, Codec codec) {
   const u32 first = vector * kPerVector, each = (1u << shift) / kPerVector;
   // Blocks that consist of whole vectors are read side by side, so that their loads overlap.
   const bool abreast = each > 0 && reinterpret_cast<u64>(data) % sizeof(Vec) == 0 &&
@@ -53,15 +54,15 @@ COLD Vec block_drafts(const Bits* data, u32 columns, u32 shift, u32 vector, Code
 template <class F>
 DEVICE void pool_blocks(const Vec* data, u32 each, u32 count, Codec codec, F f) {
   constexpr u32 kAtOnce = 4;
-  const u32 own = lesser(each, 2u), lanes = divide_up(each, 2), total = count * lanes;
+  const u32 per_lane = lesser(each, 2u), lanes = divide_up(each, 2), total = count * lanes;
 #pragma unroll 1
   for (u32 first = ptx::thread(); first - lane() < total; first += kAtOnce * ptx::threads()) {
     Vec raw[kAtOnce][2];
     u32 keys[kAtOnce];
 #pragma unroll
     for (u32 i = 0; i < kAtOnce; ++i) {
-      const Vec* from = data + own * lesser(first + i * ptx::threads(), total - 1);
-      raw[i][0] = ptx::load_vector(from), raw[i][1] = ptx::load_vector(from + own - 1);
+      const Vec* from = data + per_lane * lesser(first + i * ptx::threads(), total - 1);
+      raw[i][0] = ptx::load_vector(from), raw[i][1] = ptx::load_vector(from + per_lane - 1);
     }
 #pragma unroll
     for (u32 i = 0; i < kAtOnce; ++i) {

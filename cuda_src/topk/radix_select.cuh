@@ -24,21 +24,21 @@ struct RadixSelect {
   u32 guess;      // the key is probably under kGuessSpan above this; 0 for no guess
   u32 slack;      // accept a cut with this many keys too many at or below it
   bool find_nan;  // a NaN anywhere makes the cut's key kNanFirstKey
-  bool together;  // select among the whole team's keys
+  bool together;  // select among the whole group's keys
 };
 
 // The first warp finds the bin that holds a rank, among 32 * kPerLane counters. `together`: the
-// counts are the sums of the team's, and the first kSenders warps call it. With just one, it can
+// counts are the sums of the group's, and the first kSenders warps call it. With just one, it can
 // clear the counters.
 template <u32 kPerLane, u32 kSenders, bool kClears = false>
 DEVICE Bin locate(u32* counters, u32 rank, bool together, Cluster& cluster) {
   using Load = Words<lesser(kPerLane, 4u)>;
-  Load* own = reinterpret_cast<Load*>(counters + kPerLane * lane());
+  Load* lane_counters = reinterpret_cast<Load*>(counters + kPerLane * lane());
   u32 counts[kPerLane], sum = 0;
 #pragma unroll
   for (u32 i = 0; i < kPerLane; i += 4) {
-    const Load some = own[i / 4];
-    if (kClears) own[i / 4] = {};
+    const Load some = lane_counters[i / 4];
+    if (kClears) lane_counters[i / 4] = {};
 #pragma unroll
     for (u32 j = 0; j < lesser(kPerLane, 4u); ++j) counts[i + j] = sum += some.word[j];
   }
@@ -137,7 +137,7 @@ DEVICE Cut end_round(Cut cut, u32 shift, bool guessed, const RadixSelect& select
   return header().cut;
 }
 
-// The first warp ends a selection among the `total` keys of a team that share the cut's first two
+// The first warp ends a selection among the `total` keys of a group that share the cut's first two
 // bytes. They come by block, `earlier` of them from the blocks before this one.
 DEVICE Cut judge_finals(const u32* keys, u32 total, u32 earlier, Cut cut, RadixSelect select,
                         Cluster& cluster) {
@@ -171,13 +171,13 @@ DEVICE Cut hold_finals(const Held& held, Cut cut, const RadixSelect& select, Clu
   each_vector_within(held, cut.key, 1 << 16, [&](const auto& words) {
     u32 count = 0;
     for_each(words, [&](u32 key) { count += key - cut.key < 1 << 16; });
-    u32* slot = cluster.list(0) + ptx::shared_add(&header().finalists.own, count);
+    u32* slot = cluster.list(0) + ptx::shared_add(&header().finalists.listed, count);
     for_each(words, [&](u32 key) {
       if (key - cut.key < 1 << 16) *slot++ = key;
     });
   });
   ptx::sync_block();
-  cluster.all_gather(cluster.list(1), header().finalists.own, earlier, total,
+  cluster.all_gather(cluster.list(1), header().finalists.listed, earlier, total,
                      [&](u32 i) { return cluster.list(0)[i]; });
   if (ptx::thread() < 32) {
     cluster.await_gathered();

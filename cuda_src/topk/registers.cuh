@@ -29,17 +29,17 @@ class Registers {
     for (u32 i = 0; i < kCount; ++i) {
       if (holds(i) && is_whole(i)) keys_[i] = ptx::load_vector(share + place(i));
     }
-    if (holds(0) && !is_whole(0)) keys_[0] = row.drafts(p, row.first + place(0));
+    if (holds(0) && !is_whole(0)) keys_[0] = row.canonical_vector(p, row.first + place(0));
     probe.share(row, codec);
     each([&](u32 i) {
       if (is_whole(i)) {
-        keys_[i] = codec.draft(keys_[i]);
+        keys_[i] = codec.canonical(keys_[i]);
       } else if (i > 0) {
-        keys_[i] = row.drafts(p, row.first + place(i));
+        keys_[i] = row.canonical_vector(p, row.first + place(i));
       }
-      keys_[i] = each_word(keys_[i], Codec::finish);
+      keys_[i] = each_word(keys_[i], Codec::to_keys);
     });
-    prepare_slots(p, row.team.row);
+    prepare_slots(p, row.group.row);
     ptx::sync_block();
     guess_ = probe.guess();
   }

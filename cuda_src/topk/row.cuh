@@ -26,10 +26,10 @@ struct alignas(16) Row {
   u32 origin;                   // the index at which vector 0 starts, modulo 2^32
   u32 columns;                  // in the window
   const Bits* data;             // where the element of index 0 starts
-  Team team;
+  BlockGroup group;
 
-  DEVICE Row(const Params& p, Team team, Window window) : k(p.k), team(team) {
-    data = p.input_row<Bits>(team.row) - (window.from & p.rebase_mask);
+  DEVICE Row(const Params& p, BlockGroup group, Window window) : k(p.k), group(group) {
+    data = p.input_row<Bits>(group.row) - (window.from & p.rebase_mask);
     length = columns = window.length();
     lead = !kPlain && length
                ? reinterpret_cast<u64>(data + window.from) % sizeof(Vec) / sizeof(Bits)
@@ -41,8 +41,8 @@ struct alignas(16) Row {
       length = (columns + (1 << p.block_shift) - 1) >> p.block_shift;
     }
     vectors = divide_up(lead + length, kPerVector);
-    const u32 share = team.share(vectors);
-    first = lesser(team.rank * share, vectors);
+    const u32 share = group.share(vectors);
+    first = lesser(group.rank * share, vectors);
     last = lesser(first + share, vectors);
     const u32 head = kExtended ? p.keep_first : 0, tail = kExtended ? p.keep_last : 0;
     const u32 stop = kBlocks ? 0 : (lead + length - lesser(tail, length)) / kPerVector;
@@ -67,10 +67,10 @@ struct alignas(16) Row {
     }
   }
 
-  // That of the element with this index, read from memory.
+  // The key of the element with this index, read from memory.
   DEVICE u32 key(const Params& p, u32 index) const {
-    const u32 own = unkept_key(p, index);
-    return is_kept(p, index - origin - lead) && own != kNanKey ? kKeptKey : own;
+    const u32 unkept = unkept_key(p, index);
+    return is_kept(p, index - origin - lead) && unkept != kNanKey ? kKeptKey : unkept;
   }
 
   // The bits of the element with this index and key. A block's are those of its first best column.
@@ -97,30 +97,30 @@ struct alignas(16) Row {
     return {from - start, to - from};
   }
 
-  // Those of any vector. What lies outside the window is kAbsent.
-  DEVICE Vec drafts(const Params& p, u32 vector) const {
+  // The canonical scores of any vector, whole or not. What lies outside the window is kAbsent.
+  DEVICE Vec canonical_vector(const Params& p, u32 vector) const {
     const Codec codec(p.largest);
-    const Vec own = kBlocks ? block_drafts(data, columns, p.block_shift, vector, codec)
-                            : column_drafts(vector, codec);
-    return kExtended && (p.keep_first | p.keep_last) ? with_kept(p, vector, own) : own;
+    const Vec unkept = kBlocks ? canonical_blocks(data, columns, p.block_shift, vector, codec)
+                               : canonical_columns(vector, codec);
+    return kExtended && (p.keep_first | p.keep_last) ? with_kept(p, vector, unkept) : unkept;
   }
 
  private:
-  // Unless it is NaN.
+  // Whether keep_first or keep_last covers this place. The caller must except NaN.
   DEVICE bool is_kept(const Params& p, u32 place) const {
     return kExtended && (place < p.keep_first || length - place <= p.keep_last);
   }
 
-  DEVICE Vec with_kept(const Params& p, u32 vector, Vec drafts) const {
+  DEVICE Vec with_kept(const Params& p, u32 vector, Vec scores) const {
 #pragma unroll
     for (u32 i = 0; i < kPerVector; ++i) {
       const u32 place = vector * kPerVector + i - lead, shift = i % kPerWord * kKeyBits;
-      const u32 own = drafts.word[i / kPerWord] >> shift & kAbsent;
+      const u32 score = scores.word[i / kPerWord] >> shift & kAbsent;
       const bool kept =
-          place < length && is_kept(p, place) && own != Codec::canonical_bits(kNanKey);
-      drafts.word[i / kPerWord] ^= (kept ? own ^ Codec::canonical_bits(kKeptKey) : 0) << shift;
+          place < length && is_kept(p, place) && score != Codec::canonical_bits(kNanKey);
+      scores.word[i / kPerWord] ^= (kept ? score ^ Codec::canonical_bits(kKeptKey) : 0) << shift;
     }
-    return drafts;
+    return scores;
   }
 
   DEVICE u32 unkept_key(const Params& p, u32 index) const {
@@ -130,7 +130,7 @@ struct alignas(16) Row {
     return best_key_among(data + from, lesser(1u << p.block_shift, columns - from), codec);
   }
 
-  DEVICE Vec column_drafts(u32 vector, Codec codec) const {
+  DEVICE Vec canonical_columns(u32 vector, Codec codec) const {
     Vec raw = {}, outside = {};
 #pragma unroll
     for (u32 i = 0; i < kPerVector; ++i) {
@@ -139,23 +139,12 @@ struct alignas(16) Row {
       raw.word[i / kPerWord] |= (inside ? u32(ptx::load(data + (origin + place))) : 0) << shift;
       outside.word[i / kPerWord] |= (inside ? 0 : kAbsent) << shift;
     }
-    Vec made = codec.draft(raw);
+    Vec made = codec.canonical(raw);
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) made.word[i] |= outside.word[i];
     return made;
   }
 };
-
-// Returns once the inputs are written. `beside`: the kernel before has waited for that, and may
-// still be running.
-DEVICE void await_inputs(bool beside = false) {
-  if (beside) {
-    ptx::pdl_inherit_wait();
-  } else {
-    ptx::pdl_wait();
-  }
-  ptx::pdl_launch_dependents();
-}
 
 // A barrier must come between this and the first radix select.
 DEVICE void start_block() {
@@ -165,7 +154,7 @@ DEVICE void start_block() {
 }
 
 // The row of a launch in which each cluster has one.
-DEVICE Row own_row(const Params& p) {
-  const Team team = Team::whole_cluster(p);
-  return Row(p, team, p.windowed ? p.window(team.row) : Window{0, p.columns});
+DEVICE Row cluster_row(const Params& p) {
+  const BlockGroup group = BlockGroup::whole_cluster(p);
+  return Row(p, group, p.windowed ? p.window(group.row) : Window{0, p.columns});
 }

@@ -8,9 +8,9 @@ class WriteSlots {
   static DEVICE u32 k(const Params& p, u32) { return p.k; }
 
   static DEVICE void all(const Params& p, const Row& row) {
-    if (!row.team.leads() || (row.length == 0 && p.skips_empty)) return;
+    if (!row.group.leads() || (row.length == 0 && p.skips_empty)) return;
     if constexpr (!kSorted && !kExtended) {
-      prepare_slots(p, row.team.row);
+      prepare_slots(p, row.group.row);
       if (p.translated) ptx::sync_block();
       const auto column = [&](u32 i) { return row.origin + row.lead + i; };
       write(p, row, 0, row.length, column, [&](u32 i) { return ptx::load(row.data + column(i)); });
@@ -19,7 +19,7 @@ class WriteSlots {
   }
 
   static DEVICE void nan(const Params& p, const Row& row) {
-    if (row.team.leads()) slots(p, row).report_nan();
+    if (row.group.leads()) slots(p, row).report_nan();
   }
 
   template <class Held>
@@ -27,12 +27,12 @@ class WriteSlots {
     const Row& row = winners.row;
     if constexpr (kSorted) {
       winners.sort(block);
-      if (!row.team.leads()) return;
+      if (!row.group.leads()) return;
       const u64* items = sort_items(p);
       const auto column = [&](u32 i) { return column_of(items[i]); };
       write(p, row, 0, winners.total, column,
             [&](u32 i) { return row.bits(p, column(i), key_of(items[i])); });
-    } else if (i32 shift = 0; p.bare && !row.team.is_shared() && is_full(p, winners) &&
+    } else if (i32 shift = 0; p.bare && !row.group.is_shared() && is_full(p, winners) &&
                               (!p.translated || slots(p, row).only_shifts(shift))) {
       return write_vectors(p, winners, shift);
     } else {
@@ -40,11 +40,11 @@ class WriteSlots {
       write(p, row, winners.cut.first_slot, winners.count, column,
             [&](u32 i) { return row.bits(p, column(i), winners.key(i)); });
     }
-    if (!is_full(p, winners) && row.team.leads()) slots(p, row).fill_from(winners.total);
+    if (!is_full(p, winners) && row.group.leads()) slots(p, row).fill_from(winners.total);
   }
 
  private:
-  static DEVICE Slots<Bits> slots(const Params& p, const Row& row) { return {p, row.team.row}; }
+  static DEVICE Slots<Bits> slots(const Params& p, const Row& row) { return {p, row.group.row}; }
 
   // Unless NaN is looked for or skipped, an unsorted row of fewer than k goes to `all`.
   template <class Held>
@@ -54,7 +54,7 @@ class WriteSlots {
 
   template <class Held>
   static DEVICE void write_vectors(const Params& p, const Winners<Held>& winners, u32 shift) {
-    Vec* to = p.indices.at<Vec>(winners.row.team.row);
+    Vec* to = p.indices.at<Vec>(winners.row.group.row);
 #pragma unroll 1
     for (u32 i = ptx::thread(); 4 * i < p.k; i += ptx::threads()) {
       ptx::store(to + i, each_word(winners.four_columns(4 * i), [&](u32 x) { return x + shift; }));
@@ -65,29 +65,29 @@ class WriteSlots {
   template <class Column, class Value>
   static DEVICE void write(const Params& p, const Row& row, u32 first_slot, u32 count,
                            Column column, Value value) {
-    const Slots<Bits> own = slots(p, row);
+    const Slots<Bits> row_slots = slots(p, row);
     const auto each = [&](auto f) {
 #pragma unroll 1
       for (u32 i = ptx::thread(); i < count; i += ptx::threads()) f(i, first_slot + i);
     };
     if (!p.translated && !p.indices.is_wide()) {
-      each([&, to = own.of<i32>(p.indices)](u32 i, u32 slot) {
+      each([&, to = row_slots.of<i32>(p.indices)](u32 i, u32 slot) {
         ptx::store(to + slot, i32(column(i)));
       });
     } else if (!p.translated) {
-      each([&, to = own.of<i64>(p.indices)](u32 i, u32 slot) {
+      each([&, to = row_slots.of<i64>(p.indices)](u32 i, u32 slot) {
         ptx::store(to + slot, i64(column(i)));
       });
-    } else if (i32 shift; own.only_shifts(shift)) {
-      each([&, to = own.of<i32>(p.indices)](u32 i, u32 slot) {
+    } else if (i32 shift; row_slots.only_shifts(shift)) {
+      each([&, to = row_slots.of<i32>(p.indices)](u32 i, u32 slot) {
         ptx::store(to + slot, i32(column(i) + shift));
       });
-    } else if (own.pages_simply(shift)) {
-      own.put_paged(first_slot, count, [&](u32 i) { return column(i) + shift; });
+    } else if (row_slots.pages_simply(shift)) {
+      row_slots.put_paged(first_slot, count, [&](u32 i) { return column(i) + shift; });
     } else {
-      each([&](u32 i, u32 slot) { own.put_column(slot, column(i)); });
+      each([&](u32 i, u32 slot) { row_slots.put_column(slot, column(i)); });
     }
-    if (p.values) each([&](u32 i, u32 slot) { own.put_value(slot, value(i)); });
+    if (p.values) each([&](u32 i, u32 slot) { row_slots.put_value(slot, value(i)); });
   }
 };
 

@@ -6,7 +6,10 @@
 
 constexpr i64 kNanMark = 0x3f3f3f3f;
 
-DEVICE bool finds_nan(const Params& p) { return !kNanLast && p.on_nan != OnNan::rank; }
+template <class AnyParams>
+DEVICE bool finds_nan(const AnyParams& p) {
+  return !kNanLast && p.on_nan != OnNan::rank;
+}
 
 // A barrier must come between this and any Slots::put_column.
 DEVICE void prepare_slots(const Params& p, i64 row) {
@@ -57,8 +60,8 @@ class Slots {
     const i32* table = p_.page_table.at<i32>(header().table);
     i32 *to = of<i32>(p_.indices) + first_slot, *raw = of<i32>(p_.raw_indices) + first_slot;
     const auto look_up = [&](u32 i) {
-      const u32 own = index(i), page = own >> shift;
-      return Halves{i32(own), ptx::load_if(page < width, table + page, 0)};
+      const u32 shifted = index(i), page = shifted >> shift;
+      return Halves{i32(shifted), ptx::load_if(page < width, table + page, 0)};
     };
     each_loaded<4>(ptx::thread(), count, ptx::threads(), look_up, [&](u32 i, Halves found) {
       const i64 slot = i64(found.high) * (1u << shift) + (found.low & ((1u << shift) - 1));
@@ -72,14 +75,14 @@ class Slots {
     ptx::store(of<Value>(p_.values) + slot, bits);
   }
 
-  // An index that is no column.
+  // Writes an index that stands for no column, such as the fill, along with a value.
   DEVICE void put_mark(u32 slot, i64 index, Value bits) const {
     put_index(p_.indices, slot, index);
     if (p_.translated && p_.raw_indices) put_index(p_.raw_indices, slot, index);
     if (p_.values) put_value(slot, bits);
   }
 
-  // This and the next are for one whole block of the row.
+  // One whole block of the row calls fill_from and report_nan.
   DEVICE void fill_from(u32 first) const {
 #pragma unroll 1
     for (u32 slot = first + ptx::thread(); slot < p_.k; slot += ptx::threads()) {
@@ -95,7 +98,7 @@ class Slots {
     fill_from(1);
   }
 
-  // For a row that has a NaN.
+  // Prints which row has a NaN, and in a search which point, and stops the kernel.
   DEVICE void abort() const {
     const i64 row = p_.first_row + row_ * p_.row_step;
     if (sizeof(Value) != 4 || !p_.of_search) return ptx::abort_for_nan(row);

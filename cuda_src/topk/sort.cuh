@@ -98,7 +98,7 @@ class Sorter {
     u64* items = items_;
     u32* starts = counters_;
     const u32 run = each_ | 1, buckets = run * ptx::threads();  // odd, to spread over the banks
-    u32* own = starts + run * ptx::thread();
+    u32* thread_starts = starts + run * ptx::thread();
     // The span is scaled to 32 bits, so that the best key's bucket is 0 and the worst's under
     // `buckets`.
     const u32 scale = 31 - ptx::highest_bit(span | 1);
@@ -108,7 +108,7 @@ class Sorter {
     };
 
 #pragma unroll 1
-    for (u32 i = 0; i < run; ++i) own[i] = 0;
+    for (u32 i = 0; i < run; ++i) thread_starts[i] = 0;
     ptx::sync_block();
     u32 places[kSortItems] = {};
     each_item([&](u32 i, u32) { places[i] = ptx::shared_add(starts + bucket_of(i), 1); });
@@ -117,14 +117,15 @@ class Sorter {
     constexpr u32 kCrowded = 1 << 16;  // counted above the items, in the same sum
     u32 sum = 0;
 #pragma unroll 1
-    for (u32 i = 0; i < run; ++i) sum += own[i] + (own[i] > kCrowdedBucket ? kCrowded : 0);
+    for (u32 i = 0; i < run; ++i)
+      sum += thread_starts[i] + (thread_starts[i] > kCrowdedBucket ? kCrowded : 0);
     const Sums sums = block.sum_threads(sum);
     if (sums.total >= kCrowded) return false;
     // A bucket's start and size share a word.
 #pragma unroll 1
     for (u32 i = 0, start = sums.before; i < run; ++i) {
-      const u32 size = own[i];
-      own[i] = start << 16 | size;
+      const u32 size = thread_starts[i];
+      thread_starts[i] = start << 16 | size;
       start += size;
     }
     ptx::sync_block();
@@ -152,7 +153,7 @@ class Sorter {
   DEVICE void sort_by_digits(u32 least, u32 span) {
     u64* items = items_;
     u16* counters = reinterpret_cast<u16*>(counters_);  // a row for each warp, and one for all
-    u16* own = counters + warp() * kBins;
+    u16* warp_counts = counters + warp() * kBins;
     const u32 warps = divide_up(count_, 32 * each_);
     for (u32 shift = 0;; shift += 8) {
       const auto digit_of = [&](u32 i) {
@@ -160,16 +161,16 @@ class Sorter {
       };
       u32 ranks[kSortItems] = {};
       if (warp() < warps) {
-        reinterpret_cast<Vec*>(own)[lane()] = Vec{};
+        reinterpret_cast<Vec*>(warp_counts)[lane()] = Vec{};
 #pragma unroll
         for (u32 i = 0; i < kSortItems; ++i) {
           if (i >= each_) break;
           const u32 digit = digit_of(i),
                     same = lanes_with(digit, ptx::ballot(first_ + 32 * i < count_));
           ptx::sync_warp();
-          ranks[i] = own[digit] + ptx::popcount(same & lanes_below());
+          ranks[i] = warp_counts[digit] + ptx::popcount(same & lanes_below());
           ptx::sync_warp();
-          if (same >> lane() == 1) own[digit] = ranks[i] + 1;
+          if (same >> lane() == 1) warp_counts[digit] = ranks[i] + 1;
         }
       }
       ptx::sync_block();
@@ -177,7 +178,7 @@ class Sorter {
       ptx::sync_block();
       each_item([&](u32 i, u32) {
         const u32 digit = digit_of(i);
-        items[counters[warps * kBins + digit] + own[digit] + ranks[i]] = mine_[i];
+        items[counters[warps * kBins + digit] + warp_counts[digit] + ranks[i]] = mine_[i];
       });
       ptx::sync_block();
       if (span >> shift < kBins) return;

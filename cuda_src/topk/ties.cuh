@@ -12,7 +12,7 @@ DEVICE T first_digits(T x, u32 digits) {
 
 // Ends a round that has counted a digit. The result's key has that digit in its second byte.
 DEVICE Cut end_digit(const Params& p, u32 wanted) {
-  const Team unused = {};
+  const BlockGroup unused = {};
   Cluster cluster(p, unused);
   return end_round({0, wanted, 0, Cut::searching}, 8, false, {0, kAbsent}, cluster);
 }

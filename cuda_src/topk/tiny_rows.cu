@@ -1,5 +1,6 @@
-// Rows of some hundred scores at most, with a small k: a part of a warp finds each row's winners
-// one by one, in rank order. Each is the least item behind the one before.
+// Selects from rows of some hundred scores at most, with a small k. A part of a warp finds each
+// row's winners one by one, in rank order: each round finds the best element that ranks behind the
+// last winner.
 //
 // In two steps, it first finds the k vectors with the best keys. Only those can hold a winner.
 // A row with a lane for each column needs no rounds: each lane counts the keys ahead of its own.
@@ -9,20 +10,22 @@ constexpr u32 kVectors = VECTORS;  // to a lane; 0 for one column
 constexpr bool kTwoSteps = TWO_STEPS;
 constexpr u32 kLeastCounted = 8;  // lanes to a row, with one column each
 
-// It repeats what every launch reads, so that this lies in two lines of the constant cache.
+// These parameters repeat the fields that every launch reads, so that those lie in two lines of the
+// constant cache.
 struct TinyParams {
   Strided<1> input, indices, values;
   u32 rows, columns, k, largest, folds;
   u32 lane_shift;  // a row has 2^lane_shift lanes, and no fewer than k
   u32 aligned;     // every row starts and ends on a vector boundary
-  u32 by_rank, finds_nan;
+  u32 by_rank;
+  OnNan on_nan;
   Params all;
 };
 
 // The lanes that share a row.
-class Group {
+class LaneGroup {
  public:
-  DEVICE explicit Group(const TinyParams& p)
+  DEVICE explicit LaneGroup(const TinyParams& p)
       : size(1 << p.lane_shift), member(lane() & (size - 1)) {}
 
   DEVICE u32 from_member(u32 x, u32 which) const {
@@ -37,7 +40,7 @@ class Group {
   DEVICE u32 winner(u32 k, const u32 (&keys)[kCount], u32 shift, Place place) const {
     return sized([&](auto lanes) {
       const u32 limit = ~0u >> shift, mine = ~0u >> (32 - size) << (lane() - member);
-      u32 base = 0, own = 0;
+      u32 base = 0, winning_item = 0;
 #pragma unroll 1
       for (u32 found = 0, rounds = k;; base += limit) {
         if (kKeyBits == 32) base += least_above(lanes, base, keys);
@@ -48,10 +51,11 @@ class Group {
 #pragma unroll 1
         for (u32 round = 0; round < rounds; ++round) {
           floor += least_above(lanes, floor, items) + 1;
-          if (round == member - found) own = floor - 1;
+          if (round == member - found) winning_item = floor - 1;
         }
-        const u32 beyond = kKeyBits == 32 ? ptx::ballot(member < k && own >= limit << shift) : 0;
-        if (!beyond) return own & ((1 << shift) - 1);
+        const u32 beyond =
+            kKeyBits == 32 ? ptx::ballot(member < k && winning_item >= limit << shift) : 0;
+        if (!beyond) return winning_item & ((1 << shift) - 1);
         found = k - ptx::popcount(beyond & mine), rounds = ptx::warp_max(k - found);
       }
     });
@@ -89,18 +93,18 @@ class Group {
   }
 };
 
-// Vectors number(0) and on, as drafts. What lies beyond the row is kAbsent.
+// Vectors number(0) and on, as canonical scores. What lies beyond the row is kAbsent.
 template <u32 kCount, class Number>
-DEVICE void load(const TinyParams& p, const Bits* data, Vec (&drafts)[kCount], Number number) {
+DEVICE void load(const TinyParams& p, const Bits* data, Vec (&scores)[kCount], Number number) {
   const Codec codec(p.largest);
   const auto column = [&](u32 i) { return number(i) * kPerVector; };
   if (p.aligned) {
 #pragma unroll
     for (u32 i = 0; i < kCount; ++i) {
-      drafts[i] = ptx::load_vector(
+      scores[i] = ptx::load_vector(
           reinterpret_cast<const Vec*>(data + lesser(column(i), p.columns - kPerVector)));
     }
-    for_each(drafts, [&](Vec& v) { v = codec.draft(v); });
+    for_each(scores, [&](Vec& v) { v = codec.canonical(v); });
     return;
   }
 #pragma unroll
@@ -111,30 +115,30 @@ DEVICE void load(const TinyParams& p, const Bits* data, Vec (&drafts)[kCount], N
       const u32 bits = ptx::load(data + lesser(column(i) + j, p.columns - 1));
       raw.word[j / kPerWord] |= bits << j % kPerWord * kKeyBits;
     }
-    drafts[i] = codec.draft(raw);
+    scores[i] = codec.canonical(raw);
   }
 }
 
 // Comparing floats saves making a key of each.
-DEVICE u32 best_key_of(const Vec& drafts) {
-  if (kKeyBits < 32 || kNanLast) return best_key(each_word(drafts, Codec::finish));
-  const auto at = [&](u32 i) { return ptx::as_float(drafts.word[i]); };
-  return Codec::finish(
+DEVICE u32 best_key_of(const Vec& scores) {
+  if (kKeyBits < 32 || kNanLast) return best_key(each_word(scores, Codec::to_keys));
+  const auto at = [&](u32 i) { return ptx::as_float(scores.word[i]); };
+  return Codec::to_keys(
       ptx::as_bits(ptx::maximum(ptx::maximum(at(0), at(1)), ptx::maximum(at(2), at(3)))));
 }
 
 // The column of the winner whose rank is this lane's, among the group's vectors as far as they
 // are below `columns`.
 template <u32 kCount, class Number>
-DEVICE u32 winning_column(const TinyParams& p, const Bits* data, Group group, u32 columns,
+DEVICE u32 winning_column(const TinyParams& p, const Bits* data, LaneGroup group, u32 columns,
                           u32 shift, Number number) {
-  Vec drafts[kCount];
-  load(p, data, drafts, number);
+  Vec scores[kCount];
+  load(p, data, scores, number);
   const auto column = [&](u32 i) { return number(i / kPerVector) * kPerVector + i % kPerVector; };
   u32 keys[kCount * kPerVector];
 #pragma unroll
   for (u32 i = 0; i < kCount * kPerVector; ++i) {
-    const u32 word = Codec::finish(drafts[i / kPerVector].word[i % kPerVector / kPerWord]);
+    const u32 word = Codec::to_keys(scores[i / kPerVector].word[i % kPerVector / kPerWord]);
     keys[i] = column(i) < columns ? word >> i % kPerWord * kKeyBits & kAbsent : kAbsent;
   }
   return group.winner(p.k, keys, shift + ptx::highest_bit(kPerVector), column);
@@ -147,17 +151,17 @@ struct Winner {
 };
 
 template <u32 kCount>
-DEVICE Winner own_winner(const TinyParams& p, const Bits* data, Group group) {
+DEVICE Winner lane_winner(const TinyParams& p, const Bits* data, LaneGroup group) {
   const u32 shift = p.lane_shift + ptx::highest_bit(kCount);
   const auto number = [&](u32 i) { return i * group.size + group.member; };
   u32 column;
   if constexpr (kTwoSteps) {
-    Vec drafts[kCount];
-    load(p, data, drafts, number);
+    Vec scores[kCount];
+    load(p, data, scores, number);
     u32 keys[kCount];
 #pragma unroll
     for (u32 i = 0; i < kCount; ++i) {
-      keys[i] = number(i) * kPerVector < p.columns ? best_key_of(drafts[i]) : kAbsent;
+      keys[i] = number(i) * kPerVector < p.columns ? best_key_of(scores[i]) : kAbsent;
     }
     const u32 chosen = group.winner(p.k, keys, shift, number);
     const u32 columns = group.member < p.k ? p.columns : 0;
@@ -170,55 +174,55 @@ DEVICE Winner own_winner(const TinyParams& p, const Bits* data, Group group) {
   return {column, bits, group.member, best == kNanFirstKey};
 }
 
-DEVICE Winner counted_winner(const TinyParams& p, const Bits* data, Group group) {
-  Winner own = {group.member, ptx::load(data + lesser(group.member, p.columns - 1))};
-  const u32 key = own.column < p.columns ? Codec(p.largest).keys(own.bits) & kAbsent : kAbsent;
+DEVICE Winner counted_winner(const TinyParams& p, const Bits* data, LaneGroup group) {
+  Winner winner = {group.member, ptx::load(data + lesser(group.member, p.columns - 1))};
+  const u32 key =
+      winner.column < p.columns ? Codec(p.largest).keys(winner.bits) & kAbsent : kAbsent;
 #pragma unroll 1
   for (u32 first = 0; first < group.size; first += kLeastCounted) {
 #pragma unroll
     for (u32 i = 0; i < kLeastCounted; ++i) {
       const u32 other = first + i, theirs = group.from_member(key, other);
-      own.rank += make_item(theirs, other) < make_item(key, own.column);
-      own.follows_nan |= theirs == kNanFirstKey;
+      winner.rank += make_item(theirs, other) < make_item(key, winner.column);
+      winner.follows_nan |= theirs == kNanFirstKey;
     }
   }
-  return own;
+  return winner;
 }
 
-// Its place among the winners, by column.
-DEVICE u32 slot_by_column(const TinyParams& p, Group group, Winner own) {
+// A winner's place among its row's winners, in column order.
+DEVICE u32 slot_by_column(const TinyParams& p, LaneGroup group, Winner winner) {
   if (kVectors == 0) {
-    const u32 earlier = ptx::ballot(own.rank < p.k) & lanes_below();
+    const u32 earlier = ptx::ballot(winner.rank < p.k) & lanes_below();
     return ptx::popcount(earlier >> (lane() - group.member));
   }
   u32 slot = 0;
 #pragma unroll 1
   for (u32 other = 0; other < p.k; ++other)
-    slot += group.from_member(own.column, other) < own.column;
+    slot += group.from_member(winner.column, other) < winner.column;
   return slot;
 }
 
 BOUNDED_KERNEL(tiny_rows, TinyParams, kVectors ? 128 : 512, 1) {
-  const Group group(p);
+  const LaneGroup group(p);
   const u32 row = (ptx::block() * ptx::threads() + ptx::thread()) >> p.lane_shift;
   const u32 read = lesser(row, p.rows - 1);
   const Bits* data = p.folds ? p.all.input_row<Bits>(read) : p.input.at<Bits>(read);
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
-  const Winner own =
-      kVectors ? own_winner<greater(kVectors, 1u)>(p, data, group) : counted_winner(p, data, group);
-  const u32 slot = p.by_rank ? own.rank : slot_by_column(p, group, own);
-  if (row >= p.rows || own.rank >= p.k) return;
-  if (!kNanLast && p.finds_nan && own.follows_nan) {
+  await_inputs();
+  const Winner winner = kVectors ? lane_winner<greater(kVectors, 1u)>(p, data, group)
+                                 : counted_winner(p, data, group);
+  const u32 slot = p.by_rank ? winner.rank : slot_by_column(p, group, winner);
+  if (row >= p.rows || winner.rank >= p.k) return;
+  if (finds_nan(p) && winner.follows_nan) {
     const Slots<Bits> slots(p.all, row);
-    if (p.all.on_nan == OnNan::abort && slot == 0) slots.abort();
+    if (p.on_nan == OnNan::abort && slot == 0) slots.abort();
     return slots.put_mark(slot, slot ? p.all.index_fill : kNanMark,
                           slot ? p.all.value_fill : kNanBits);
   }
   if (p.indices.is_wide()) {
-    ptx::store(p.indices.at<i64>(row) + slot, i64(own.column));
+    ptx::store(p.indices.at<i64>(row) + slot, i64(winner.column));
   } else {
-    ptx::store(p.indices.at<i32>(row) + slot, i32(own.column));
+    ptx::store(p.indices.at<i32>(row) + slot, i32(winner.column));
   }
-  if (p.values) ptx::store(p.values.at<Bits>(row) + slot, Bits(own.bits));
+  if (p.values) ptx::store(p.values.at<Bits>(row) + slot, Bits(winner.bits));
 }

@@ -26,7 +26,7 @@ struct Winners {
   const Held& held;
   const Cluster& cluster;
   Cut cut;
-  u32 count, total;  // the latter is the team's
+  u32 count, total;  // `total` counts the whole group's winners
 
   DEVICE u32 column(u32 i) const { return held.column(handle(i)); }
   DEVICE u32 key(u32 i) const { return held.key(handle(i)); }
@@ -46,11 +46,11 @@ struct Winners {
     const auto fetch = [&](u32 i) { return make_item(key(i), column(i)); };
     u64* items = sort_items(p);
     if constexpr (kClustered) {
-      if (row.team.is_shared()) cluster.gather(items, cut.first_slot, count, total, fetch);
+      if (row.group.is_shared()) cluster.gather(items, cut.first_slot, count, total, fetch);
     }
-    if (!row.team.leads() || (kExtended && total == 0)) return;
+    if (!row.group.leads() || (kExtended && total == 0)) return;
     Sorter(p, total).sort(cut.key, block,
-                          [&](u32 i) { return row.team.is_shared() ? items[i] : fetch(i); });
+                          [&](u32 i) { return row.group.is_shared() ? items[i] : fetch(i); });
   }
 
  private:
@@ -66,7 +66,7 @@ COLD void pass_on(SharedParams<AllParams> p, Row row) {
 // Sets the row's k. A row that needs no selection goes to the epilogue at once.
 template <class Epilogue, class AllParams>
 DEVICE bool needs_selection(const AllParams& p, Row& row) {
-  row.k = Epilogue::k(p, row.team.row);
+  row.k = Epilogue::k(p, row.group.row);
   const bool unread = !kSorted && !kExtended && !finds_nan(p);
   if (row.length > (unread ? row.k : 0) && (!Epilogue::kDeclines || row.k)) return true;
   if constexpr (FIXED_THREADS && !Epilogue::kDeclines) {

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .._core.sizes import divide_up
 from .._sample.api import logprobs, sample
 from .._score.indexer import paged_indexer_scores, paged_indexer_topk
 from . import rivals, scores
-from .workloads import HEAD_DIMENSION, PAGE_KEYS, Job, Shape, fetch, indexer_operands
+from .workloads import PAGE_KEYS, Job, Shape, fetch, paged_operands
 
 _VOCABULARY, _TOP_K, _TOP_P, _TOP_LOGPROBS = 129280, 50, 0.95, 5
 _MOST_PLAIN_PRODUCTS = 1 << 31
@@ -23,7 +22,7 @@ def _ours(k: int, q: Any, cache: Any, weights: Any, table: Any, lengths: Any, lo
 
 
 def _plain(k: int, q: Any, cache: Any, weights: Any, table: Any, lengths: Any, logits: Any) -> Any:
-    """In torch's own operators. A graph fixes their shapes, so they score the whole table."""
+    """The step in plain torch. A graph fixes its shapes, so it scores the whole table."""
     dots = (q @ cache[table].flatten(1, 2).mT).relu_()
     computed = (weights[:, None].to(q.dtype) @ dots)[:, 0]
     positions = computed.new_ones(computed.shape[1], dtype=lengths.dtype).cumsum(0) - 1
@@ -41,22 +40,19 @@ def _plain(k: int, q: Any, cache: Any, weights: Any, table: Any, lengths: Any, l
 
 
 def job(xp: Any, shape: Shape) -> Job:
-    """Its sequences are from half of the length to all of it."""
-    pages = divide_up(shape.length, PAGE_KEYS)
-    q, keys, weights, _ = indexer_operands(xp, shape, shape.rows * pages * PAGE_KEYS)
-    cache = keys.reshape(-1, PAGE_KEYS, HEAD_DIMENSION)
-    table = np.random.default_rng(0).permutation(len(cache)).reshape(-1, pages).astype("int32")
+    """A step on sequences from half of the shape's length to all of it."""
+    q, cache, weights, _, table = paged_operands(xp, shape)
     lengths = np.linspace(shape.length, max(shape.k, shape.length // 2), shape.rows).astype("int32")
     first = scores.make("normal", shape.rows, _VOCABULARY, "float32")
-    indexed = q, cache, weights, xp.asarray(table), xp.asarray(lengths)
+    indexed = q, cache, weights, table, xp.asarray(lengths)
     arrays = *indexed, scores.repeated(xp, first, shape.rows)
 
     def is_right() -> bool:
-        """For the first sequence."""
+        """Checks the first sequence."""
         slots, tokens, scored = _ours(shape.k, *arrays)
         computed = paged_indexer_scores(*(a if a is cache else a[:1] for a in indexed))
         best = scores.ranked(fetch(computed)[0], shape.k)
-        wanted = table[0, best // PAGE_KEYS] * PAGE_KEYS + best % PAGE_KEYS
+        wanted = fetch(table)[0, best // PAGE_KEYS] * PAGE_KEYS + best % PAGE_KEYS
         settings: Any = {"seed": int(table[0, 0]), "position": int(lengths[0])}
         token = sample(first[0], top_k=_TOP_K, top_p=_TOP_P, **settings)
         logprob = first[0, token] - np.log(np.exp(first[0], dtype=float).sum())

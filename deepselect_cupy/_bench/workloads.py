@@ -52,7 +52,7 @@ def _normal(shape: tuple[int, ...], dtype: str, seed: int) -> np.ndarray:
     return np.asarray(table[np.random.default_rng(seed).integers(0, 256, shape, np.uint8)])
 
 
-def indexer_operands(xp: Any, shape: Shape, keys: int) -> tuple[Any, ...]:
+def _indexer_operands(xp: Any, shape: Shape, keys: int) -> tuple[Any, ...]:
     random = np.random.default_rng(0)
     q, k = (
         _normal((*leading, HEAD_DIMENSION), shape.dtype, seed)
@@ -63,8 +63,16 @@ def indexer_operands(xp: Any, shape: Shape, keys: int) -> tuple[Any, ...]:
     return tuple(map(xp.asarray, (q, k, weights, 0.5 + random.random(keys, np.float32))))
 
 
+def paged_operands(xp: Any, shape: Shape) -> tuple[Any, ...]:
+    """The keys and their scales come in pages, and a table that shuffles those follows."""
+    pages = shape.rows * divide_up(shape.length, PAGE_KEYS)
+    q, k, weights, scale = _indexer_operands(xp, shape, pages * PAGE_KEYS)
+    table = xp.asarray(np.random.default_rng(0).permutation(pages).reshape(shape.rows, -1), "int32")
+    return q, k.reshape(pages, PAGE_KEYS, -1), weights, scale.reshape(pages, -1), table
+
+
 def prefill(xp: Any, shape: Shape) -> Job:
-    q, k, weights, scale = indexer_operands(xp, shape, shape.length)
+    q, k, weights, scale = _indexer_operands(xp, shape, shape.length)
     out = {"output_idx": xp.empty((shape.rows, shape.k), "int32"), "return_value": False}
     some = slice(None, None, divide_up(shape.rows, _CHECKED_ROWS))
 
@@ -88,13 +96,10 @@ def prefill(xp: Any, shape: Shape) -> Job:
 
 
 def decode(xp: Any, shape: Shape) -> Job:
-    pages = divide_up(shape.length, PAGE_KEYS)
-    q, k, weights, scale = indexer_operands(xp, shape, shape.rows * pages * PAGE_KEYS)
-    k, scale = k.reshape(-1, PAGE_KEYS, HEAD_DIMENSION), scale.reshape(-1, PAGE_KEYS)
+    q, k, weights, scale, table = paged_operands(xp, shape)
     cache = xp.hstack([k.reshape(len(k), -1), scale.view("uint8")]).reshape(
         len(k), PAGE_KEYS, 1, -1
     )
-    table = xp.asarray(np.random.default_rng(0).permutation(len(k)).reshape(-1, pages), "int32")
     lengths = xp.full((shape.rows, 1), shape.length, "int32")
     out = {"output_idx": xp.empty((shape.rows, shape.k), "int32"), "return_value": False}
 

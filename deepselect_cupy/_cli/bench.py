@@ -133,7 +133,7 @@ def _measure(case: _Case, on_gpu: bool, distribution: str) -> dict[str, Any]:
 
 
 def _check_destinations(arguments: argparse.Namespace) -> None:
-    """Before the work, so that none is lost to a mistyped name."""
+    """Checks the output paths before the work, so that none is lost to a mistyped name."""
     taken = {arguments.scores.resolve(): "--scores"} if arguments.scores else {}
     for flag, name in (("--json", arguments.json), ("--plot", arguments.plot)):
         if name in (None, "-"):

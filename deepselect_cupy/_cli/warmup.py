@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 from .._catalog import KERNELS
 from .._runtime import compiler, cubins, cuda, sources
-from .._topk.general import GeneralKernel
 from .._topk.plan import ITEM_SIZES
 from .progress import progress
 
@@ -36,8 +35,10 @@ def _serves(kernel: sources.Kernel, function: str, dtypes: list[str]) -> bool:
     if getattr(kernel, "method", "") == "counted_rows":
         return function == "paged_indexer_topk"
     dtypes = ["float32"] if function in _SCORING else dtypes  # that of the scores
-    if isinstance(kernel, GeneralKernel):
-        return kernel.element_bytes not in {2, 4} - {ITEM_SIZES[name] for name in dtypes}
+    if kernel.source.startswith("topk/general"):
+        return kernel.constants()["element_bytes"] not in {2, 4} - {
+            ITEM_SIZES[name] for name in dtypes
+        }
     selects = kernel.source.startswith(("topk/", "sample/"))
     return not selects or kernel.constants()["dtype"] in dtypes
 

@@ -30,7 +30,7 @@ class Layout(NamedTuple):
         return bool(self.strides[-1] == self.item_size or self.shape[-1] == 1 or 0 in self.shape)
 
     def merged(self, axes: int) -> "Layout | None":
-        """With its first `axes` axes as one, if a single stride can step through them."""
+        """The layout with its first `axes` axes as one, or None if no stride spans them all."""
         first, *others = merged_axes(zip(self.shape[:axes], self.strides, strict=False)) or [(1, 0)]
         shape, strides = (first[0], *self.shape[axes:]), (first[1], *self.strides[axes:])
         return None if others else self._replace(shape=shape, strides=strides)
@@ -89,21 +89,21 @@ class Tensor(NamedTuple):
         return self.viewed(shape, strides, first * self.strides[axis])
 
     def split(self, leading: Shape, axis: int = 0) -> "Tensor":
-        """With one axis as two."""
+        """A view in which one axis becomes two."""
         shape, strides = list(self.shape), list(self.strides)
         shape[axis : axis + 1] = leading
         strides.insert(axis, leading[1] * strides[axis])
         return self.viewed(shape, strides)
 
     def swapped(self, axis: int) -> "Tensor":
-        """With `axis` and the last exchanged."""
+        """A view in which `axis` and the last axis change places."""
         shape, strides = list(self.shape), list(self.strides)
         for sizes in (shape, strides):
             sizes[axis], sizes[-1] = sizes[-1], sizes[axis]
         return self.viewed(shape, strides)
 
     def column(self, index: int) -> "Tensor":
-        """Without its last axis."""
+        """A view of one index along the last axis."""
         return self.viewed(self.shape[:-1], self.strides[:-1], index * self.strides[-1])
 
     def span(self) -> tuple[int, int]:

@@ -184,7 +184,7 @@ class Trace:
         return self.expression(symbol._value[key], f"{{}}[{key!r}]", symbol)
 
     def key(self, symbol: Symbol) -> Any:
-        """The same value, as one that tends to recur. What follows from keys alone is cached."""
+        """Marks a value as one that tends to recur. What follows from such keys alone is cached."""
         made = Symbol(self, symbol._value, f"key{len(self.keys)}", ())
         made._is_cached = True
         self.keys.append(symbol)

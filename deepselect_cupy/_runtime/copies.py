@@ -9,13 +9,13 @@ from .._core.sizes import divide_up
 from .._core.symbols import apply
 from . import params
 from .launch import Launch
-from .sources import CopyKernel
+from .sources import copy_kernel
 from .trace import Call
 
 _THREADS = params.constant("common/copy.cu", "kThreads")
 _TILE_SHIFT = params.constant("common/copy.cu", "kTileShift")
 _TILE = 1 << _TILE_SHIFT
-KERNELS = tuple(map(CopyKernel, (1, 2, 4, 8)))
+KERNELS = tuple(copy_kernel(element_bytes=size) for size in (1, 2, 4, 8))
 
 
 def _on_host(source: Tensor, target: Tensor) -> None:
@@ -57,7 +57,7 @@ def copy(call: Call, source: Tensor, target: Tensor) -> None:
         "source_strides": source_strides, "target_strides": target_strides,
         "width_shift": shift, "transposes": bool(inner),
     }  # fmt: skip
-    kernel = CopyKernel(source.item_size)
+    kernel = copy_kernel(element_bytes=source.item_size)
     blocks = apply(_tiles, sizes[0], sizes[1], shift) * math.prod(sizes[2:])
     launch = Launch(kernel, blocks, _THREADS, (_TILE + _TILE // 64) * source.item_size)
     call.launch(launch, params.of(kernel.source).pack(fields))

@@ -17,7 +17,7 @@ from . import compiler
 from .cuda import checked, cupy, driver, require_cupy
 from .holder import Holder
 from .launch import Launch, Limits
-from .sources import CopyKernel, Kernel
+from .sources import Kernel, copy_kernel
 
 _MOST_PARAMS_BYTES = 4096
 MAP_BYTES = 128
@@ -228,7 +228,7 @@ class Gpu:
 
 def _largest_cluster(device: Gpu) -> int:
     """A power of two, for blocks that fill a multiprocessor. Any kernel serves to ask with."""
-    function = device.function(kernel := CopyKernel(4))
+    function = device.function(kernel := copy_kernel(element_bytes=4))
     launch = Launch(kernel, _LARGEST_CLUSTER, 32, device.limits.shared_bytes, overlaps=False)
     with _pushed(device.primary):
         _allow_large_clusters(function)

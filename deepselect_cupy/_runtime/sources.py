@@ -59,12 +59,20 @@ class Kernel(Protocol):
     def __hash__(self) -> int: ...
 
 
-class CopyKernel(NamedTuple):
-    element_bytes: int
-    source: str = "common/copy.cu"
+class _Specialised(NamedTuple):
+    source: str
+    settings: tuple[tuple[str, int | str], ...]
 
     def constants(self) -> dict[str, int | str]:
-        return {"element_bytes": self.element_bytes}
+        return dict(self.settings)
+
+
+def specialised(source: str, **constants: int | str) -> Kernel:
+    """A kernel that is no more than its source and its constants."""
+    return _Specialised(source, (*constants.items(),))
+
+
+copy_kernel = functools.partial(specialised, "common/copy.cu")
 
 
 def entry(kernel: Kernel) -> str:
@@ -83,6 +91,6 @@ def defines(kernel: Kernel) -> tuple[str, ...]:
 
 
 def options(kernel: Kernel) -> tuple[str, ...]:
-    """All but the architecture, and the others that CuPy adds."""
+    """NVRTC's options, but for the architecture and the others that CuPy adds."""
     lines = ("-lineinfo",) if os.environ.get("DEEPSELECT_LINEINFO") else ()
     return ("-std=c++17", *defines(kernel), *lines)

@@ -111,7 +111,7 @@ class Call:
         return self._trace.step(function, *arguments, stand_in=stand_in)
 
     def will_write(self, outputs: tuple[str, ...], in_place: str | None = None) -> None:
-        """For those of the caller's arrays that have these names. They may be `in_place` itself."""
+        """Refuses given `outputs` that overlap another array. One may be the array `in_place`."""
         for output, other in aliasing.suspects(self.arrays, outputs):
             if other[0] != in_place or not aliasing.coincide(output[1], other[1]):
                 self.do(aliasing.check, output, other)

@@ -4,7 +4,7 @@ import bisect
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -13,12 +13,6 @@ from .sources import Kernel
 
 Needed = frozenset[tuple[Any, Kernel]]  # each on its GPU
 _GROWTH = 1.125  # from one size that is always tried to the next
-
-
-def compiled(needed: Iterable[tuple[Any, Kernel]]) -> Iterator[Any]:
-    """Yields as each is ready. NVRTC releases the GIL, so they compile side by side."""
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        yield from pool.map(lambda pair: pair[0].function(pair[1]), needed)
 
 
 def _marks(sizes: Sequence[int]) -> list[int]:
@@ -69,4 +63,5 @@ def warmup(call: Callable[..., Any], /, **sizes: Iterable[int]) -> int:
         ordered[name] = values if isinstance(values, range) and values.step > 0 else sorted(values)
         if not ordered[name]:
             raise ValueError(f"{name} is empty; it must have a size")
-    return len(list(compiled(_needed(call, ordered))))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:  # NVRTC releases the GIL
+        return len(list(pool.map(lambda pair: pair[0].function(pair[1]), _needed(call, ordered))))

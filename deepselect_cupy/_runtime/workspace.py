@@ -54,7 +54,7 @@ class Workspace:
 
     @property
     def peak(self) -> int | None:
-        """None if nothing was taken."""
+        """The most bytes that were in use at once, or None if nothing was taken."""
         return apply(max, (*self._tops.values(),)) if self._tops else None
 
     @property
@@ -68,7 +68,7 @@ class Workspace:
             )
 
     def limit(self, workspace_bytes: Any) -> None:
-        """None stands for the default."""
+        """Sets the limit. None stands for the default."""
         self._is_limited = True
         if workspace_bytes is not None:
             self.room = integer("workspace_bytes", workspace_bytes, 0, 2**63)

@@ -115,7 +115,7 @@ def _handle(handler: Handler, on_gpu: bool, address: int) -> Any:
 
 
 def register(name: str, handler: Handler) -> None:
-    """For `jax.ffi.ffi_call(name, ...)`, with one attribute, a string."""
+    """Registers a handler for `jax.ffi.ffi_call(name, ...)`, with one string attribute."""
     _minor_version()
     for platform in ("cpu", "CUDA"):
         callback = functools.partial(_handle, handler, platform == "CUDA")

@@ -17,7 +17,7 @@ from .request import REALS, SETTINGS, Draw, is_greedy
 
 
 def _flat(call: Call, tensor: Tensor, kept_axes: int = 0) -> Tensor:
-    """With one leading axis, and `kept_axes` contiguous ones behind it. It may be a copy."""
+    """A view, or else a copy, with one leading axis and `kept_axes` contiguous ones behind it."""
     axes = len(tensor.shape) - kept_axes
     layout = tensor.layout.merged(axes)
     if not layout or (kept_axes and not layout.has_contiguous_rows()):
@@ -35,14 +35,9 @@ def _setting(call: Call, name: str, given: Any, first_row: int = 0) -> dict[str,
 
 
 def _draw(call: Call, draw: Draw, logits: Tensor, results: Tensor) -> None:
-    """Both arrays have one leading axis."""
-    top_k = (
-        1
-        if is_greedy(draw.top_k, draw.temperature)
-        else None
-        if isinstance(draw.top_k, Tensor)
-        else draw.top_k
-    )
+    """Launches the draw. Both `logits` and `results` have one leading axis."""
+    top_k = None if isinstance(draw.top_k, Tensor) else draw.top_k
+    top_k = 1 if is_greedy(draw.top_k, draw.temperature) else top_k
     k, epilogue = plan.selection(top_k, logits.shape[1])
     for batch in batches(Request(Operands(logits, results), k=k, by_rank=True, on_nan="mark")):
         settings = [
@@ -52,15 +47,19 @@ def _draw(call: Call, draw: Draw, logits: Tensor, results: Tensor) -> None:
             for name in SETTINGS
         ]
         requests = draw.requests and _flat(call, draw.requests).rows(batch.first_row, 1, 0)
-        fields: dict[str, Any] = {"order": draw.order, "source": draw.source, "requests": requests}
+        fields: dict[str, Any] = {
+            "order": draw.order,
+            "source": draw.source,
+            "requests": requests,
+            "settings": settings,
+        }
         if plan.is_small(top_k, logits.shape[1]):
-            launch = apply(plan.small_draw, logits.dtype, *batch.operands.input.shape)
-            fields |= gpu.fields(batch) | {"settings": settings, "plan": {"cluster": divisor(1)}}
-            rough = draw.source != "none" and plan.tries_roughly(*batch.operands.input.shape)
-            fields["tries_roughly"] = bool(rough)
+            launch = apply(plan.small_draw, logits.dtype, *(shape := batch.operands.input.shape))
+            fields |= gpu.fields(batch) | {"plan": {"cluster": divisor(1)}}
+            fields["tries_roughly"] = draw.source != "none" and plan.tries_roughly(*shape)
             call.launch(launch, params.of(epilogue.source).pack(fields))
         else:
-            gpu.launch(call, batch, epilogue, settings=settings, **fields)
+            gpu.launch(call, batch, epilogue, **fields)
 
 
 def sample(call: Call, draw: Draw, tokens: Tensor) -> None:

@@ -1,12 +1,11 @@
 """The sampler's launches. The draw is an epilogue of the selection."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from .._core.sizes import divide_up, round_up
 from .._runtime import params
 from .._runtime.launch import Launch, Limits
-from .._runtime.sources import Kernel
+from .._runtime.sources import Kernel, specialised
 from .._topk import catalog, plan
 
 DRAW = plan.Epilogue("sample/draw.cu", params.constant("sample/passes.cuh", "kSampleHeaderBytes"))
@@ -20,26 +19,18 @@ _DRAW_SMALL = "sample/draw_small.cu"
 _FILTER_COLUMNS = params.constant("sample/filter.cu", "kColumnsEach")
 
 
-class RowKernel(NamedTuple):
-    source: str
-    dtype: str
-    clustered: bool = False
-    tokens: int = 0  # to a thread of sample/draw_small.cu
-
-    def constants(self) -> dict[str, int | str]:
-        """It shares the selection's headers, and so their constants."""
-        modes = self.dtype, 1, self.clustered, True, False
-        return plan.SelectKernel(self.source, "short_rows", *modes).constants() | {
-            "tokens": self.tokens
-        }
+def _kernel(source: str, dtype: str, clustered: bool = False, tokens: int = 0) -> Kernel:
+    """It shares the selection's headers and constants. draw_small.cu has `tokens` to a thread."""
+    selecting = plan.SelectKernel(source, "short_rows", dtype, 1, clustered, True, False)
+    return specialised(source, **selecting.constants(), tokens=tokens)
 
 
 def kernels() -> Iterator[Kernel]:
     yield from catalog.for_whole_rows(DRAW.source, by_rank=(True,), nan_last=(False,))
     for dtype in plan.ITEM_SIZES:
-        yield from (RowKernel(_DRAW_SMALL, dtype, tokens=each) for each in (8, 16))
-        yield RowKernel("sample/filter.cu", dtype)
-        yield from (RowKernel("sample/logprobs.cu", dtype, each) for each in (False, True))
+        yield from (_kernel(_DRAW_SMALL, dtype, tokens=each) for each in (8, 16))
+        yield _kernel("sample/filter.cu", dtype)
+        yield from (_kernel("sample/logprobs.cu", dtype, each) for each in (False, True))
 
 
 def selection(top_k: int | None, columns: int) -> tuple[int, plan.Epilogue]:
@@ -70,7 +61,7 @@ def tries_roughly(rows: int, columns: int) -> bool:
 def small_draw(dtype: str, rows: int, columns: int) -> Launch:
     # 256 rows of 2048 take 7.4 microseconds with 16 tokens to a thread, and 8.5 with 8.
     tokens = 8 if columns <= 256 else 16
-    kernel = RowKernel(_DRAW_SMALL, dtype, tokens=tokens)
+    kernel = _kernel(_DRAW_SMALL, dtype, tokens=tokens)
     threads = 32 * divide_up(columns, 32 * tokens)
     return Launch(kernel, rows, threads, plan.HEADER_BYTES + DRAW.header_bytes, overlaps=False)
 
@@ -78,7 +69,7 @@ def small_draw(dtype: str, rows: int, columns: int) -> Launch:
 def filtering(dtype: str, rows: int, columns: int) -> Launch:
     threads = min(256, round_up(divide_up(columns, _FILTER_COLUMNS), 32))
     splits = divide_up(columns, threads * _FILTER_COLUMNS)
-    return Launch(RowKernel("sample/filter.cu", dtype), rows * splits, threads, 0)
+    return Launch(_kernel("sample/filter.cu", dtype), rows * splits, threads, 0)
 
 
 def reduction(limits: Limits, dtype: str, rows: int, columns: int) -> Launch:
@@ -87,5 +78,5 @@ def reduction(limits: Limits, dtype: str, rows: int, columns: int) -> Launch:
     room = 2 * limits.multiprocessors // rows
     while 2 * cluster <= min(limits.max_cluster, room, columns // 4096):
         cluster *= 2
-    kernel = RowKernel("sample/logprobs.cu", dtype, cluster > 1)
+    kernel = _kernel("sample/logprobs.cu", dtype, cluster > 1)
     return Launch(kernel, rows * cluster, threads, plan.HEADER_BYTES + DRAW.header_bytes, cluster)

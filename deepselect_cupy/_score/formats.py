@@ -17,7 +17,7 @@ class Format(NamedTuple):
     per_item: int = 1  # elements
 
     def scale_bytes(self, items: int) -> int:
-        """Of a key in a paged cache."""
+        """The bytes of one key's scales in a paged cache."""
         return items * self.per_item // SCALE_BLOCK if self.block_scaled else 4
 
     def constants(self) -> dict[str, int | str]:

@@ -29,30 +29,19 @@ def _run_keys(scoring: Scoring) -> int:
     return run if whole and run in RUN_KEYS else 0
 
 
-def _problem(scoring: Scoring, thresholded: bool = False, counts: bool = False) -> ScoreProblem:
-    aligned = tma.can_read(scoring.q) and tma.can_read(scoring.k)
-    columns = scoring.slots if scoring.candidates else scoring.columns
-    present = map(bool, (scoring.end, scoring.table, scoring.candidates, _run_keys(scoring)))
-    return ScoreProblem._make(
-        (scoring.format, *scoring.q.shape, columns, aligned, thresholded, *present, counts)
-    )
-
-
-def can_list(call: Call, scoring: Scoring) -> bool:
-    return plan.can_list(_problem(scoring), call.gpu.limits)
-
-
-def can_count(call: Call, scoring: Scoring) -> bool:
-    return plan.can_count(_problem(scoring), call.gpu.limits)
-
-
-def unit_queries(call: Call, scoring: Scoring) -> int:
-    """A multiple of this many queries leaves no block partly idle."""
-    return plan.plan(_problem(scoring), call.gpu.limits).unit_queries
+def problem_of(scoring: Scoring, thresholded: bool = False, counts: bool = False) -> ScoreProblem:
+    sequences, queries, heads, items = scoring.q.shape
+    return ScoreProblem(
+        scoring.format, sequences, queries, heads, items,
+        columns=scoring.slots if scoring.candidates else scoring.columns,
+        aligned=tma.can_read(scoring.q) and tma.can_read(scoring.k), thresholded=thresholded,
+        paged=bool(scoring.table), candidates=bool(scoring.candidates),
+        in_runs=bool(_run_keys(scoring)), counts=counts,
+    )  # fmt: skip
 
 
 def _fields(scoring: Scoring) -> dict[str, Any]:
-    """Those of `ScoreParams` that describe the operands."""
+    """The fields of `ScoreParams` that describe the operands."""
     arrays = {name: x for name, x in scoring._asdict().items() if isinstance(x, Tensor)}
     sizes = zip(("sequences", "queries", "heads", "dimensions"), scoring.q.shape, strict=True)
     return (
@@ -81,7 +70,7 @@ def _fields(scoring: Scoring) -> dict[str, Any]:
 def score(call: Call, scoring: Scoring, target: Target) -> None:
     columns, step = scoring.columns, 1 if target.step is None else target.step
     keys = scoring if target.step is None else scoring.sample(step)
-    problem = _problem(keys, target.threshold is not None, target.histograms is not None)
+    problem = problem_of(keys, target.threshold is not None, target.histograms is not None)
     launch, unit, most_units, splits = plan.plan(problem, call.gpu.limits)
     each = divide_up(problem.queries, unit)
     if most_units and problem.sequences * each > most_units:

@@ -33,7 +33,7 @@ def _pages(arrays: Any, sequence: int, columns: np.ndarray) -> Any:
 
 
 def _scores(arrays: Any, sequence: int, queries: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """In float64. A key whose page does not exist has -inf."""
+    """Some queries' scores in float64. A key whose page does not exist has -inf."""
     pages = _pages(arrays, sequence, columns)
     exists = (pages >= 0) & (pages < len(arrays.k))
     scores = np.full((len(queries), len(columns)), -np.inf)
@@ -56,7 +56,7 @@ def _scores(arrays: Any, sequence: int, queries: np.ndarray, columns: np.ndarray
 
 
 def _in_windows(arrays: Any, sequence: int, begin: np.ndarray, end: np.ndarray, to: Any) -> None:
-    """In blocks at fixed columns, so that no score depends on which others are wanted."""
+    """Scores in blocks at fixed columns, so that no score depends on which others are wanted."""
     for first in range(begin.min() // _KEYS * _KEYS, end.max(), _KEYS):
         columns = np.arange(first, min(first + _KEYS, to.scores.shape[-1]))
         wanted = np.flatnonzero((begin <= columns[-1]) & (end > first))

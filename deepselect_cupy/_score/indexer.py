@@ -7,7 +7,7 @@ from .._core.layout import Shape
 from .._runtime.dispatch import run
 from .._runtime.function import Function, Results
 from .._topk import TopK
-from .._topk.api import selection, split
+from .._topk.api import run_selection, selection
 from .._topk.options import IndexerOptions
 from . import operands, operations
 
@@ -17,7 +17,10 @@ _BY_QUERY = ("q", "weights", "q_scale", "candidate_blocks")
 _CONTIGUOUS: dict[str, Any] = {
     "by_row": (*_BY_QUERY, "begin", "end"),
     "shared": ("k", "k_scale"),
-    "can_batch": lambda arrays, _: len(arrays["q"].shape) == 3,
+    "can_batch": lambda arrays, _: (
+        len(arrays["q"].shape) == 3
+        and all(arrays[n].shape == arrays["q"].shape[:1] for n in ("begin", "end") if n in arrays)
+    ),
 }
 _PAGED: dict[str, Any] = {
     "by_row": (*_BY_QUERY, "context_lens", "block_table"),
@@ -83,7 +86,7 @@ def indexer_scores(
 ) -> Any:
     """`score[i, j] = k_scale[j] * sum_h(weights[i, h] * relu(dot(q[i, h], k[j])))`, in float32.
 
-    Every array may have a leading batch axis, if all have.
+    Every array may have a leading batch axis, if all have. The windows may go without it.
 
     Args:
         q: `[Q, H, D]` float8_e4m3fn, bfloat16 or float16; on the host also float32. uint8 is read
@@ -91,7 +94,8 @@ def indexer_scores(
         k: `[S, D]`, of the same dtype.
         weights: float32 `[Q, H]`, or None for all ones.
         k_scale: float32 `[S]`; with a `format`, as `q_scale`.
-        begin, end: One integer a query. Outside `[begin, end)`, its scores are -inf.
+        begin, end: One integer a query, or an array that broadcasts to that. Outside
+            `[begin, end)`, the query's scores are -inf.
         format: "mxfp8" for e4m3 elements, or "mxfp4" for two e2m1 codes a byte, the first in the
             low half. Each 32 elements of `q` and `k` then have a scale.
         q_scale: With a `format`, UE8M0 bytes: uint8 `[Q, H, D / 32]`, or the same bytes as int32.
@@ -105,8 +109,10 @@ def indexer_scores(
     Returns:
         `[Q, S]`, an array of `q`'s library and device.
     """
-    arrays = {"q": q, "k": k, "weights": weights, "k_scale": k_scale, "begin": begin, "end": end}
-    arrays |= {"q_scale": q_scale, "candidate_blocks": candidate_blocks, "out": out}
+    arrays = {
+        "q": q, "k": k, "weights": weights, "k_scale": k_scale, "begin": begin, "end": end,
+        "q_scale": q_scale, "candidate_blocks": candidate_blocks, "out": out,
+    }  # fmt: skip
     scalars = {"format": format, "candidate_block_size": candidate_block_size, "fill": fill}
     return run(_SCORES, arrays, scalars, stream)
 
@@ -136,13 +142,14 @@ def indexer_topk(
         workspace_bytes: The most memory to use beyond inputs and outputs. The default is 480 MiB.
         options: Those of `topk`, other than `hint`.
     """
-    arrays = {"q": q, "k": k, "weights": weights, "k_scale": k_scale, "begin": begin, "end": end}
-    arrays |= {"q_scale": q_scale, "candidate_blocks": candidate_blocks}
-    more, scalars, stream = split(options, IndexerOptions)
-    scalars |= {"topk": topk, "workspace_bytes": workspace_bytes, "format": format}
-    scalars["candidate_block_size"] = candidate_block_size
-    result: TopK = run(_TOP, arrays | more, scalars, stream)
-    return result
+    arrays = {
+        "q": q, "k": k, "weights": weights, "k_scale": k_scale, "begin": begin, "end": end,
+        "q_scale": q_scale, "candidate_blocks": candidate_blocks,
+    }  # fmt: skip
+    return run_selection(
+        _TOP, arrays, options, IndexerOptions, topk=topk, format=format,
+        candidate_block_size=candidate_block_size, workspace_bytes=workspace_bytes,
+    )  # fmt: skip
 
 
 def paged_indexer_scores(
@@ -179,9 +186,11 @@ def paged_indexer_scores(
     Returns:
         `[B * next_n, pages * page]`, an array of `q`'s library and device.
     """
-    arrays = {"q": q, "kv_cache": kv_cache, "weights": weights, "block_table": block_table}
-    arrays |= {"context_lens": context_lens, "sequences": sequences, "q_scale": q_scale}
-    arrays |= {"candidate_blocks": candidate_blocks, "out": out}
+    arrays = {
+        "q": q, "kv_cache": kv_cache, "weights": weights, "block_table": block_table,
+        "context_lens": context_lens, "sequences": sequences, "q_scale": q_scale,
+        "candidate_blocks": candidate_blocks, "out": out,
+    }  # fmt: skip
     scalars = {"format": format, "candidate_block_size": candidate_block_size, "fill": fill}
     return run(_PAGED_SCORES, arrays, scalars, stream)
 
@@ -213,11 +222,12 @@ def paged_indexer_topk(
     Returns:
         `values` and `indices`, both `[B * next_n, topk]`.
     """
-    arrays = {"q": q, "kv_cache": kv_cache, "weights": weights, "block_table": block_table}
-    arrays |= {"context_lens": context_lens, "sequences": sequences, "q_scale": q_scale}
-    arrays["candidate_blocks"] = candidate_blocks
-    more, scalars, stream = split(options, IndexerOptions)
-    scalars |= {"topk": topk, "workspace_bytes": workspace_bytes, "format": format}
-    scalars["candidate_block_size"] = candidate_block_size
-    result: TopK = run(_PAGED_TOP, arrays | more, scalars, stream)
-    return result
+    arrays = {
+        "q": q, "kv_cache": kv_cache, "weights": weights, "block_table": block_table,
+        "context_lens": context_lens, "sequences": sequences, "q_scale": q_scale,
+        "candidate_blocks": candidate_blocks,
+    }  # fmt: skip
+    return run_selection(
+        _PAGED_TOP, arrays, options, IndexerOptions, topk=topk, format=format,
+        candidate_block_size=candidate_block_size, workspace_bytes=workspace_bytes,
+    )  # fmt: skip

@@ -18,7 +18,7 @@ _CACHE_BYTES = ("uint8", "int8", "float8_e4m3fn")
 
 
 def _bits(tensor: Tensor, item_size: int) -> Tensor:
-    """As unsigned integers, a dtype that NumPy is sure to have."""
+    """A view as unsigned integers, a dtype that NumPy is sure to have."""
     layout = tensor.layout._replace(dtype=f"uint{8 * item_size}", item_size=item_size)
     return tensor._replace(layout=layout)
 
@@ -43,7 +43,7 @@ def _queries(given: Given, name: Any, *leading: str) -> tuple[Tensor, Format]:
 
 
 def _block_scales(given: Given, name: str, format: Format, vectors: Tensor) -> Tensor | None:
-    """As bytes. In an int32 array, a last axis of 1 may be left out."""
+    """Checks MX scales, and views them as bytes. An int32 array may leave out a last axis of 1."""
     if not format.block_scaled:
         return None
     *leading, items = vectors.shape
@@ -76,8 +76,20 @@ def _by_query(
     return check.shaped(name, tensor, dtypes, *rows, *rest).split(leading)
 
 
+def _bound(given: Given, name: str, leading: Shape, rows: Shape) -> Tensor | None:
+    """Checks `begin` or `end`, and broadcasts it against the rows."""
+    if not (tensor := given.get(name)):
+        return None
+    shape = check.array(name, tensor.layout, check.INTEGERS).shape
+    axes = list(zip(shape[::-1], tensor.strides[::-1], leading[::-1], strict=False))
+    if len(shape) > len(rows) or any(size not in (wanted, 1) for size, _, wanted in axes):
+        raise ValueError(f"{name} has shape {shape}; it must be {list(rows)}, or broadcast to that")
+    strides = [stride if size == wanted else 0 for size, stride, wanted in axes] + [0, 0]
+    return tensor.viewed(leading, strides[1::-1])
+
+
 def _completed(scoring: Scoring, rows: Shape, given: Given, keys_name: str, size: Any) -> Checked:
-    """With what contiguous and paged keys have in common."""
+    """Checks and adds the operands that contiguous and paged keys have in common."""
     if scoring.columns >= 2**31:
         raise ValueError(f"{keys_name} gives {scoring.columns} keys; they must be under 2**31")
     shapes = scoring.leading, rows
@@ -103,7 +115,7 @@ def contiguous(given: Given, format: Any, candidate_block_size: Any) -> Checked:
     if not batched:
         q, k = q.split((1, *rows)), k.split((1, k.shape[0]))
         q_scale, scale = (t and t.split((1, t.shape[0])) for t in (q_scale, scale))
-    begin, end = (_by_query(given, n, check.INTEGERS, q.shape[:2], rows) for n in ("begin", "end"))
+    begin, end = (_bound(given, name, q.shape[:2], rows) for name in ("begin", "end"))
     scoring = Scoring(kind, q, k, q_scale=q_scale, scale=scale, begin=begin, end=end)
     return _completed(scoring, rows, given, "k", candidate_block_size)
 

@@ -3,12 +3,11 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from .._core.sizes import divide_up
 from .._core.symbols import apply
 from .._runtime.launch import Blocks, Launch, Limits, best_splits
-from .._runtime.sources import Kernel
+from .._runtime.sources import Kernel, specialised
 from . import formats, tensor_plan
 from .formats import Format
 from .tensor_plan import ScoreProblem
@@ -19,21 +18,16 @@ _SIMT = Blocks(threads=256, resident=4, tile_keys=256, start=0.1, most_tiles=16)
 _SIMT_SHARED_BYTES = 8 << 10
 
 
-class ScoreKernel(NamedTuple):
+def _kernel(source: str, format: Format, thresholded: bool = False) -> Kernel:
     """Any but the tensor-core kernels."""
-
-    source: str
-    format: Format
-    thresholded: bool = False
-
-    def constants(self) -> dict[str, int | str]:
-        modes = {"thresholded": self.thresholded, "samples": not self.thresholded}
-        fixed: dict[str, int | str] = {"shared_bytes": _SIMT_SHARED_BYTES, "paging": "unknown"}
-        return self.format.constants() | modes | fixed
+    return specialised(
+        source, **format.constants(), thresholded=thresholded, samples=not thresholded,
+        shared_bytes=_SIMT_SHARED_BYTES, paging="unknown",
+    )  # fmt: skip
 
 
-FILL = ScoreKernel("score/fill_scores.cu", formats.FLOAT32)
-_simt = functools.partial(ScoreKernel, "score/simt_indexer.cu")
+FILL = _kernel("score/fill_scores.cu", formats.FLOAT32)
+_simt = functools.partial(_kernel, "score/simt_indexer.cu")
 
 
 def kernels() -> Iterator[Kernel]:

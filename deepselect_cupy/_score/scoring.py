@@ -1,6 +1,6 @@
 """The checked operands of an indexer, as the host and the GPU both take them."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from .._core.layout import Shape, Tensor
 from .._core.sizes import INT32_MAX, divide_up
@@ -27,6 +27,7 @@ class Scoring(NamedTuple):
     table_rows: Tensor | None = None  # [sequence]
     candidates: Tensor | None = None  # [sequence, query, block]
     candidate_size: int = 1
+    counts: bool = False  # the scorer keeps each row's histogram for the selection
 
     @property
     def leading(self) -> Shape:
@@ -57,8 +58,8 @@ class Scoring(NamedTuple):
         """Whether they are other than `begin` and `end` say."""
         return self.lag is not None or self.longest is not None or bool(self.shortest)
 
-    def cut(self, first: int, count: int, axis: int) -> "Scoring":
-        """With only some of its sequences, for axis 0, or some queries of each."""
+    def cut(self, first: int, count: int, axis: int) -> Self:
+        """The operands of only some sequences, for axis 0, or of some queries of each."""
         names = ["q", "weights", "q_scale", "begin", "end", "candidates"]
         if axis == 0:
             names += (
@@ -68,7 +69,7 @@ class Scoring(NamedTuple):
         return self._replace(lag=None if self.lag is None else self.lag - first * axis, **cut)
 
     def sample(self, step: int) -> "Scoring":
-        """With only every step-th of its contiguous keys."""
+        """The operands with only every step-th of the contiguous keys."""
         every = 0, divide_up(self.columns, step), 1, step
         return self._replace(k=self.k.rows(*every), scale=self.scale and self.scale.rows(*every))
 

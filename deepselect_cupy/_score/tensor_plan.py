@@ -40,7 +40,6 @@ class ScoreProblem(NamedTuple):
     columns: int  # or the slots of candidate blocks
     aligned: bool  # each key and head is contiguous, and starts on a vector boundary
     thresholded: bool
-    windowed: bool
     paged: bool
     candidates: bool
     in_runs: bool  # its pages or candidate blocks can be copied in bulk
@@ -55,16 +54,13 @@ class ScorePlan(NamedTuple):
 
 
 class StreamKernel(NamedTuple):
-    """score/sm90_indexer.cu."""
+    """The kernel that streams contiguous keys past many queries."""
 
     format: Format
     key_bytes: int
     heads: int
     thresholded: bool
-
-    @property
-    def source(self) -> str:
-        return "score/sm90_indexer.cu"
+    source: str = "score/sm90_indexer.cu"
 
     @property
     def queries(self) -> int:
@@ -94,7 +90,7 @@ class StreamKernel(NamedTuple):
         return round_up(rows * (self._row_bytes + 4) + candidates + _SCHEDULE_BYTES, 1024)
 
     def constants(self) -> dict[str, int | str]:
-        names = *self._fields[1:], "queries", "stage_keys", "candidates", "shared_bytes"
+        names = *self._fields[1:-1], "queries", "stage_keys", "candidates", "shared_bytes"
         constants = {name: getattr(self, name) for name in names}
         return (
             self.format.constants()
@@ -104,7 +100,7 @@ class StreamKernel(NamedTuple):
 
 
 class GatherKernel(NamedTuple):
-    """Those that take keys through registers: see score/unit_heads.cuh."""
+    """A kernel that gathers its keys from anywhere: see score/unit_heads.cuh."""
 
     source: str
     format: Format
@@ -124,7 +120,7 @@ class GatherKernel(NamedTuple):
 
     @property
     def product_bytes(self) -> int:
-        """Of a key, once converted."""
+        """The bytes of a key as the tensor cores take it."""
         widened = self.product_type != self.format.element
         return self.key_bytes * (2 * self.format.per_item if widened else 1)
 
@@ -155,7 +151,7 @@ class GatherKernel(NamedTuple):
 
     @property
     def stages(self) -> int:
-        """In each warpgroup's ring. More keys in flight would only delay every other load."""
+        """The stages in each warpgroup's ring. More keys in flight would only delay other loads."""
         if self.source != SM90_PAGED:
             return 0
         return divide_up(_RING_BYTES, self.warpgroups * self._tile_bytes)

@@ -8,10 +8,10 @@ from typing import Any, Literal, Unpack
 from .._core.checks import choice
 from .._core.layout import Layout, Tensor
 from .._runtime.call import eager
-from .._runtime.dispatch import is_traced, run
+from .._runtime.dispatch import is_traced
 from .._runtime.trace import Call
 from .._topk import TopK
-from .._topk.api import rows, selection, split
+from .._topk.api import rows, run_selection, selection
 from .._topk.checks import Role, checked
 from .._topk.options import ARRAYS, KnnOptions
 from .._topk.request import Operands, Request
@@ -62,13 +62,11 @@ def _search(
     arrays: dict[str, Any], k: int, metric: str, sorted: bool, workspace_bytes: Any, options: Any
 ) -> TopK:
     largest = choice("metric", metric, METRICS) != "l2"
-    others, scalars, stream = split(options, KnnOptions)
-    scalars |= {"topk": k, "sorted": sorted, "largest": largest, "workspace_bytes": workspace_bytes}
-    scalars["metric"] = metric
-    if not largest and "value_oob_fill_value" not in options:
-        scalars["value_oob_fill_value"] = math.inf
-    result: TopK = run(_KNN, arrays | others, scalars, stream)
-    return result
+    options = options if largest else {"value_oob_fill_value": math.inf, **options}
+    return run_selection(
+        _KNN, arrays, options, KnnOptions, topk=k, sorted=sorted, largest=largest, metric=metric,
+        workspace_bytes=workspace_bytes,
+    )  # fmt: skip
 
 
 def knn(
@@ -116,7 +114,7 @@ def _prepare(call: Call, metric: str) -> tuple[Any, int]:
     assert prepared.halves
     launches = Launches(call, Search(corpus, corpus, metric, None, prepared), "skip")
     launches.frame()
-    launches.prepare_keys(0, prepared.halves)
+    launches.prepare_points(0, prepared.halves)
     return call.result("prepared"), size
 
 
@@ -158,8 +156,12 @@ class Index:
         """`knn(queries, corpus, k, metric=metric, nan_rank="skip")`, bit for bit."""
         if options.setdefault("nan_rank", "skip") != "skip":
             raise ValueError(f'nan_rank is {options["nan_rank"]!r}; for an Index it must be "skip"')
-        arrays = {"queries": queries, "corpus": self._corpus, "mask": mask}
-        arrays["prepared"] = self._prepared
+        arrays = {
+            "queries": queries,
+            "corpus": self._corpus,
+            "mask": mask,
+            "prepared": self._prepared,
+        }
         return _search(arrays, k, self._metric, sorted, workspace_bytes, options)
 
     def __reduce__(self) -> tuple[Any, ...]:

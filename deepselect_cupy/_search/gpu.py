@@ -22,10 +22,6 @@ def _vectors(tensor: Tensor) -> dict[str, Any]:
     return shape | {"address": tensor.address, "grain": grain, "type": tensor.dtype}
 
 
-def _map(call: Call, vectors: Tensor, rows: int) -> dict[str, Any]:
-    return tma.tensor_map(call, vectors.split((1, vectors.shape[0])), rows)
-
-
 class Launches:
     """`fields` are those of `SearchParams` in search/params.cuh that all of them get."""
 
@@ -39,20 +35,23 @@ class Launches:
             "step": 1,
         }  # fmt: skip
 
-    def _launch(self, made: plan.SearchPlan, keys: Tensor, **more: Any) -> None:
-        fields = self._fields | {"keys": _vectors(keys), "splits": made.splits} | more
+    def _launch(self, made: plan.SearchPlan, points: Tensor, **more: Any) -> None:
+        fields = self._fields | {"points": _vectors(points), "splits": made.splits} | more
         self._call.launch(made.launch, params.declared("SearchParams").pack(fields))
 
-    def _every(self, step: int, keys: Tensor) -> Tensor:
-        return keys.rows(0, divide_up(self._search.columns, step), 0, step)
+    def _every(self, step: int, points: Tensor) -> Tensor:
+        return points.rows(0, divide_up(self._search.columns, step), 0, step)
 
-    def _wgmma(self, keys: Tensor, queries: Tensor, use: str, **more: Any) -> None:
+    def _wgmma(self, points: Tensor, queries: Tensor, use: str, **more: Any) -> None:
         lists_nan = use == "bound" or self._nans == "first"
-        shape = keys.shape, queries.shape[0]
-        made = plan.wgmma_filter(keys.dtype, *shape, use, lists_nan, self._limits)
-        more["key_map"] = _map(self._call, keys, plan.TILE_KEYS)
-        more["query_map"] = _map(self._call, queries, plan.GROUP_QUERIES)
-        self._launch(made, keys, **more)
+        shape = points.shape, queries.shape[0]
+        made = plan.wgmma_filter(points.dtype, *shape, use, lists_nan, self._limits)
+        for name, vectors, rows in (
+            ("point_map", points, plan.TILE_POINTS),
+            ("query_map", queries, plan.GROUP_QUERIES),
+        ):
+            more[name] = tma.tensor_map(self._call, vectors.split((1, vectors.shape[0])), rows)
+        self._launch(made, points, **more)
 
     def frame(self) -> None:
         self._launch(plan.frame(self._search), self._search.corpus)
@@ -60,36 +59,38 @@ class Launches:
     def prepare_queries(self) -> None:
         self._launch(plan.prepare_queries(self._search), self._search.corpus)
 
-    def prepare_keys(self, first: int, halves: Tensor) -> None:
-        """As many as there is room for."""
-        keys = self._search.corpus.rows(first, halves.shape[0], 0)
-        key_bytes = halves.shape[1] * keys.item_size
-        made = apply(plan.prepare_keys, keys.dtype, keys.shape[0], key_bytes)
-        more = {"first_key": first, "lane_shift": apply(plan.lane_shift, key_bytes)}
-        self._launch(plan.SearchPlan(made.launch), keys, halves=_vectors(halves), **more)
+    def prepare_points(self, first: int, halves: Tensor) -> None:
+        """Copies as many points, from `first` on, as `halves` has room for."""
+        points = self._search.corpus.rows(first, halves.shape[0], 0)
+        point_bytes = halves.shape[1] * points.item_size
+        made = apply(plan.prepare_points, points.dtype, points.shape[0], point_bytes)
+        more = {"first_point": first, "lane_shift": apply(plan.lane_shift, point_bytes)}
+        self._launch(plan.SearchPlan(made.launch), points, halves=_vectors(halves), **more)
 
-    def score(self, exact: bool, step: int = 1, **more: Any) -> None:
+    def score(self, step: int = 1, **more: Any) -> None:
         """Lists the scores if it is told of a threshold, and else stores them."""
-        search, keys = self._search, self._every(step, self._search.corpus)
-        if exact:
+        search, points = self._search, self._every(step, self._search.corpus)
+        if search.is_exact:
             use = "list" if "threshold" in more else "redo" if more.get("only_if") else "store"
-            self._wgmma(keys, search.queries, use, step=step, **more)
+            self._wgmma(points, search.queries, use, step=step, **more)
         else:
-            self._launch(plan.direct(search, keys.shape[0], self._limits), keys, step=step, **more)
+            self._launch(
+                plan.direct(search, points.shape[0], self._limits), points, step=step, **more
+            )
 
     def bound(self, step: int = 1, **more: Any) -> None:
-        """With mma.sync."""
-        keys = self._every(step, self._search.halves or self._search.corpus)
-        made = plan.mma_filter(self._search, keys.shape[0], self._limits)
-        self._launch(made, keys, step=step, **more)
+        """Bounds the scores of every step-th point with mma.sync."""
+        points = self._every(step, self._search.halves or self._search.corpus)
+        made = plan.mma_filter(self._search, points.shape[0], self._limits)
+        self._launch(made, points, step=step, **more)
 
     def bound_halves(self, first: int, halves: Tensor) -> None:
-        """With wgmma."""
+        """Bounds the scores of some prepared points with wgmma."""
         operands = self._fields["operands"]
         layout = operands.layout._replace(dtype="float16", item_size=2)
         shape = operands.shape[0], divide_up(halves.shape[1], PADDING) * PADDING
         queries = operands._replace(layout=layout).viewed(shape, (operands.strides[0], 2))
-        self._wgmma(halves, queries, "bound", first_key=first)
+        self._wgmma(halves, queries, "bound", first_point=first)
 
     def rescore(self, expected: int, **more: Any) -> None:
         made = plan.rescore(self._search, expected, self._limits)

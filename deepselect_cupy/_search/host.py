@@ -15,36 +15,36 @@ from .operands import Search
 _ELEMENTS = 1 << 18  # in a block
 
 
-def _direct(metric: str, queries: np.ndarray, keys: np.ndarray) -> Any:
-    """Of each query with the key in the same row."""
-    terms = (queries - keys) ** 2 if metric == "l2" else queries * keys
+def _direct(metric: str, queries: np.ndarray, points: np.ndarray) -> Any:
+    """The score of each query with the point in the same row."""
+    terms = (queries - points) ** 2 if metric == "l2" else queries * points
     return terms.sum(1)
 
 
-def _scores(metric: str, queries: np.ndarray, keys: np.ndarray) -> Any:
-    sums = queries @ keys.T
-    query_squares, key_squares = (_direct("ip", a, a) for a in (queries, keys))
+def _scores(metric: str, queries: np.ndarray, points: np.ndarray) -> Any:
+    sums = queries @ points.T
+    query_squares, point_squares = (_direct("ip", a, a) for a in (queries, points))
     lengths = np.ones((1, 1))
     if metric == "l2":
-        error = query_squares[:, None] + key_squares
+        error = query_squares[:, None] + point_squares
         sums = error - 2 * sums
     else:
-        error = abs(queries) @ abs(keys).T
+        error = abs(queries) @ abs(points).T
     if metric == "cosine":
-        lengths = np.sqrt(query_squares[:, None] * key_squares)
+        lengths = np.sqrt(query_squares[:, None] * point_squares)
         lengths[lengths == 0] = 1
-    error *= (keys.shape[1] + 4) * 2.0**-51
+    error *= (points.shape[1] + 4) * 2.0**-51
     low, high = (((sums + e) / lengths).astype(np.float32) for e in (-error, error))
     rows, columns = np.nonzero(low != high)
-    each = max(1, _ELEMENTS // max(1, keys.shape[1]))
+    each = max(1, _ELEMENTS // max(1, points.shape[1]))
     for at in range(0, len(rows), each):
         pairs = rows[at : at + each], columns[at : at + each]
-        sums[pairs] = _direct(metric, queries[pairs[0]], keys[pairs[1]])
+        sums[pairs] = _direct(metric, queries[pairs[0]], points[pairs[1]])
     return (sums / lengths).clip(-1, 1) if metric == "cosine" else sums
 
 
 def score(search: Search, scores: Tensor, listed: Tensor | None) -> None:
-    """As search/direct_scores.cu does."""
+    """Stores all scores, and marks what a mask forbids as search/direct_scores.cu does."""
     queries, corpus, matrix = search.queries.numpy(), search.corpus.numpy(), scores.numpy()
     most = max(1, _ELEMENTS // max(1, search.dimensions))
     height = min(most, search.rows, 256)

@@ -1,6 +1,6 @@
 """The checked operands of a vector search, as the host and the GPU both take them."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from .._core import checks as check
 from .._core.layout import Layout, Tensor
@@ -23,7 +23,7 @@ def half_row_bytes(dimensions: int) -> int:
 
 
 def halves_at(address: int, count: int, dimensions: int, device: int) -> Tensor:
-    """Room for vectors as search/prepare_keys.cu writes them."""
+    """Room for vectors as search/prepare_points.cu writes them."""
     stride = half_row_bytes(dimensions)
     return Tensor(address, Layout((count, stride // 2), (stride, 2), "float16", 2, device))
 
@@ -54,6 +54,8 @@ class Search(NamedTuple):
     metric: str
     mask: Tensor | None = None  # [query, vector]
     prepared: Prepared | None = None
+    is_exact: bool = False  # tensor cores give the scores themselves
+    notes: Tensor | None = None  # with them, only the queries that have no result yet are scored
 
     @property
     def rows(self) -> int:
@@ -71,13 +73,13 @@ class Search(NamedTuple):
     def halves(self) -> Tensor | None:
         return self.prepared and self.prepared.halves
 
-    def part(self, first: int, count: int) -> "Search":
-        """With only some of its queries."""
-        mask = self.mask and self.mask.rows(first, count, 0)
-        return self._replace(queries=self.queries.rows(first, count, 0), mask=mask)
+    def cut(self, first: int, count: int, axis: int) -> Self:
+        """The search for only some of the queries."""
+        mask, notes = (t and t.rows(first, count, axis) for t in (self.mask, self.notes))
+        return self._replace(queries=self.queries.rows(first, count, axis), mask=mask, notes=notes)
 
-    def slab(self, first: int, count: int) -> "Search":
-        """With only some of its corpus."""
+    def slab(self, first: int, count: int) -> Self:
+        """The search in only some of the corpus."""
         prepared = self.prepared and self.prepared._replace(
             terms=self.prepared.terms + 4 * first,
             halves=self.halves and self.halves.rows(first, count, 0),
@@ -96,7 +98,7 @@ def checked_corpus(corpus: Tensor) -> Tensor:
 
 
 def _mask(mask: Tensor, rows: int, columns: int) -> Tensor:
-    """Its first stride is 0 if all queries share it."""
+    """Checks a mask, and views it with a row for each query. A shared one has a row stride of 0."""
     shape = check.array("mask", mask.layout, ("bool",)).shape
     if shape not in ((columns,), (rows, columns)):
         raise ValueError(f"mask has shape {shape}; it must be [{columns}] or [{rows}, {columns}]")

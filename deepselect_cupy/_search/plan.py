@@ -8,13 +8,14 @@ from .._core.sizes import INT32_MAX, above_mean, divide_up, round_up
 from .._core.symbols import apply
 from .._runtime.launch import VECTOR_BYTES, Blocks, Launch, Limits, best_splits
 from .._runtime.params import constant
+from .._runtime.sources import Kernel, specialised
 from .._topk import fusion
 from .._topk.plan import HEADER_BYTES, MAX_K, MAX_LIST
 from .operands import DTYPES, METRICS, PADDING, Search
 
 WGMMA_CAPABILITY = 90
 GROUP_QUERIES = constant("search/sm90_filter.cu", "kGroupQueries")
-TILE_KEYS = constant("search/candidate_buffer.cuh", "kTileKeys")
+TILE_POINTS = constant("search/candidate_buffer.cuh", "kTilePoints")
 _WGMMA_SHARED_BYTES = 225 << 10
 _HALVES = ("bfloat16", "float16")
 # For each number of queries in a block: threads, and blocks on a multiprocessor.
@@ -33,74 +34,62 @@ _LEAST_CANDIDATES = 8192
 _READ, _LONELY_LISTED = 0.35, 1200  # picoseconds for a byte, and to list a score on an idle GPU
 
 
-class SearchKernel(NamedTuple):
-    name: str
-    settings: tuple[tuple[str, int | str], ...]
-
-    @property
-    def source(self) -> str:
-        return f"search/{self.name}.cu"
-
-    def constants(self) -> dict[str, int | str]:
-        return dict(self.settings)
-
-
 class SearchPlan(NamedTuple):
     launch: Launch
-    splits: int = 1  # blocks that share the keys for the same queries
+    splits: int = 1  # blocks that share the points for the same queries
 
 
-def _kernel(name: str, **settings: int | str) -> SearchKernel:
-    return SearchKernel(name, (*settings.items(),))
+def _kernel(name: str, **settings: int | str) -> Kernel:
+    return specialised(f"search/{name}.cu", **settings)
 
 
 def _direct_bytes(queries: int) -> int:
     """`Shared` in search/direct_scores.cu and search/rescore.cu."""
-    return HEADER_BYTES + round_up((TILE_KEYS + queries + 8) * 148, 16) + 2048
+    return HEADER_BYTES + round_up((TILE_POINTS + queries + 8) * 148, 16) + 2048
 
 
-def _direct_kernel(keys: str, metric: str, queries: int) -> SearchKernel:
+def _direct_kernel(points: str, metric: str, queries: int) -> Kernel:
     return _kernel(
-        "rescore" if queries == 1 else "direct_scores", keys=keys, metric=metric, queries=queries,
-        resident=_DIRECT_RESIDENT[queries], shared_bytes=_direct_bytes(queries),
+        "rescore" if queries == 1 else "direct_scores", points=points, metric=metric,
+        queries=queries, resident=_DIRECT_RESIDENT[queries], shared_bytes=_direct_bytes(queries),
         header_bytes=HEADER_BYTES, dtype="float32", nan_last=False,
     )  # fmt: skip
 
 
-def _mma_kernel(keys: str, prepared: bool, queries: int) -> SearchKernel:
+def _mma_kernel(points: str, prepared: bool, queries: int) -> Kernel:
     threads, resident = _MMA_BLOCKS[queries]
     return _kernel(
-        "sm80_filter", keys=keys, prepared=prepared, queries=queries, threads=threads,
+        "sm80_filter", points=points, prepared=prepared, queries=queries, threads=threads,
         resident=resident,
     )  # fmt: skip
 
 
-def _wgmma_kernel(keys: str, bounded: bool, thresholded: bool, lists_nan: bool) -> SearchKernel:
+def _wgmma_kernel(points: str, bounded: bool, thresholded: bool, lists_nan: bool) -> Kernel:
     return _kernel(
-        "sm90_filter", keys=keys, bounded=bounded, thresholded=thresholded, lists_nan=lists_nan,
+        "sm90_filter", points=points, bounded=bounded, thresholded=thresholded, lists_nan=lists_nan,
         shared_bytes=_WGMMA_SHARED_BYTES,
     )  # fmt: skip
 
 
-def kernels() -> Iterator[SearchKernel]:
+def kernels() -> Iterator[Kernel]:
     for dtype in DTYPES:
-        yield from (_kernel(name, keys=dtype) for name in ("frame", "prepare_keys"))
+        yield from (_kernel(name, points=dtype) for name in ("frame", "prepare_points"))
         yield _kernel("prepare_queries", queries=dtype)
     yield from itertools.starmap(
         _direct_kernel, itertools.product(DTYPES, METRICS, _DIRECT_RESIDENT)
     )
     for queries in _MMA_BLOCKS:
-        yield from (_mma_kernel(keys, False, queries) for keys in DTYPES)
+        yield from (_mma_kernel(points, False, queries) for points in DTYPES)
         yield _mma_kernel("float16", True, queries)
     yield _wgmma_kernel("float16", True, True, True)
-    for keys in _HALVES:
-        yield _wgmma_kernel(keys, False, False, False)
-        yield from (_wgmma_kernel(keys, False, True, lists_nan) for lists_nan in (False, True))
+    for points in _HALVES:
+        yield _wgmma_kernel(points, False, False, False)
+        yield from (_wgmma_kernel(points, False, True, lists_nan) for lists_nan in (False, True))
 
 
 def frame(search: Search) -> SearchPlan:
     shared_bytes = 128 + 4 * round_up(search.dimensions, PADDING)
-    return SearchPlan(Launch(_kernel("frame", keys=search.corpus.dtype), 1, 768, shared_bytes))
+    return SearchPlan(Launch(_kernel("frame", points=search.corpus.dtype), 1, 768, shared_bytes))
 
 
 def prepare_queries(search: Search) -> SearchPlan:
@@ -108,18 +97,18 @@ def prepare_queries(search: Search) -> SearchPlan:
     return SearchPlan(Launch(kernel, divide_up(search.rows, 4), 128, 0))
 
 
-def lane_shift(key_bytes: int) -> int:
-    """A lane of search/prepare_keys.cu holds four vectors."""
-    return min(5, max(2, (divide_up(key_bytes, 4 * VECTOR_BYTES) - 1).bit_length()))
+def lane_shift(point_bytes: int) -> int:
+    """A lane of search/prepare_points.cu holds four vectors."""
+    return min(5, max(2, (divide_up(point_bytes, 4 * VECTOR_BYTES) - 1).bit_length()))
 
 
-def prepare_keys(keys: str, count: int, key_bytes: int) -> SearchPlan:
-    blocks = divide_up(count << lane_shift(key_bytes), 256)
-    return SearchPlan(Launch(_kernel("prepare_keys", keys=keys), blocks, 256, 0))
+def prepare_points(points: str, count: int, point_bytes: int) -> SearchPlan:
+    blocks = divide_up(count << lane_shift(point_bytes), 256)
+    return SearchPlan(Launch(_kernel("prepare_points", points=points), blocks, 256, 0))
 
 
 def _split(
-    kernel: SearchKernel, groups: int, count: int, blocks: Blocks, shared_bytes: int, limits: Limits
+    kernel: Kernel, groups: int, count: int, blocks: Blocks, shared_bytes: int, limits: Limits
 ) -> SearchPlan:
     tiles = divide_up(count, blocks.tile_keys)
     splits = apply(best_splits, groups, tiles, blocks, limits.multiprocessors)
@@ -131,16 +120,16 @@ def direct_queries(rows: int) -> int:
 
 
 def direct(search: Search, count: int, limits: Limits) -> SearchPlan:
-    """For so many of its keys."""
+    """The launch that scores `count` points directly."""
     each = direct_queries(search.rows)
     kernel = _direct_kernel(search.corpus.dtype, search.metric, each)
-    blocks = Blocks(256, _DIRECT_RESIDENT[each], TILE_KEYS, 0.1, INT32_MAX)
+    blocks = Blocks(256, _DIRECT_RESIDENT[each], TILE_POINTS, 0.1, INT32_MAX)
     groups = divide_up(search.rows, each)
     return _split(kernel, groups, count, blocks, _direct_bytes(each), limits)
 
 
 def rescore(search: Search, expected: int, limits: Limits) -> SearchPlan:
-    """For lists that are about as long as `expected`."""
+    """The launch that scores lists of candidates, which are about as long as `expected`."""
     splits = apply(max, 1, apply(min, 2 * limits.multiprocessors // search.rows, expected // 256))
     kernel = _direct_kernel(search.corpus.dtype, search.metric, 1)
     return SearchPlan(Launch(kernel, search.rows * splits, 256, _direct_bytes(1)), splits)
@@ -156,7 +145,7 @@ def _mma_sizes(dimensions: int, limits: Limits) -> list[int]:
 
 
 def mma_filter(search: Search, count: int, limits: Limits) -> SearchPlan:
-    """For so many of its keys."""
+    """The launch that bounds `count` points with mma.sync."""
     dimensions = search.dimensions
     fitting = _mma_sizes(dimensions, limits)
     each = next((n for n in fitting if search.rows <= n), fitting[-1])
@@ -169,15 +158,15 @@ def mma_filter(search: Search, count: int, limits: Limits) -> SearchPlan:
 
 
 def wgmma_filter(
-    keys: str, shape: tuple[int, ...], rows: int, use: str, lists_nan: bool, limits: Limits
+    points: str, shape: tuple[int, ...], rows: int, use: str, lists_nan: bool, limits: Limits
 ) -> SearchPlan:
     """`use` is "store", "redo", "list" or "bound"."""
     count, dimensions = shape
     thresholded = use in ("list", "bound")
-    kernel = _wgmma_kernel(keys, use == "bound", thresholded, thresholded and lists_nan)
+    kernel = _wgmma_kernel(points, use == "bound", thresholded, thresholded and lists_nan)
     streams = use == "store" and rows <= GROUP_QUERIES
     most = apply(max, 1, 512 // dimensions) if streams else INT32_MAX
-    blocks = Blocks(384, 1, TILE_KEYS, 512 / dimensions, most)
+    blocks = Blocks(384, 1, TILE_POINTS, 512 / dimensions, most)
     groups = divide_up(rows, 2 * GROUP_QUERIES)
     return _split(kernel, groups, count, blocks, _WGMMA_SHARED_BYTES, limits)
 
@@ -190,7 +179,7 @@ def is_exact(search: Search, limits: Limits) -> bool:
 
 
 def filters_by_wgmma(search: Search, limits: Limits) -> bool:
-    """It applies no mask itself, so a shared one has to go into a new copy's terms."""
+    """Whether to bound with wgmma. It applies no mask, so a shared mask needs a new copy."""
     if limits.capability != WGMMA_CAPABILITY or (search.mask and search.mask.strides[0]):
         return False
     if search.halves and not search.mask:
@@ -204,23 +193,23 @@ def can_bound(dimensions: int, limits: Limits) -> bool:
 
 
 def _least_bounded_scores(rows: int, dimensions: int, prepared: bool) -> int:
-    products = round_up(rows, direct_queries(rows)) * dimensions  # for each key
+    products = round_up(rows, direct_queries(rows)) * dimensions  # for each point
     least = rows * _LEAST_PRODUCTS // products if rows > _STREAMED_QUERIES else 1 << 62
     return min(least, rows * _LEAST_PREPARED_BYTES // (2 * dimensions)) if prepared else least
 
 
-def fused(search: Search, k: int, exact: bool, limits: Limits) -> fusion.Fusion | None:
+def fused(search: Search, k: int, limits: Limits) -> fusion.Fusion | None:
     """How to filter, if at all."""
     rows, columns, dimensions = search.rows, search.columns, search.dimensions
-    if exact:
+    if search.is_exact:
         least = _LEAST_EXACT_SCORES
     elif can_bound(dimensions, limits):
         least = apply(_least_bounded_scores, rows, dimensions, bool(search.halves))
     else:
         return None
-    key_bytes = dimensions * (search.halves or search.corpus).item_size
-    product = dimensions * fusion.PRODUCT * (2 if exact else 6)
-    sampled = apply(max, key_bytes * _READ / rows, product)
+    point_bytes = dimensions * (search.halves or search.corpus).item_size
+    product = dimensions * fusion.PRODUCT * (2 if search.is_exact else 6)
+    sampled = apply(max, point_bytes * _READ / rows, product)
     costs = fusion.Costs(sampled, apply(max, fusion.LISTED, _LONELY_LISTED / rows), least)
     return fusion.choose(rows, columns, k, costs)
 

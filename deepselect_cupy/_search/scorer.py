@@ -5,7 +5,7 @@ upper bounds, and the vectors that may still win are scored directly. For a quer
 too many, a second round follows, with direct scores.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._core.layout import Shape, Tensor
 from .._core.sizes import INT32_MAX, divide_up, round_up
@@ -16,51 +16,39 @@ from .._runtime.trace import Call
 from .._runtime.workspace import LINE, Buffers, buffer_bytes, row_bytes
 from .._topk import pipeline
 from .._topk.fusion import DIRECT_END, REDO_END, Fusion
+from .._topk.general import scratch_bytes
 from .._topk.request import Request
-from .._topk.select import scratch_bytes, select
+from .._topk.select import select
 from . import host, plan
 from .gpu import Launches
 from .operands import PADDING, Prepared, Search, frame_bytes, half_row_bytes, halves_at
 
-SLAB_KEYS = 1 << 24  # a larger corpus is searched in slabs, so that a row of scores stays small
+SLAB_POINTS = 1 << 24  # a larger corpus is searched in slabs, so that a row of scores stays small
 
 
-class Searcher(NamedTuple):
-    search: Search
-    is_exact: bool  # tensor cores give the scores themselves
-    notes: Tensor | None = None  # with them, it scores only the queries that have no result yet
-
+class Searcher(Search):
     @property
     def leading(self) -> Shape:
-        return (self.search.rows,)
-
-    @property
-    def columns(self) -> int:
-        return self.search.columns
-
-    def cut(self, first: int, count: int, axis: int) -> "Searcher":
-        notes = self.notes and self.notes.rows(first, count, axis)
-        return self._replace(search=self.search.part(first, count), notes=notes)
+        return (self.rows,)
 
     def unit(self, call: Call) -> int:
         if self.notes:
             return 1
-        return 2 * plan.GROUP_QUERIES if self.is_exact else plan.direct_queries(self.search.rows)
+        return 2 * plan.GROUP_QUERIES if self.is_exact else plan.direct_queries(self.rows)
 
     def buffers(self, call: Call, wanted: Request) -> Buffers:
         """Ids mark what a mask forbids, unless NaN can."""
-        has_ids = bool(self.search.mask) and wanted.on_nan != "skip"
+        has_ids = bool(self.mask) and wanted.on_nan != "skip"
         ids = {"ids": (self.columns, "int32")} if has_ids else {}
         return {"scores": (self.columns, "float32")} | ids
 
     def store(self, call: Call, wanted: Request, buffers: dict[str, Tensor]) -> Request:
         scores, ids = buffers["scores"], buffers.get("ids")
         if not call.gpu:
-            call.do(host.score, self.search, scores, ids)
+            call.do(host.score, self, scores, ids)
         elif self.columns:
-            launches = Launches(call, self.search, wanted.on_nan, notes=self.notes)
-            only_if = REDO_END if self.notes else 0
-            launches.score(self.is_exact, scores=scores, listed=ids, only_if=only_if)
+            launches = Launches(call, self, wanted.on_nan, notes=self.notes)
+            launches.score(scores=scores, listed=ids, only_if=REDO_END if self.notes else 0)
         end = self.notes and self.notes.column(REDO_END)
         return wanted._replace(absent_id=-1).on(input=scores, ids=ids, end=end)
 
@@ -70,17 +58,17 @@ class Searcher(NamedTuple):
         ranking, only_if = wanted.interim(), 0 if self.is_exact else DIRECT_END
         if only_if:
             with call.workspace.borrowed():
-                launches = _bound(call, self.search, wanted, how, fields | {"k": wanted.k})
+                launches = _bound(call, self, wanted, how, fields | {"k": wanted.k})
                 launches.rescore(how.rank * how.step, **lists)
             ranking = ranking._replace(skips_empty=True).on(end=notes.column(only_if))
-        launches = Launches(call, self.search, wanted.on_nan, only_if=only_if, **fields)
+        launches = Launches(call, self, wanted.on_nan, only_if=only_if, **fields)
 
         def sample(scores: Tensor, ranking: Request) -> Request:
-            launches.score(self.is_exact, how.step, scores=scores)
+            launches.score(how.step, scores=scores)
             return ranking
 
         fields = pipeline.threshold(call, self.columns, how, buffers, ranking, sample)
-        launches.score(self.is_exact, 1, **lists, **fields)
+        launches.score(1, **lists, **fields)
 
     def unfinished(self, counters: Tensor) -> "Searcher":
         return self._replace(notes=counters)
@@ -123,12 +111,12 @@ def _bound(
         fields |= {"overflow": best, "overflow_place": places}
     launches = Launches(call, search, wanted.on_nan, **fields)
     # Without a prepared copy, wgmma filters pieces that are copied one at a time, if there is room.
-    key_bytes, tile = half_row_bytes(search.dimensions), plan.TILE_KEYS
-    most = apply(min, memory.free - LINE, plan.PREPARED_BYTES) // key_bytes // tile * tile
+    point_bytes, tile = half_row_bytes(search.dimensions), plan.TILE_POINTS
+    most = apply(min, memory.free - LINE, plan.PREPARED_BYTES) // point_bytes // tile * tile
     if by_wgmma and search.halves:
         launches.bound_halves(0, search.halves)
     elif by_wgmma and most * plan.MOST_PIECES >= search.columns:
-        room = most * key_bytes
+        room = most * point_bytes
         loop(call, room, search.columns, most, tile, _bound_piece, search, wanted.on_nan, fields)
     else:
         launches.bound()
@@ -141,57 +129,54 @@ def _bound_piece(
     address = call.workspace.take(count * half_row_bytes(search.dimensions))
     halves = halves_at(address, count, search.dimensions, call.device)
     launches = Launches(call, search, on_nan, **fields)
-    launches.prepare_keys(first, halves)
+    launches.prepare_points(first, halves)
     launches.bound_halves(first, halves)
 
 
-def _search_slab(call: Call, searcher: Searcher, wanted: Request) -> None:
-    search, k = searcher.search, wanted.k
-    if call.gpu and (how := plan.fused(search, k, searcher.is_exact, call.gpu.limits)):
+def _search_slab(call: Call, search: Searcher, wanted: Request) -> None:
+    if call.gpu and (how := plan.fused(search, wanted.k, call.gpu.limits)):
         more, shared_bytes = Buffers(), 0
-        if not searcher.is_exact:
-            how = how._replace(capacity=apply(plan.candidates, how.capacity, k, search.columns))
-            more = _bound_buffers(search, how)
+        if not search.is_exact:
+            capacity = apply(plan.candidates, how.capacity, wanted.k, search.columns)
+            more = _bound_buffers(search, how := how._replace(capacity=capacity))
             shared_bytes = frame_bytes(search.dimensions) + row_bytes(search.columns)
-        if (most := pipeline.most_fused(call, searcher, wanted, how, more, shared_bytes)) > 0:
-            return pipeline.fused(call, searcher, wanted, how, most, 2 * plan.GROUP_QUERIES)
-    pipeline.dense(call, searcher, wanted)
+        if parts := pipeline.fused_parts(call, search, wanted, how, more, shared_bytes):
+            unit = 2 * plan.GROUP_QUERIES
+            return pipeline.in_parts(call, *parts, unit, pipeline.fused, search, wanted, how)
+    pipeline.dense(call, search, wanted)
 
 
-def _search(call: Call, searcher: Searcher, wanted: Request, kept: Buffers) -> None:
+def _search(call: Call, search: Searcher, wanted: Request, kept: Buffers) -> None:
     """`kept` has room for any aligned copy of the "queries", and for the results of any slabs."""
-    search, k, buffers = searcher.search, wanted.k, call.workspace.allocate(searcher.leading, kept)
+    k, buffers = wanted.k, call.workspace.allocate(search.leading, kept)
     if room := buffers.get("queries"):
         copy = Tensor(room.address, search.queries.layout._replace(strides=(room.strides[0], 2)))
         copies.copy(call, search.queries, copy)
         search = search._replace(queries=copy)
     if not (values := buffers.get("values")):
-        return _search_slab(call, searcher._replace(search=search), wanted)
-    for i in range(divide_up(search.columns, SLAB_KEYS)):
-        slab = search.slab(i * SLAB_KEYS, min(SLAB_KEYS, search.columns - i * SLAB_KEYS))
-        request = wanted.interim()._replace(base=i * SLAB_KEYS)
-        request = request.on(
-            output_val=values.rows(i * k, k, 1), output_idx=buffers["ids"].rows(i * k, k, 1)
-        )
-        _search_slab(call, searcher._replace(search=slab), request)
+        return _search_slab(call, search, wanted)
+    for i in range(divide_up(search.columns, SLAB_POINTS)):
+        slab = search.slab(i * SLAB_POINTS, min(SLAB_POINTS, search.columns - i * SLAB_POINTS))
+        best, places = values.rows(i * k, k, 1), buffers["ids"].rows(i * k, k, 1)
+        request = wanted.interim()._replace(base=i * SLAB_POINTS)
+        _search_slab(call, slab, request.on(output_val=best, output_idx=places))
     select(call, wanted._replace(absent_id=INT32_MAX).on(input=values, ids=buffers["ids"]))
 
 
-def find_nearest(call: Call, search: Search, wanted: Request) -> None:
-    is_exact = bool(call.gpu) and plan.is_exact(search, call.gpu.limits)
-    slab = searcher = Searcher(search, is_exact and tma.can_read(search.corpus))
+def find_nearest(call: Call, given: Search, wanted: Request) -> None:
+    is_exact = call.gpu and plan.is_exact(given, call.gpu.limits) and tma.can_read(given.corpus)
+    slab = search = Searcher(*given)._replace(is_exact=bool(is_exact))
     kept, each = Buffers(), 0
-    if searcher.is_exact and not tma.can_read(search.queries):
+    if is_exact and not tma.can_read(search.queries):
         kept["queries"] = divide_up(search.dimensions, 2), "float32"
-    if search.columns > SLAB_KEYS:
-        slab = searcher._replace(search=search.slab(0, SLAB_KEYS))
-        width = divide_up(search.columns, SLAB_KEYS) * wanted.k
+    if search.columns > SLAB_POINTS:
+        width = divide_up(search.columns, SLAB_POINTS) * wanted.k
         kept |= {"values": (width, "float32"), "ids": (width, "int32")}
-        each = scratch_bytes(call, wanted, width, listed=True)
+        slab, each = search.slab(0, SLAB_POINTS), scratch_bytes(call, wanted, width, listed=True)
     each += buffer_bytes(kept)
     least, room = each + pipeline.dense_bytes(call, slab, wanted), call.workspace.free
     call.workspace.require(least, search.columns)
     if wanted.k and search.rows:
         # Up to half of the spare room goes to what each query keeps throughout.
         most = 1 + (room - least) // 2 // each if each else search.rows
-        pipeline.in_parts(call, room, most, 1, _search, searcher, wanted, kept)
+        pipeline.in_parts(call, room, most, 1, _search, search, wanted, kept)

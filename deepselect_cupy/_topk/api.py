@@ -147,6 +147,15 @@ def split(options: Mapping[str, Any], kind: Any) -> tuple[dict[str, Any], dict[s
     return arrays, scalars, options.get("stream")
 
 
+def run_selection(
+    function: Function, arrays: dict[str, Any], options: Mapping[str, Any], kind: Any, **given: Any
+) -> TopK:
+    """Runs a function on its own arrays and `given` scalars, and on options of a `kind`."""
+    more, scalars, stream = split(options, kind)
+    result: TopK = run(function, arrays | more, scalars | given, stream)
+    return result
+
+
 def selection(
     leading: Callable[[Shape], Shape], dtype: str | None, *, by_row: tuple[str, ...],
     by_row_number: tuple[str, ...] = (), numbers: tuple[str, ...] = (),

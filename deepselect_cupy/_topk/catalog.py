@@ -20,10 +20,8 @@ _BOTH = False, True
 _OPTIONS = (False, False), (True, False), (True, True)  # extended, and blocks
 
 
-def _with_plain(kernel: SelectKernel) -> Iterator[SelectKernel]:
-    yield kernel
-    if kernel.gains_from_plain:
-        yield kernel._replace(plain=True)
+def _with_plain(kernel: SelectKernel) -> list[SelectKernel]:
+    return [kernel, kernel._replace(plain=True)] if kernel.gains_from_plain else [kernel]
 
 
 def for_whole_rows(
@@ -41,7 +39,7 @@ def for_whole_rows(
 
 
 def _for_ragged_rows() -> Iterator[SelectKernel]:
-    """And for the extended options."""
+    """The kernels for ragged rows, which also serve the extended options."""
     for dtype, by_rank, nan_last, options in product(ITEM_SIZES, _BOTH, _BOTH, _OPTIONS):
         modes = by_rank, nan_last, *options
         alone = SelectKernel(SLOTS.source, "ragged_rows", dtype, 2, False, *modes)

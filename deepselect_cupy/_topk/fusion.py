@@ -29,7 +29,7 @@ PASSED, REDO_END, DIRECT_END = (
 
 
 class Costs(NamedTuple):
-    """For one query, in picoseconds."""
+    """What fusion costs one query, in picoseconds."""
 
     sampled: float  # to score a key of the sample
     listed: float  # to list a score
@@ -43,7 +43,7 @@ class Fusion(NamedTuple):
 
     @property
     def break_even(self) -> int:
-        """With fewer keys, listing costs more than storing them all."""
+        """The keys below which listing scores costs more than storing them all."""
         return _LEAST_KEYS_A_SLOT * self.capacity
 
 
@@ -76,6 +76,5 @@ def choose(queries: int, columns: int, k: int, costs: Costs) -> Fusion | None:
     if not k or queries * columns < costs.least_scores:
         return None
     fusion = apply(_cheapest, apply(size_class, columns), k, costs.sampled, costs.listed)
-    if columns < fusion.break_even:
-        return None
-    return Fusion(fusion.step, fusion.rank, fusion.capacity)
+    fields = fusion.step, fusion.rank, fusion.capacity  # a symbol has no _replace
+    return Fusion(*fields) if columns >= fusion.break_even else None

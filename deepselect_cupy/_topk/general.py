@@ -3,14 +3,15 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
 
 from .._core.layout import Layout, Tensor
 from .._core.sizes import divide_up, round_up
 from .._core.symbols import apply
 from .._runtime import params
 from .._runtime.launch import VECTOR_BYTES, Launch, Limits
+from .._runtime.sources import Kernel, specialised
 from .._runtime.trace import Call
+from .._runtime.workspace import Buffers, buffer_bytes
 from . import general_filter
 from .gpu import fields, ranking_fields
 from .plan import HEADER_BYTES, MAX_K, SORT_ITEMS, Geometry, sort_layout, sort_threads
@@ -27,26 +28,22 @@ _MOST_SCRATCH = 256 << 20  # unless one row needs more
 _LEAST_SPREAD_BYTES, _BUSY_SHARE = 1500 << 10, 2.2
 
 
-class GeneralKernel(NamedTuple):
-    source: str
-    element_bytes: int
-    listed: bool
-    extended: bool
-
-    def constants(self) -> dict[str, int | str]:
-        keys: dict[str, int | str] = {"dtype": "float32", "nan_last": False}  # it sorts 32 bits
-        modes = {"clustered": False, "plain": False}
-        sizes = {"sort_items": SORT_ITEMS, "header_bytes": HEADER_BYTES}
-        return {name: getattr(self, name) for name in self._fields[1:]} | keys | modes | sizes
+def _kernel(source: str, element_bytes: int, listed: bool, extended: bool) -> Kernel:
+    """Its dtype is float32 for any elements, since it sorts 32 bits at a time."""
+    return specialised(
+        source, element_bytes=element_bytes, listed=listed, extended=extended, dtype="float32",
+        nan_last=False, clustered=False, plain=False, sort_items=SORT_ITEMS,
+        header_bytes=HEADER_BYTES,
+    )  # fmt: skip
 
 
-def kernels() -> Iterator[GeneralKernel]:
+def kernels() -> Iterator[Kernel]:
     both = False, True
     for source in (_ROWS, _SORT):
-        yield from (GeneralKernel(source, size, False, False) for size in (1, 8))
-        yield from (GeneralKernel(source, *c) for c in itertools.product((2, 4), both, both))
+        yield from (_kernel(source, size, False, False) for size in (1, 8))
+        yield from (_kernel(source, *c) for c in itertools.product((2, 4), both, both))
     for size, listed in ((1, False), (8, False), *itertools.product((2, 4), both)):
-        yield GeneralKernel(general_filter.SOURCE, size, listed, False)
+        yield _kernel(general_filter.SOURCE, size, listed, False)
 
 
 class _Shape:
@@ -76,9 +73,11 @@ class _Shape:
         self.threads = max(loading, sorting) if self.splits == 1 else _SPLIT_THREADS
 
 
-def row_scratch_bytes(request: Request, limits: Limits) -> int:
-    """The most scratch memory that one of a request's rows needs, however many they are."""
-    return _Shape(request, 1, limits).row_bytes if request.is_general else 0
+def scratch_bytes(call: Call, request: Request, columns: int, listed: bool = False) -> int:
+    """The most scratch memory that a selection takes for each row of so many float32 scores."""
+    row = Tensor(0, Layout.contiguous((1, columns), "float32", call.device))
+    request = request.on(input=row, ids=row if listed else None)
+    return _Shape(request, 1, call.gpu.limits).row_bytes if call.gpu and request.is_general else 0
 
 
 def _memory(sorted_count: int, threads: int) -> tuple[Geometry, int]:
@@ -101,62 +100,51 @@ def _stages(shape: _Shape) -> Iterator[tuple[str, int, int, int, int]]:
             yield _SORT, stage, blocks, _MERGE_THREADS, 0
 
 
-def _filter_sizes(request: Request, rows: int, limits: Limits) -> tuple[int, ...] | None:
-    """The sample's shift, and then the arguments of `general_filter.scratch_widths`."""
+def _filter_plan(request: Request, rows: int, limits: Limits) -> tuple[dict[str, int], Buffers]:
+    """The filter's fields of `GeneralParams`, and its scratch arrays; or none, without a filter."""
     source, ids = request.operands.input, request.operands.ids
     if request.is_extended or request.skips_empty or request.operands.counters:
-        return None
+        return {}, {}
     if not (how := apply(general_filter.choose, rows, columns := source.shape[-1], request.k)):
-        return None
+        return {}, {}
     parts = apply(general_filter.parts, rows, columns, limits.multiprocessors)
-    sizes = source.item_size, ids.item_size if ids else 0
-    return how.sample_shift, columns, how.capacity, parts, *sizes
-
-
-def _filter_bytes(sizes: tuple[int, ...] | None) -> int:
-    return apply(general_filter.scratch_bytes, *sizes[1:]) if sizes else 0
-
-
-def _filter(call: Call, batch: Request, sizes: tuple[int, ...], common: dict[str, Any]) -> None:
-    """Adds its fields to `common`."""
-    rows, (_, _, capacity, parts, item_size, id_size) = batch.operands.input.shape[0], sizes
-    common |= {"sample_shift": sizes[0], "capacity": capacity, "parts": parts}
-    for name, width in general_filter.scratch_widths(*sizes[1:]).items():
-        common[name] = call.workspace.rows((rows,), width)
-    kernel = GeneralKernel(general_filter.SOURCE, item_size, bool(id_size), False)
-    for stage, blocks in enumerate((rows, rows * parts, rows * parts)):
-        packed = params.of(kernel.source).pack(common | {"stage": stage})
-        call.launch(Launch(kernel, blocks, general_filter.THREADS, HEADER_BYTES), packed)
+    sizes = columns, how.capacity, parts, source.item_size, ids.item_size if ids else 0
+    filtering = {"sample_shift": how.sample_shift, "capacity": how.capacity, "parts": parts}
+    return filtering, general_filter.buffers(*sizes)
 
 
 def select(call: Call, request: Request) -> None:
     source, listed, limits = request.operands.input, bool(request.operands.ids), call.gpu.limits
     each = _Shape(request, 1, limits, whole=True).row_bytes
-    each += _filter_bytes(_filter_sizes(request, math.prod(source.shape[:-1]) or 1, limits))
+    each += buffer_bytes(_filter_plan(request, math.prod(source.shape[:-1]) or 1, limits)[1])
     for batch in batches(request, apply(max, 1, _MOST_SCRATCH // apply(max, 4, each))):
         rows = batch.operands.input.shape[0]
-        sizes = _filter_sizes(request, rows, limits)
-        shape = _Shape(request, rows, limits, capacity=sizes[2] if sizes else 0)
-        if sizes and rows * (_filter_bytes(sizes) + shape.row_bytes) > call.workspace.free:
-            sizes, shape = None, _Shape(request, rows, limits)
-        common = (
-            fields(batch) | ranking_fields(batch) | {"splits": shape.splits, "most": shape.most}
-        )
+        filtering, buffers = _filter_plan(request, rows, limits)
+        shape = _Shape(request, rows, limits, capacity=filtering.get("capacity", 0))
+        if filtering and rows * (buffer_bytes(buffers) + shape.row_bytes) > call.workspace.free:
+            filtering, shape = {}, _Shape(request, rows, limits)
+        common = fields(batch) | ranking_fields(batch) | filtering
+        common |= {"splits": shape.splits, "most": shape.most}
         with call.workspace.borrowed():
-            if sizes:
-                _filter(call, batch, sizes, common)
+            if filtering:
+                common |= call.workspace.allocate((rows,), buffers)
+                kernel = _kernel(general_filter.SOURCE, source.item_size, listed, False)
+                for stage, blocks in enumerate((rows, *[rows * filtering["parts"]] * 2)):
+                    packed = params.of(kernel.source).pack(common | {"stage": stage})
+                    call.launch(
+                        Launch(kernel, blocks, general_filter.THREADS, HEADER_BYTES), packed
+                    )
             if shape.row_bytes:
-                layout = Layout((rows,), (shape.row_bytes,), "uint8", 1, call.device)
-                common["scratch"] = Tensor(call.workspace.take(rows * shape.row_bytes), layout)
+                common["scratch"] = call.workspace.rows((rows,), shape.row_bytes // 4)
             for path, stage, blocks, threads, sorted_count in _stages(shape):
                 geometry, shared_bytes = _memory(sorted_count, threads)
-                kernel = GeneralKernel(path, source.item_size, listed, request.is_extended)
+                kernel = _kernel(path, source.item_size, listed, request.is_extended)
                 packed = params.of(path).pack(common | {"stage": stage, "plan": geometry})
                 call.launch(Launch(kernel, rows * blocks, threads, shared_bytes), packed)
 
 
 def is_faster(request: Request, limits: Limits) -> bool:
-    """For whole rows, than the tuned kernels, which give a row one cluster at most."""
+    """Whether this path beats the tuned kernels, which give a row one cluster at most."""
     source = request.operands.input
     size, rows = source.shape[-1] * source.item_size, math.prod(source.shape[:-1])
     if size < _LEAST_SPREAD_BYTES * limits.max_cluster:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from .._core.sizes import above_mean, divide_up, round_up
 from .._runtime.params import constant
-from .._runtime.workspace import row_bytes
+from .._runtime.workspace import Buffers
 
 SOURCE = "topk/general_filter.cu"
 THREADS, _TILE = constant(SOURCE, "kThreads"), constant(SOURCE, "kTile")
@@ -13,7 +13,7 @@ _LEAST_SAMPLE_SHIFT, _MOST_SAMPLE_SHIFT = 8, 12
 _LEAST_ELEMENTS = 1 << 15  # in a row: fewer are not worth three more launches, unless rows are many
 _MANY_ROWS = 128
 _LEAST_NARROWING = 5
-_LEAST_PART, _BLOCKS = 8 * _TILE, 16  # the latter to a multiprocessor
+_LEAST_PART, _BLOCKS = 8 * _TILE, 16  # a multiprocessor gets up to _BLOCKS
 
 
 class Filter(NamedTuple):
@@ -37,18 +37,10 @@ def parts(rows: int, columns: int, multiprocessors: int) -> int:
     return max(1, min(columns // _LEAST_PART, _BLOCKS * multiprocessors // rows))
 
 
-def scratch_widths(
-    columns: int, capacity: int, parts: int, item_size: int, id_size: int
-) -> dict[str, int]:
-    """The size of a row's part of each scratch array in `GeneralParams`."""
-    return {
+def buffers(columns: int, capacity: int, parts: int, item_size: int, id_size: int) -> Buffers:
+    """The scratch arrays in `GeneralParams`."""
+    words = {
         "filtered": 6, "counts": parts, "marks": divide_up(columns, _TILE) * 32,
         "passed": capacity * item_size // 4, "passed_columns": capacity,
     } | ({"passed_ids": capacity * id_size // 4} if id_size else {})  # fmt: skip
-
-
-def scratch_bytes(columns: int, capacity: int, parts: int, item_size: int, id_size: int) -> int:
-    """For one row."""
-    return sum(
-        map(row_bytes, scratch_widths(columns, capacity, parts, item_size, id_size).values())
-    )
+    return {name: (width, "int32") for name, width in words.items()}

@@ -63,14 +63,14 @@ def fields(batch: Request) -> dict[str, Any]:
 
 
 def ranking_fields(request: Request) -> dict[str, Any]:
-    """Those of `GeneralParams` in cuda_src/topk/general.cuh."""
+    """The fields of `GeneralParams` in cuda_src/topk/general.cuh that say how elements rank."""
     return request.ranking._asdict() | {"absent_id": request.absent_id, "by_rank": request.by_rank}
 
 
 def _class_plan(
     limits: Limits, most: int, dtype: str, rows: int, columns: int, *rest: Any
 ) -> SelectPlan:
-    """For all rows of a size class, but of no more than `most` columns."""
+    """One plan for all shapes of a size class, up to `most` columns."""
     rows = rows if rows <= _EXACT_ROWS else size_class(rows)
     return planner.plan(limits, dtype, rows, min(size_class(columns), most), *rest)
 
@@ -79,15 +79,14 @@ def launch(call: Call, batch: Request, epilogue: Epilogue, **more: Any) -> None:
     """`more` are the fields that the epilogue's kernel adds to `Params`."""
     source = batch.operands.input
     rows, columns = source.shape
-    aligned = batch.is_aligned
-    order = batch.by_rank and epilogue != MERGES, batch.nan_last  # that one is told at launch
-    windowed = batch.is_windowed
-    extended = batch.is_extended and epilogue != LISTS  # a list leaves NaN to the dense pass
-    counted = bool(batch.operands.histograms)
-    options = windowed, extended, batch.block_size > 1, batch.is_plain, counted
     problem = SelectProblem(
-        source.dtype, rows, columns, batch.k, *order, aligned, epilogue, *options
-    )
+        source.dtype, rows, columns, batch.k,
+        by_rank=batch.by_rank and epilogue != MERGES,  # merge_rows.cu is told its order at launch
+        nan_last=batch.nan_last, aligned=batch.is_aligned, epilogue=epilogue,
+        windowed=batch.is_windowed,
+        extended=batch.is_extended and epilogue != LISTS,  # a list leaves NaN to the dense pass
+        blocks=batch.block_size > 1, plain=batch.is_plain, counted=bool(batch.operands.histograms),
+    )  # fmt: skip
     most = batch.most_merged if epilogue == MERGES else 1 << 31
     plan = apply(_class_plan, call.gpu.limits, most, *problem)
     if batch.skips_empty:  # as a rule it has nothing to do, and a second launch would double that
@@ -102,7 +101,7 @@ def launch(call: Call, batch: Request, epilogue: Epilogue, **more: Any) -> None:
         call.launch(launch, pack(common | {"plan": plan.geometry}))
 
     enqueue(plan, divide_up(rows, plan.geometry.ragged.rows))
-    if windowed and plan.helper:
+    if problem.windowed and plan.helper:
         enqueue(plan.helper, plan.geometry.helping.most_outliers)
 
 
@@ -122,7 +121,6 @@ def _launch_tiny(call: Call, batch: Request) -> None:
         "lane_shift": made.lane_shift,
         "aligned": batch.is_aligned and not columns * source.item_size % VECTOR_BYTES,
         "by_rank": batch.by_rank,
-        "finds_nan": whole["on_nan"] != "rank",
     }
     call.launch(made.launch, pack(repeated | {"all": whole}))
 

@@ -23,7 +23,7 @@ def is_nan(bits: np.ndarray, ranking: Ranking) -> np.ndarray:
 
 
 def any_nan(bits: np.ndarray, ranking: Ranking) -> bool:
-    """Of either sign. It makes no array."""
+    """Whether there is a NaN of either sign. It allocates no array."""
     positive, negative = int(_signed(bits).max(initial=0)), int(bits.max(initial=0))
     return max(positive, negative - int(sign_of(bits))) > ranking.infinity
 
@@ -43,7 +43,7 @@ def keys_of(bits: np.ndarray, ranking: Ranking, may_be_nan: bool = True) -> np.n
 
 
 def take(array: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """From each row. The place -1 gives any element."""
+    """Takes the given places from each row. The place -1 gives any element."""
     if not array.flags.c_contiguous:
         return np.take_along_axis(array, places, 1)
     return np.asarray(array.take(places + array.shape[1] * np.arange(len(array))[:, None]))

@@ -4,10 +4,9 @@ from typing import Any, Unpack
 
 from .._core import checks as check
 from .._core.sizes import INT32_MAX
-from .._runtime.dispatch import run
 from .._runtime.trace import Call
 from . import TopK
-from .api import rows, selection, split
+from .api import rows, run_selection, selection
 from .checks import Role, checked
 from .options import MergeOptions
 from .select import select_given, with_outputs
@@ -33,10 +32,10 @@ def merge_topk(
         options: Those of `topk`, other than `begin`, `end`, `hint`, `keep_*` and `block_size`.
             `sorted_index` orders by these indices.
     """
-    arrays, scalars, stream = split(options, MergeOptions)
-    scalars |= {"topk": topk, "largest": largest, "idx_oob_fill_value": idx_oob_fill_value}
-    result: TopK = run(_MERGE, {"values": values, "indices": indices} | arrays, scalars, stream)
-    return result
+    return run_selection(
+        _MERGE, {"values": values, "indices": indices}, options, MergeOptions, topk=topk,
+        largest=largest, idx_oob_fill_value=idx_oob_fill_value,
+    )  # fmt: skip
 
 
 def merge(call: Call, topk: Any, absent_id: int | None = None, **options: Any) -> TopK:

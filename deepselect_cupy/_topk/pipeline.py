@@ -20,8 +20,9 @@ from .._runtime.loops import loop
 from .._runtime.trace import Call
 from .._runtime.workspace import LINE, Buffers, buffer_bytes, row_bytes
 from .fusion import PASSED, Fusion
+from .general import scratch_bytes
 from .request import Request
-from .select import scratch_bytes, select
+from .select import select
 
 
 class Scorer(Protocol):
@@ -35,7 +36,7 @@ class Scorer(Protocol):
     def columns(self) -> int: ...
 
     def cut(self, first: int, count: int, axis: int) -> Self:
-        """With only some of the queries along one of the leading axes."""
+        """The scorer of only some queries along one of the leading axes."""
 
     def unit(self, call: Call) -> int:
         """With a multiple of so many queries, `store` leaves no block partly idle."""
@@ -50,7 +51,7 @@ class Scorer(Protocol):
         """Finds a `threshold`, and lists what passes it. It gets `list_buffers` and "counters"."""
 
     def unfinished(self, counters: Tensor) -> Self:
-        """With no keys for the queries that have their result."""
+        """The scorer that passes over each query whose counters say that it has its result."""
 
 
 def in_parts(
@@ -104,24 +105,26 @@ def list_buffers(capacity: int, rank: int) -> Buffers:
     return lists | {"best": (rank, "float32"), "places": (rank, "int32")}
 
 
-def most_fused(
+def fused_parts(
     call: Call, scorer: Scorer, wanted: Request, how: Fusion, more: Buffers, shared_bytes: int = 0
-) -> int:
-    """The most queries that `fused` can take, if `scorer.list` takes `more` and `shared_bytes`."""
+) -> tuple[int, int] | None:
+    """The `room` and `most` of `in_parts` for `fused`, or None if not even one query fits.
+
+    `scorer.list` takes `more` for each query, and `shared_bytes` for all of a part's.
+    """
     sampled, free = divide_up(scorer.columns, how.step), call.workspace.free
     sampling = row_bytes(sampled) + scratch_bytes(call, wanted._replace(k=how.rank), sampled)
     each = LINE + buffer_bytes(list_buffers(how.capacity, how.rank)) + buffer_bytes(more)
     each += apply(max, sampling, scratch_bytes(call, wanted, how.capacity))
     # The counters last through the dense pass, which needs room for one query at least.
-    counted = (free - dense_bytes(call, scorer, wanted)) // LINE
-    return apply(min, (free - shared_bytes) // each, counted)
+    redo = dense_bytes(call, scorer, wanted)
+    # A part has at most one sequence, since the kernels list for only one.
+    most = apply(min, (free - shared_bytes) // each, (free - redo) // LINE, scorer.leading[-1])
+    return (apply(min, free, shared_bytes + most * (each + redo)), most) if most > 0 else None
 
 
-def fused(call: Call, scorer: Scorer, wanted: Request, how: Fusion, most: int, unit: int) -> None:
-    in_parts(call, call.workspace.free, most, unit, _fused_part, scorer, wanted, how)
-
-
-def _fused_part(call: Call, scorer: Scorer, wanted: Request, how: Fusion) -> None:
+def fused(call: Call, scorer: Scorer, wanted: Request, how: Fusion) -> None:
+    """Serves one part: see `fused_parts`."""
     # Each query's counters have a cache line to themselves, or else their atomics would queue.
     counters = call.workspace.rows(scorer.leading, LINE // 4, "int32")
     with call.workspace.borrowed():

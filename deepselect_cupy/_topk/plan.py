@@ -6,7 +6,7 @@ from .._core.sizes import divide_up, round_up
 from .._runtime import params
 from .._runtime.launch import VECTOR_BYTES
 
-MAX_K = 4096
+MAX_K = params.constant("topk/params.cuh", "kMaxK")
 MAX_LIST = 16384  # slots: four vectors for each of a block's threads
 CANDIDATE_BYTES = VECTOR_BYTES + 4  # and its place in the row
 ITEM_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -18,7 +18,7 @@ SORT_ITEMS = 8
 HISTOGRAM_BYTES = 2 << params.constant("common/bins.cuh", "kBits")  # of a ScoreHistogram
 _ROUND_BYTES = 512  # 256 16-bit counts
 _LIST_BYTES = 4 * params.constant("topk/cluster.cuh", "kListWords")
-_BLOCK_GROUP = params.constant("topk/cluster.cuh", "kGroup")
+_BLOCKS_AT_ONCE = params.constant("topk/cluster.cuh", "kBlocksAtOnce")
 
 
 class Epilogue(NamedTuple):
@@ -84,7 +84,7 @@ class Ragged(NamedTuple):
     """`Ragged` of topk/params.cuh: how a cluster shares out rows whose lengths only it knows."""
 
     rows: int = 1
-    team: Divisor = divisor(1)
+    group: Divisor = divisor(1)
     solo_columns: int = 0
     eight_columns: int = 0
     borrowing_columns: int = 2**31
@@ -151,13 +151,13 @@ class SelectKernel(NamedTuple):
 
     @property
     def sort_items(self) -> int:
-        """To a thread, at most. The kernel for small shared memory has fewer threads."""
+        """The most items that a thread sorts. The kernel for little memory has few threads."""
         streams = self.method in ("long_rows", "ragged_rows")
         return SORT_ITEMS * (2 if streams and self.vectors == 1 else 1)
 
     @property
     def gains_from_plain(self) -> bool:
-        """It saves 0.15 microseconds, which matters only where little else is done."""
+        """Whether kPlain pays. It saves 0.15 microseconds, which only brief ones feel."""
         return bool(self.binning.bits and not self.by_rank and not self.extended)
 
     def constants(self) -> dict[str, int | str]:
@@ -197,12 +197,12 @@ class SelectPlan(NamedTuple):
     helper: "SelectPlan | None" = None  # of a second launch, for the outliers of a ragged batch
 
     def alone(self) -> "SelectPlan":
-        """Without the helper."""
+        """The same plan without its launch for outliers."""
         return self._replace(geometry=self.geometry._replace(helping=Helping()), helper=None)
 
 
 def share(problem: SelectProblem, cluster: int) -> int:
-    """The most vectors that one block gets, as `Team` in topk/cluster.cuh deals them."""
+    """The most vectors that one block gets, as `BlockGroup` in topk/cluster.cuh deals them."""
     return problem.vectors if cluster == 1 else round_up(divide_up(problem.vectors, cluster), 8)
 
 
@@ -227,9 +227,9 @@ def _is_safe(problem: SelectProblem, tuning: Tuning, kernel: SelectKernel) -> bo
         and (not problem.sorts or problem.need <= threads * kernel.sort_items)
         and threads in range(32, 1025, 32)
         and tuning.binning.threads in (0, threads)
-        and ragged.rows * ragged.team.value <= cluster
+        and ragged.rows * ragged.group.value <= cluster
         and ragged.solo_columns <= most_solo
-        and (ragged.team.value >= 8 or not ragged.eight_columns)
+        and (ragged.group.value >= 8 or not ragged.eight_columns)
         and (cluster > 1 or not tuning.helps)
         and (problem.counted or tuning.method != "counted_rows")
     )
@@ -239,9 +239,11 @@ def build(problem: SelectProblem, tuning: Tuning) -> SelectPlan:
     """Lays out shared memory for a tuning."""
     method, threads, vectors, cluster = tuning[:4]
     need, clustered, epilogue = problem.need, cluster > 1, problem.epilogue
-    modes = problem.by_rank, problem.nan_last, problem.extended, problem.blocks
-    kernel = SelectKernel(epilogue.source, method, problem.dtype, vectors, clustered, *modes)
-    kernel = kernel._replace(helps=tuning.helps, binning=tuning.binning)
+    kernel = SelectKernel(
+        epilogue.source, method, problem.dtype, vectors, clustered, problem.by_rank,
+        problem.nan_last, problem.extended, problem.blocks, helps=tuning.helps,
+        binning=tuning.binning,
+    )  # fmt: skip
     kernel = kernel._replace(plain=problem.plain and kernel.gains_from_plain)
     if not _is_safe(problem, tuning, kernel):
         raise AssertionError(f"{tuning} cannot serve {problem}")
@@ -251,7 +253,7 @@ def build(problem: SelectProblem, tuning: Tuning) -> SelectPlan:
     held_bytes = max(code_bytes, tuning.capacity * CANDIDATE_BYTES)
     params_at = HEADER_BYTES + epilogue.header_bytes
     histograms_at = params_at + bins * round_up(params.of(epilogue.source).size, VECTOR_BYTES)
-    lists_at = histograms_at + clustered * 2 * round_up(cluster, _BLOCK_GROUP) * _ROUND_BYTES
+    lists_at = histograms_at + clustered * 2 * round_up(cluster, _BLOCKS_AT_ONCE) * _ROUND_BYTES
     winners_at = lists_at + (clustered and (bins or problem.dtype == "float32")) * 2 * _LIST_BYTES
     # A row has either candidates or bins. Handles have 16 bits with the first, and else 32.
     candidates_at = round_up(winners_at + 2 * need, 128)

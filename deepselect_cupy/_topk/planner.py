@@ -12,7 +12,7 @@ _FEW_VECTORS = 1024 + 64  # that 256 threads hold at four each, with room for a 
 
 
 def _prefers_registers(problem: SelectProblem, limits: Limits) -> bool:
-    """With many rows, what counts is the work for each, and a wide histogram takes more of it."""
+    """Whether rows are so many that the extra work of a wide histogram would show."""
     each = problem.rows / limits.multiprocessors
     if each <= 1 or ((problem.windowed or problem.extended) and problem.vectors > _FEW_VECTORS):
         return False
@@ -22,7 +22,7 @@ def _prefers_registers(problem: SelectProblem, limits: Limits) -> bool:
 
 
 def _tunings(problem: SelectProblem, limits: Limits) -> Iterator[Tuning]:
-    """From the fastest to the one that needs least shared memory."""
+    """The tunings to try, from the fastest to the one that needs least shared memory."""
     if problem.counted:
         yield ragged.counted(problem, limits)
     registers_first = _prefers_registers(problem, limits)
@@ -47,6 +47,6 @@ def tune(problem: SelectProblem, limits: Limits) -> Tuning:
 
 @functools.lru_cache(maxsize=4096)
 def plan(limits: Limits, *fields: Any) -> SelectPlan:
-    """For the SelectProblem of these fields, which is made only if its plan is new."""
+    """Plans for the SelectProblem of these fields, which is made only if its plan is new."""
     problem = SelectProblem(*fields)
     return build(problem, tune(problem, limits))

@@ -30,7 +30,7 @@ from .plan import (
 # By item size, the most columns that a block bins. For 68,000 bfloat16 it would take 11.3, and
 # streaming takes 9.7. For as many float32 it takes 12.7.
 _MOST_BINNED = {2: 36864, 4: 73728}
-_BORROWING_COLUMNS = 12000  # for each block of a team: they take as long as a second selection
+_BORROWING_COLUMNS = 12000  # for each block of a group: they take as long as a second selection
 _OUTLIER_COLUMNS = 32768  # one block is done with fewer before a second launch could be
 _MOST_OUTLIERS = 4  # an idle launch for four adds 0.1 more than one for a single outlier
 _MOST_HELPED_ROWS = 2048
@@ -47,28 +47,28 @@ def ragged_tuning(
     rows: int = 1,
 ) -> Tuning:
     """A cluster serves so many `rows`."""
-    team, size = cluster // rows, ITEM_SIZES[problem.dtype]
+    group, size = cluster // rows, ITEM_SIZES[problem.dtype]
     resident = limits.multiprocessors * binning.resident
-    lookahead = whole.PREFETCH_VECTORS // min(resident, problem.rows * team)
+    lookahead = whole.PREFETCH_VECTORS // min(resident, problem.rows * group)
     streaming = vectors, cluster, lookahead, 0, whole.LEAST_SAMPLE_STRIDE, resident
     tuning = Tuning("ragged_rows", binning.threads, *streaming, binning)
     tuning = whole.with_capacity(problem, limits, tuning)
 
     # The histogram and the bins take the candidates' place, and what is left of the block's budget.
     # A block with neither partners nor neighbours gains more from bins than from L1.
-    budget = limits.shared_bytes if binning.resident == team == 1 else whole.budget(tuning, limits)
+    budget = limits.shared_bytes if binning.resident == group == 1 else whole.budget(tuning, limits)
     plan = build(problem, tuning)
     end = plan.geometry.candidates_at + tuning.capacity * CANDIDATE_BYTES
     end += max(0, budget - plan.shared_bytes)
     room = end - plan.geometry.bins_at - binned_bytes(problem, binning, 0)
-    most = whole.most_binned(problem, team, _MOST_BINNED)
+    most = whole.most_binned(problem, group, _MOST_BINNED)
     columns = min(room // 2, most, problem.columns + 128) // 64 * 64
     ragged = Ragged(
         rows=rows,
-        team=divisor(team),
-        solo_columns=min(whole.SOLO_COLUMNS if team > 1 else _BORROWING_COLUMNS, columns - 64),
-        eight_columns=whole.EIGHT_COLUMNS if team > 8 else 0,
-        borrowing_columns=_BORROWING_COLUMNS * team if rows > 1 else 2**31,
+        group=divisor(group),
+        solo_columns=min(whole.SOLO_COLUMNS if group > 1 else _BORROWING_COLUMNS, columns - 64),
+        eight_columns=whole.EIGHT_COLUMNS if group > 8 else 0,
+        borrowing_columns=_BORROWING_COLUMNS * group if rows > 1 else 2**31,
     )
     return tuning._replace(binned=columns * size // VECTOR_BYTES, ragged=ragged)
 
@@ -96,7 +96,7 @@ def counted_tuning(problem: SelectProblem, limits: Limits, cluster: int, rows: i
 
 
 def counted(problem: SelectProblem, limits: Limits) -> Tuning:
-    """For topk/counted_rows.cuh. All of its blocks should wait beside the scorer's at once."""
+    """The tuning for topk/counted_rows.cuh. All of its blocks should wait beside the scorer's."""
     for cluster in (limits.max_cluster, min(8, limits.max_cluster)):
         rows = divide_up(problem.rows, max(1, int(0.92 * limits.multiprocessors) // cluster))
         if rows <= min(_MOST_COUNTED_ROWS, cluster):
@@ -108,11 +108,11 @@ def counted(problem: SelectProblem, limits: Limits) -> Tuning:
 
 
 def tunings(problem: SelectProblem, limits: Limits) -> Iterator[Tuning]:
-    """From the fastest to the one that needs least shared memory."""
+    """The tunings to try, from the fastest to the one that needs least shared memory."""
     cluster, two = limits.max_cluster, paired(problem.dtype)
     clusters = max(1, limits.multiprocessors * 8 // (9 * cluster))  # that run at once
     rows = divide_up(problem.rows, clusters)
-    # A row must be able to gain from a team, or else from borrowing the cluster.
+    # A row must be able to gain from a group, or else from borrowing the cluster.
     least = whole.SOLO_COLUMNS + 64 if 2 * rows <= cluster else 2 * _BORROWING_COLUMNS
     if cluster > 1 and rows <= cluster and problem.columns > least:
         yield ragged_tuning(problem, limits, ROOMY, 4, cluster, rows)

@@ -75,7 +75,7 @@ class Request(NamedTuple):
         return self._replace(operands=self.operands._replace(**arrays))  # type: ignore[arg-type]
 
     def cut(self, first: int, count: int, axis: int) -> "Request":
-        """With only some of its rows along one of the leading axes."""
+        """The request for only some rows along one of the leading axes."""
         operands = Operands._make(t and t.rows(first, count, axis) for t in self.operands)
         skipped = first * math.prod(self.operands.input.shape[axis + 1 : -1])
         return self._replace(operands=operands, first_row=self.first_row + skipped)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from .._core.layout import Layout, Tensor, merged_axes
+from .._core.layout import merged_axes
 from .._runtime import copies, params
 from .._runtime.trace import Call
 from . import TopK, general, gpu, host
@@ -20,13 +20,6 @@ def select(call: Call, request: Request) -> None:
         general.select(call, request)
     else:
         gpu.select(call, request)
-
-
-def scratch_bytes(call: Call, request: Request, columns: int, listed: bool = False) -> int:
-    """What it takes to select in one row of so many float32 scores."""
-    row = Tensor(0, Layout.contiguous((1, columns), "float32", call.device))
-    request = request.on(input=row, ids=row if listed else None)
-    return general.row_scratch_bytes(request, call.gpu.limits) if call.gpu else 0
 
 
 def with_outputs(call: Call, request: Request, fill: Callable[[Call, Request], None]) -> TopK:

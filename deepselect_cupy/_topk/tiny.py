@@ -7,11 +7,12 @@ from typing import NamedTuple
 from .._core.sizes import divide_up
 from .._runtime.launch import VECTOR_BYTES, Launch, Limits
 from .._runtime.params import constant
+from .._runtime.sources import Kernel, specialised
 from .plan import HEADER_BYTES, ITEM_SIZES
 
 SOURCE = "topk/tiny_rows.cu"
 MAX_K = 32
-REPEATED = ("input", "indices", "values", "rows", "columns", "k", "largest", "folds")
+REPEATED = ("input", "indices", "values", "rows", "columns", "k", "largest", "folds", "on_nan")
 # Vectors to a lane, or 0 for one column; and whether in two steps.
 _SHAPES = ((0, False), (1, False), (2, False), (4, False), (4, True), (8, True))
 _MOST_VECTORS = _SHAPES[-1][0]
@@ -20,16 +21,11 @@ _LEAST_COUNTED = constant(SOURCE, "kLeastCounted")
 _BUSY_THREADS = 512  # to a multiprocessor: up to here, more lanes only shorten a row's time
 
 
-class TinyKernel(NamedTuple):
-    dtype: str
-    vectors: int
-    two_steps: bool
-    nan_last: bool
-    source: str = SOURCE
-
-    def constants(self) -> dict[str, int | str]:
-        constants = {name: getattr(self, name) for name in self._fields[:-1]}
-        return constants | {"extended": False, "plain": False, "header_bytes": HEADER_BYTES}
+def _kernel(dtype: str, vectors: int, two_steps: bool, nan_last: bool) -> Kernel:
+    return specialised(
+        SOURCE, dtype=dtype, vectors=vectors, two_steps=two_steps, nan_last=nan_last,
+        extended=False, plain=False, header_bytes=HEADER_BYTES,
+    )  # fmt: skip
 
 
 class TinyPlan(NamedTuple):
@@ -37,13 +33,13 @@ class TinyPlan(NamedTuple):
     lane_shift: int
 
 
-def kernels() -> Iterator[TinyKernel]:
+def kernels() -> Iterator[Kernel]:
     for dtype, shape, nan_last in itertools.product(ITEM_SIZES, _SHAPES, (False, True)):
-        yield TinyKernel(dtype, *shape, nan_last)
+        yield _kernel(dtype, *shape, nan_last)
 
 
 def serves(dtype: str, columns: int, k: int) -> bool:
-    """For whole rows, whose indices are their columns."""
+    """Whether the kernel can take whole rows of this shape, whose indices are their columns."""
     most = 32 * _MOST_VECTORS * VECTOR_BYTES // ITEM_SIZES[dtype]
     return bool(columns <= most and k <= MAX_K and k <= columns)
 
@@ -69,7 +65,7 @@ def plan(limits: Limits, dtype: str, rows: int, columns: int, k: int, nan_last: 
     vectors = divide_up(columns * ITEM_SIZES[dtype], VECTOR_BYTES)
     busy = limits.multiprocessors * _BUSY_THREADS
     shift, each, two_steps = _shape(busy, rows, columns, vectors, k)
-    kernel = TinyKernel(dtype, each, two_steps, nan_last)
+    kernel = _kernel(dtype, each, two_steps, nan_last)
     threads = _COUNTING_THREADS if not each and rows << shift > busy else _THREADS
     blocks = divide_up(rows << shift, threads)
     return TinyPlan(Launch(kernel, blocks, threads, 0, overlaps=False), shift)

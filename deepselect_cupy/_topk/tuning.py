@@ -70,7 +70,7 @@ def _scaled_rows(problem: SelectProblem, limits: Limits) -> float:
 
 
 def _blocks_each(problem: SelectProblem, limits: Limits, cluster: int) -> int:
-    """For the busiest multiprocessor. Large clusters cannot use them all."""
+    """The blocks on the busiest multiprocessor. Large clusters cannot use every multiprocessor."""
     usable = limits.multiprocessors * (1 if cluster <= 2 else 0.92)
     return math.ceil(problem.rows * cluster / usable)
 
@@ -119,14 +119,14 @@ def binned_cluster(problem: SelectProblem, limits: Limits) -> int:
     return min(cluster, 8) if problem.columns <= EIGHT_COLUMNS else cluster
 
 
-def most_binned(problem: SelectProblem, team: int, table: dict[int, int]) -> int:
+def most_binned(problem: SelectProblem, group: int, table: dict[int, int]) -> int:
     """The columns of a block, by item size, beyond which streaming is faster.
 
-    Where scores drift, one block of a team that streams has all of the candidates. Sixteen blocks
+    Where scores drift, one block of a group that streams has all of the candidates. Sixteen blocks
     take 14.0 to stream a million such bfloat16 and 10.7 to bin them, against 9.1 and 10.1 if they
-    are shuffled. So large teams bin all that they can.
+    are shuffled. So large groups bin all that they can.
     """
-    return max(table.values()) if team > 4 else table[ITEM_SIZES[problem.dtype]]
+    return max(table.values()) if group > 4 else table[ITEM_SIZES[problem.dtype]]
 
 
 def in_bins(problem: SelectProblem, limits: Limits, cluster: int) -> Iterator[Tuning]:

@@ -63,6 +63,17 @@ def test_vmap_over_single_rows_is_one_call(devices):
     assert as_lists(jax.vmap(draw)(x, uniform[:, 0])) == stacked(*map(draw, x, uniform[:, 0]))
 
 
+@pytest.mark.parametrize("shape", [(2,), (2, 1)])
+def test_vmap_over_windows_that_broadcast(devices, shape):
+    q, k, weights, _ = versions("indexer_scores")[0]
+    ends = jax.numpy.array([3, 7]).reshape(shape)
+
+    def scores(end):
+        return ds.indexer_scores(q, k, weights, end=end)
+
+    assert as_lists(jax.vmap(scores)(ends)) == stacked(*map(scores, ends))
+
+
 def test_indices_serve_under_grad_and_values_are_refused(devices):
     x = jax.numpy.arange(4.0)
     by_index = jax.grad(lambda a: a[ds.topk(a, 1, return_value=False).indices].sum())

@@ -51,7 +51,7 @@ FAULTS = {
         "mbarrier",
     ),
     "no wait for the previous kernel": (
-        "topk/row.cuh",
+        "common/start.cuh",
         "ptx::pdl_wait();",
         "",
         "registers",
@@ -85,10 +85,10 @@ FAULTS = {
         "ragged",
         "output_idx",
     ),
-    "a team for a row that its first block takes alone": (
+    "a group for a row that its first block takes alone": (
         "topk/ragged_rows.cuh",
-        "Row row(p, {team.row, 0}, window);",
-        "Row row(p, team, window);",
+        "Row row(p, {group.row, 0}, window);",
+        "Row row(p, group, window);",
         "ragged-cluster",
         "not there|deadlock",
     ),
@@ -115,8 +115,8 @@ FAULTS = {
     ),
     "ties among finalists go to the highest column": (
         "topk/finalists.cuh",
-        "kFirst + j), make_item(key, own))",
-        "~(kFirst + j)), make_item(key, ~own))",
+        "kFirst + j),\n" + 36 * " " + "make_item(key, tie_rank))",
+        "~(kFirst + j)), make_item(key, ~tie_rank))",
         "binned-small",
         "output_idx",
     ),

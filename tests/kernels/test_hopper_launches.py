@@ -24,7 +24,7 @@ def h100():
         ("indexer_topk", {"sm90_indexer", "list_rows"}),
         ("paged_indexer_scores", {"sm90_paged"}),
         ("paged_indexer_topk", {"sm90_paged", "list_rows"}),
-        ("knn", {"sm90_filter", "prepare_keys", "rescore"}),
+        ("knn", {"sm90_filter", "prepare_points", "rescore"}),
     ],
 )
 def test_cuda_would_accept_every_launch_and_tensor_map(h100, name, kernels):
@@ -65,12 +65,12 @@ def test_prefill_samples_through_a_strided_map_and_then_lists(h100):
 def test_a_search_filters_each_piece_of_a_copied_corpus_once(h100):
     queries, corpus = array(0, (1000, 128), "float32"), array(1, (10**7, 128), "float32")
     records, done = h100.call(ds.knn, queries, corpus, 10), 0
-    pieces = [i for i, record in enumerate(records) if record.name == "prepare_keys"]
+    pieces = [i for i, record in enumerate(records) if record.name == "prepare_points"]
     for copying, filtering in ((records[i].fields, records[i + 1].fields) for i in pieces):
         halves = copying["halves"]
-        assert copying["first_key"] == filtering["first_key"] == done
-        assert copying["keys"]["address"] == corpus.address + 512 * done
-        assert filtering["key_map"][:2] == (halves["address"], (256, halves["count"], 1))
+        assert copying["first_point"] == filtering["first_point"] == done
+        assert copying["points"]["address"] == corpus.address + 512 * done
+        assert filtering["point_map"][:2] == (halves["address"], (256, halves["count"], 1))
         assert filtering["query_map"].sizes == (256, 1000, 1)
         done += halves["count"]
     assert done == 10**7 and len(pieces) > 1

@@ -15,7 +15,7 @@ from deepselect_cupy._cli.main import main
 from deepselect_cupy._runtime import compiler, driver, sources
 
 cupy = pytest.importorskip("cupy")
-KERNEL = sources.CopyKernel(4)
+KERNEL = sources.copy_kernel(element_bytes=4)
 
 
 def python(program, cwd=None, **environment):
@@ -58,7 +58,7 @@ def test_a_shipped_kernel_is_not_compiled_and_anyone_may_read_it(loaded, tmp_pat
 @pytest.mark.parametrize("damage", ["empty", "cut", "flipped", "another's", "a folder"])
 def test_a_damaged_kernel_is_compiled_again(loaded, tmp_path, folder, damage):
     compiler.ship(KERNEL, 90, tmp_path / folder)
-    compiler.ship(sources.CopyKernel(8), 90, tmp_path / "other")
+    compiler.ship(sources.copy_kernel(element_bytes=8), 90, tmp_path / "other")
     (file,), (other,) = (tmp_path / folder).iterdir(), (tmp_path / "other").iterdir()
     data = file.read_bytes()
     file.unlink()
@@ -99,7 +99,7 @@ def test_moving_the_package_changes_nothing_that_a_cache_sees(tmp_path):
     shutil.copytree(sources.FOLDER, tmp_path / "cuda_src")
     program = """
 from deepselect_cupy._runtime import compiler, sources
-print(sources.FOLDER.parent, compiler._file_name(sources.CopyKernel(4), 90))
+print(sources.FOLDER.parent, compiler._file_name(sources.copy_kernel(element_bytes=4), 90))
 """
     assert python(program, tmp_path).split() == [str(tmp_path), compiler._file_name(KERNEL, 90)]
 
@@ -141,7 +141,7 @@ def test_kernels_compile_side_by_side_and_a_long_wait_is_told(capsys, monkeypatc
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
     monkeypatch.setattr(driver, "print", tell, raising=False)
     monkeypatch.setattr(driver, "_QUIET_SECONDS", 0 if is_slow else 60)
-    gpu.compile([KERNEL, sources.CopyKernel(8)])
+    gpu.compile([KERNEL, sources.copy_kernel(element_bytes=8)])
     assert not both.broken and ("compiling 2 of this call's" in capsys.readouterr().err) == is_slow
 
 

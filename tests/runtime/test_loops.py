@@ -52,3 +52,12 @@ def test_a_workspace_refuses_what_its_limit_does_not_hold():
     assert (workspace.take(896), workspace.free) == (0, 0)
     with pytest.raises(AssertionError, match="needs 1024 bytes of a workspace of 1000"):
         workspace.take(1)
+
+
+def test_a_loop_over_sequences_takes_no_more_than_one_needs():
+    """A limit may be far above the GPU's memory."""
+    q, keys = array(0, (5, 512, 64, 128), "uint8"), array(1, (5, 1 << 17, 128), "uint8")
+    with Recorder(GPUS["sm_90"]).installed() as recorder:
+        records = recorder.call(ds.indexer_topk, q, keys, None, 2048, workspace_bytes=1 << 50)
+    assert sum(record.name == "list_rows" for record in records) == 5
+    assert recorder.allocations[0].shape[0] <= 2 * (512 * 4 << 17)

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 import reference
+from indexers import Case
 from producers import on_both, to_jax, to_torch
 from reference import assert_same
 from scoring import FLOAT8, assert_scores, operands, paged_operands, stored
@@ -130,6 +131,25 @@ def test_output_options_hold_across_parts(fusing):
         outputs = {"workspace_bytes": room, "output_idx": buffer[:, 1:10]}
         assert_same(fusing.call(ds.indexer_topk, *arguments, 9, **outputs, **options), wanted)
         assert (buffer[:, [0, 10]] == -7).all()
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (5,), (3, 1), (1, 5)])
+def test_windows_broadcast_against_the_rows(fusing, shape):
+    arguments, options = Case("fp8", 3, 5, 700, 2, 16).contiguous()
+    begin = np.random.default_rng(0).integers(0, 300, shape or 1).reshape(shape)
+    shared = {"begin": begin, "end": np.asarray(begin + 350)}
+    whole = {name: np.broadcast_to(bound, (3, 5)).copy() for name, bound in shared.items()}
+    scores = fusing.call(ds.indexer_scores, *arguments, **options, **shared)
+    np.testing.assert_array_equal(scores, ds.indexer_scores(*arguments, **options, **whole))
+    got = fusing.call(ds.indexer_topk, *arguments, 9, **options, **shared, relative=True)
+    assert_same(got, ds.topk(scores, 9, **whole, relative=True))
+
+
+def test_windows_that_do_not_broadcast_are_refused():
+    arguments, options = Case("fp8", 3, 5, 70, 2, 16).contiguous()
+    for shape in (3,), (15,), (1, 3, 5):
+        with pytest.raises(ValueError, match=r"end has shape .* must be \[3, 5\], or broadcast"):
+            ds.indexer_scores(*arguments, **options, end=np.ones(shape, int))
 
 
 @pytest.mark.parametrize(("queries", "keys", "k"), [(0, 50, 4), (3, 0, 4), (3, 50, 0)])

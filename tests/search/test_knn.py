@@ -73,7 +73,7 @@ def test_nan(fusing, nan_rank):
 def test_any_workspace_from_the_least(backend, metric, slab):
     queries, corpus = integers(5, 16, "bfloat16", 1), integers(1510, 16, "bfloat16", 2)
     offsets = {"output_idx_offset": np.arange(5) * 1000}
-    with backends.replaced(_scorer, SLAB_KEYS=slab), backends.fused("sized"):
+    with backends.replaced(_scorer, SLAB_POINTS=slab), backends.fused("sized"):
         with pytest.raises(ValueError, match="at least") as refusal:
             backend.call(ds.knn, queries, corpus, 12, metric=metric, workspace_bytes=0)
         least = int(str(refusal.value).split()[-1])

@@ -27,7 +27,7 @@ ENGINE = {
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("options", [ENGINE, {"sorted": True}], ids=["engine", "sorted"])
 def test_both_sides_of_each_threshold(kernels, how, dtype, options):
-    # One block bins a row or streams it, and so does a team of three.
+    # One block bins a row or streams it, and so does a group of three.
     binned, solo = backends.BINNED_COLUMNS, backends.SOLO_COLUMNS
     edges = np.array([0, K, solo, binned - 16 // np.dtype(dtype).itemsize, binned, 3 * binned])
     end = np.random.default_rng(0).permutation((edges[:, None] + [-1, 0, 1]).ravel())
@@ -45,7 +45,7 @@ def test_both_sides_of_each_threshold(kernels, how, dtype, options):
 # The rows that a cluster of 16 serves, and the batch's lengths.
 CLUSTERS = {
     "short rows": (4, [1200, 5, 0, 700]),
-    "teams": (4, [1201, 1200, 4000, 20_000]),
+    "groups": (4, [1201, 1200, 4000, 20_000]),
     "a borrower": (4, [1300, 20_000, 900, 0]),
     "a neighbour that one block cannot bin": (4, [30_000, 4700, 10, 10]),
     "too little to save": (4, [9000, 1400, 10, 10]),

@@ -30,7 +30,7 @@ class RawArrays(Library):
 
 
 class RawArraysOnStream(RawArrays):
-    """For calls on one stream, which is made CuPy's current one only to allocate: that is slow."""
+    """Serves calls on one stream. Making it CuPy's current one is slow, so only allocation does."""
 
     def __init__(self, stream: int) -> None:
         self._stream = stream

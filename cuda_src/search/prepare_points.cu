@@ -1,12 +1,13 @@
-// Puts keys into the frame as float16, and writes their terms. A part of a warp takes a key.
+// Puts points into the frame as float16, and writes their terms. A part of a warp takes a point.
 #include "search/bound.cuh"
 
-constexpr Dtype kKeys = Dtype::KEYS;
-constexpr u32 kEach = kElements<kKeys>, kHeld = 4;  // elements to a Vec, and those to a lane
+constexpr Dtype kPoints = Dtype::POINTS;
+constexpr u32 kEach = kElements<kPoints>, kHeld = 4;  // elements to a Vec, and those to a lane
 
 // Stores the elements from `first` on, as far as the row goes. It has a multiple of 8.
-DEVICE void put(const SearchParams& p, u32 key, u32 first, const float (&x)[kEach], float factor) {
-  u16* row = reinterpret_cast<u16*>(p.halves.address + key * p.halves.stride) + first;
+DEVICE void put(const SearchParams& p, u32 point, u32 first, const float (&x)[kEach],
+                float factor) {
+  u16* row = reinterpret_cast<u16*>(p.halves.address + point * p.halves.stride) + first;
   const auto word = [&](u32 i) {
     return factor == 0 ? 0 : ptx::pack_halves(x[i] * factor, x[i + 1] * factor);
   };
@@ -22,21 +23,20 @@ DEVICE void put(const SearchParams& p, u32 key, u32 first, const float (&x)[kEac
   }
 }
 
-BOUNDED_KERNEL(prepare_keys, SearchParams, 256, 4) {
-  ptx::pdl_wait();
-  ptx::pdl_launch_dependents();
+BOUNDED_KERNEL(prepare_points, SearchParams, 256, 4) {
+  await_inputs();
   const u32 lanes = 1 << p.lane_shift, member = lane() & (lanes - 1);
-  const u32 key = (u64(ptx::block()) * ptx::threads() + ptx::thread()) >> p.lane_shift;
-  const u32 vectors = key < p.keys.count ? divide_up(p.halves.dimensions, kEach) : 0;
-  const bool allowed = vectors && p.allows(0, p.column(key));
+  const u32 point = (u64(ptx::block()) * ptx::threads() + ptx::thread()) >> p.lane_shift;
+  const u32 vectors = point < p.points.count ? divide_up(p.halves.dimensions, kEach) : 0;
+  const bool allowed = vectors && p.allows(0, p.column(point));
   const float scale = ptx::load(&Frame::of(p)->scale);
 
   Vec held[kHeld];
   const auto load = [&](u32 first) {
-    p.keys.load<kKeys>(held, ptx::cache_policy(false),
-                       [&](u32 i) { return Place{p.keys.row(key), first + i * lanes}; });
+    p.points.load<kPoints>(held, ptx::cache_policy(false),
+                           [&](u32 i) { return Place{p.points.row(point), first + i * lanes}; });
   };
-  const auto each = [&](u32 first, Framing<kKeys>& framing, auto f) {
+  const auto each = [&](u32 first, Framing<kPoints>& framing, auto f) {
 #pragma unroll
     for (u32 i = 0, vector = first; i < kHeld; ++i, vector += lanes) {
       if (vector >= vectors) break;
@@ -52,21 +52,21 @@ BOUNDED_KERNEL(prepare_keys, SearchParams, 256, 4) {
     }
   };
 
-  Framing<kKeys> framing;
+  Framing<kPoints> framing;
   u32 first = member;
 #pragma unroll 1
   for (; first < vectors; first += kHeld * lanes) {
     load(first);
     each(first, framing, [](u32, const auto&) {});
   }
-  Bound::Key own = framing.key(Bound(p), p.lane_shift, true);
-  if (!allowed) own = {minus_infinity(), 0};
-  if (vectors && member == 0) ptx::store(p.term(p.column(key)), own.term);
+  Bound::Point framed = framing.point(Bound(p), p.lane_shift, true);
+  if (!allowed) framed = {minus_infinity(), 0};
+  if (vectors && member == 0) ptx::store(p.term(p.column(point)), framed.term);
   // Backwards, since the last part is still held.
 #pragma unroll 1
   for (bool is_held = true; first > member; is_held = false) {
     first -= kHeld * lanes;
     if (!is_held) load(first);
-    each(first, framing, [&](u32 at, const auto& x) { put(p, key, at, x, own.factor); });
+    each(first, framing, [&](u32 at, const auto& x) { put(p, point, at, x, framed.factor); });
   }
 }
