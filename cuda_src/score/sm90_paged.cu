@@ -14,6 +14,7 @@ constexpr u32 kWarpgroups = WARPGROUPS, kConsumers = 128 * kWarpgroups,
 constexpr u32 kTileShift = 6, kTileKeys = 1 << kTileShift, kStride = kWarpgroups * kTileKeys;
 constexpr u32 kStages = STAGES, kMostRuns = 16;
 constexpr u32 kStartTiles = 6;  // that a block scores in the time that it takes to change units
+constexpr u32 kEarlyKeys = 128;
 static_assert(kTileKeys == 4 * kWarpKeys);
 
 // What comes with a tile of keys. A warp releases a stage once its products are done, but an
@@ -42,6 +43,22 @@ DEVICE void prefetch_tables(const ScoreParams& p) {
   if (number < kMostLines && entry < entries && !p.table_rows) {
     ptx::prefetch_line(p.table.at<u8>(number % p.sequences, entry));
   }
+}
+
+// Has L2 fetch the keys at the start of each sequence. That needs no schedule, and so keeps the
+// memory busy while the schedule is made.
+DEVICE void prefetch_keys(const ScoreParams& p) {
+  const u32 number = ptx::block() + lane() * ptx::blocks(), sequence = number % p.sequences;
+  const u32 column = number / p.sequences << p.run_shift;
+  if (p.has_candidates() || lane() << p.run_shift >= kEarlyKeys) return;
+  const Place place = Locator(p, sequence, 0, {0, p.columns})(column);
+  if (!window_of(p, sequence, p.queries - 1).holds(column) || !place.exists(p)) return;
+  const auto prefetch = [&](const Strided<3>& array) {
+    ptx::prefetch(array.at<Vec>(place.page, place.key(p)),
+                  (u32(array.strides[1]) << p.run_shift) / sizeof(Vec));
+  };
+  prefetch(p.k);
+  if (p.scale) prefetch(p.scale);
 }
 
 // A lane has one run, so the warp looks up several of its tiles at once: a batch.
@@ -180,6 +197,7 @@ BOUNDED_KERNEL(sm90_paged, ScoreParams, kKeysInPlace&& kSlabs <= 2 ? 1024 : kThr
   await_inputs();
   if (produces) {
     if (group == 1) prefetch_tables(p);
+    if (group == 2) prefetch_keys(p);
   } else {
     const u32 length = shared().schedule.unit_length(p);
     if (const u32 head = kConsumers - 1 - ptx::thread(); head < p.heads) {
