@@ -25,13 +25,12 @@ def bins(x):
 
 
 def histograms(x, end=None, largest=True):
-    """With each score's bin behind. A count that overflows carries, as on the GPU."""
-    made = np.full((len(x), BINS + -(-x.shape[1] // 8) * 8), BINS, np.uint16)
+    """A count that overflows carries, as on the GPU."""
+    made = np.empty((len(x), BINS // 2), np.uint32)
     for own, row, n in zip(made, x, [x.shape[1]] * len(x) if end is None else end, strict=True):
-        own[BINS:][:n] = bins(row[:n] if largest else -row[:n])
-        counts = np.bincount(own[BINS:][:n], minlength=BINS)
-        own[:BINS].view(np.uint32)[:] = counts[::2] + (counts[1::2] << 16)
-    return made.view(np.uint32)
+        counts = np.bincount(bins(row[:n] if largest else -row[:n]), minlength=BINS)
+        own[:] = counts[::2] + (counts[1::2] << 16)
+    return made
 
 
 def _tuning(problem, cluster, rows, helper_cluster):

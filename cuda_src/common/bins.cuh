@@ -15,8 +15,7 @@ DEVICE u32 bins_of_halves(u32 halves) {
   return keys >> (16 - kBits) & ((1 << kBits) - 1) * 0x10001;
 }
 
-// A row's histogram, in counts of 16 bits. The bin of each score follows it in memory, as a u16,
-// and then kBins up to a multiple of eight.
+// A row's histogram, in counts of 16 bits.
 //
 // It may be short: a count may overflow, and a block may add to it before another has cleared it.
 // Either lowers the total. So a histogram whose total is the row's length is right, and the
@@ -26,10 +25,11 @@ struct alignas(16) ScoreHistogram {
 
   u32 pairs[kBins / 2];
 
-  // `unit` is 1 if the largest scores are the best, and else -1. Only NaN is in bin 0.
-  static DEVICE u32 bin_of(float score, float unit) {
-    const u32 halves = ptx::pack_halves_toward_zero(ptx::fused(score, unit, 0), 0);
-    return bins_of_halves<kBits, false>(halves) & 0xffff;
+  // The bins of two scores, in the halves of a word. `unit` is 1 if the largest scores are the
+  // best, and else -1. Only NaN is in bin 0.
+  static DEVICE u32 bins_of(float low, float high, float unit) {
+    return bins_of_halves<kBits, false>(
+        ptx::pack_halves_toward_zero(ptx::fused(low, unit, 0), ptx::fused(high, unit, 0)));
   }
 
   // Counts a bin in a histogram that lies in shared memory.

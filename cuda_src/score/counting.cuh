@@ -30,13 +30,12 @@ class Counting {
       reinterpret_cast<Vec*>(words(0))[i] = {};
   }
 
-  // `scores` is the query's row of those. Every key of a tile is put, even outside the window.
+  // `scores` is the query's row of those. Every key of a tile is put, even outside the window,
+  // since the select reads whole vectors.
   DEVICE void put(u32 query, float* scores, u32 column, bool inside, float score) const {
     if (!p_.histograms) return;
-    const u32 bin = ScoreHistogram::bin_of(score, flipped(1, p_.flip));
-    u16* bins = reinterpret_cast<u16*>(reinterpret_cast<u8*>(scores) + p_.bins_offset);
-    ptx::store(bins + column, u16(inside ? bin : ScoreHistogram::kBins));
-    if (inside) histogram(query).count(bin);
+    if (!inside) return ptx::store(scores + column, score);
+    histogram(query).count(ScoreHistogram::bins_of(score, 0, flipped(1, p_.flip)) & 0xffff);
   }
 
   // `sync` is the threads' barrier. Another must come before the next `put`.
@@ -47,22 +46,17 @@ class Counting {
 #pragma unroll 1
     for (u32 query = 0; query < item.queries(p_); ++query) {
       u64* row = p_.histograms.at<u64>(item.sequence, item.query + query);
-      each_word([&](u32 i) {
-        if (const u64 four = words(query)[i]) ptx::global_add(row + i, four), words(query)[i] = 0;
-      });
+#pragma unroll
+      for (u32 first = 0; first < kWords; first += kThreads) {
+        const u32 i = first + ptx::thread();
+        if (const u64 four = first + kThreads <= kWords || i < kWords ? words(query)[i] : 0)
+          ptx::global_add(row + i, four), words(query)[i] = 0;
+      }
     }
   }
 
  private:
   static constexpr u32 kWords = sizeof(ScoreHistogram) / sizeof(u64);
-
-  template <class F>
-  static DEVICE void each_word(F f) {
-#pragma unroll
-    for (u32 i = 0; i < kWords; i += kThreads) {
-      if (i + kThreads <= kWords || i + ptx::thread() < kWords) f(i + ptx::thread());
-    }
-  }
 
   DEVICE ScoreHistogram& histogram(u32 query) const {
     return reinterpret_cast<ScoreHistogram*>(ptx::shared_memory() + p_.histograms_at)[query];

@@ -42,7 +42,6 @@ struct alignas(64) ScoreParams {
   u32 rebase_mask;        // a row of scores starts at column `begin & rebase_mask`
   u32 histograms_at;      // a byte offset into shared memory
   u32 flip;               // the sign bit if the smallest scores are the best, else 0
-  i64 bins_offset;        // in bytes, from a row of scores to its bins
   Strided<3> candidates;  // [sequence, query, block]
   Strided<1> table_rows;  // [sequence]: its row of the table, unless that is its own number
   Strided<2> table;       // [tables, column >> page_shift]

@@ -1,4 +1,4 @@
-// Rows that their scorer has binned and counted: see common/bins.cuh.
+// Rows that their scorer has counted: see common/bins.cuh.
 //
 // A block is small enough to start beside the scorer's, and does all that needs no scores before
 // that has ended. The histogram then names the k-th's bin, and the rest is as in binned_rows.cuh.
@@ -67,7 +67,7 @@ DEVICE void select_counted(const AllParams& p, const Row& row) {
   Cluster cluster(p, group);
   const auto* histogram = p.histograms.template at<ScoreHistogram>(group.row);
   const Vec* counts = ptx::computed_once(ThreadBins::address(histogram));
-  CountedShare held(p, row, reinterpret_cast<const Vec*>(histogram + 1));
+  CountedShare held(p, row);
   const bool usual =
       ptx::computed_now(group.share(row.vectors) <= 8 * p.plan.binned && row.length > p.k);
   prepare_slots(p, group.row);
@@ -88,15 +88,14 @@ DEVICE void select_counted(const AllParams& p, const Row& row) {
   // The histogram does not say how the winners fall to a group's blocks, so those tell each other.
   held.compare(bin.index);
   const Codes<CountedShare> codes(held, bin.index, block);
-  if (group.is_shared()) cluster.announce(codes.ties() << 16 | codes.ahead());
+  if (group.is_shared()) cluster.announce(codes.ties());
+  const auto earlier = [&] { return group.is_shared() ? cluster.announced_before() : 0; };
   Finalists finalists(bin, held.room(), group, cluster);
-  finalists.rank<kMostRanked>(held, codes, [&] {
-    const u32 earlier = group.is_shared() ? cluster.announced_before() : 0;
-    bin.earlier_ahead = earlier & 0xffff;
-    return earlier >> 16;
-  });
-  finish_binned<Epilogue>(p, row, held, codes, finalists, bin, finalists.earlier(), p.k, cluster,
-                          block);
+  finalists.rank<kMostRanked, /* kOnlyOwn */ true>(held, codes, earlier);
+  if (group.is_shared()) cluster.announce(codes.ahead() + finalists.won_before(codes.ties()));
+  const u32 count = codes.list_winners(finalists, shared_at<u32>(p.plan.winners_at));
+  const Cut cut = {/* the key is not known */ kAbsent, 0, earlier()};
+  Epilogue::finish(p, Winners<CountedShare>{p, row, held, cluster, cut, count, p.k}, block);
 }
 
 // Lane i has the length of row i, of the cluster's `rows`. Gives that row's blocks: one, and as

@@ -22,43 +22,48 @@ class Finalists {
     return bin.size <= kMostRanked && !(kExtended && bin.index == kNanBin);
   }
 
-  // Each finalist counts those that are ahead of it. Every block of a group does that for all of
-  // them, which is faster than exchanging the verdicts. earlier_within() says how many of them the
-  // earlier blocks have; it is called as late as can be.
-  template <u32 kMostRanked = kFew, class Held, class Earlier>
+  // Each finalist counts those that are ahead of it. If they are few, every block of a group does
+  // that for all of them, which is faster than exchanging the verdicts. With kOnlyOwn, it judges
+  // just its own, and earlier() is not known. earlier_within() says how many finalists the earlier
+  // blocks have; it is called as late as can be.
+  template <u32 kMostRanked = kFew, bool kOnlyOwn = false, class Held, class Earlier>
   DEVICE void rank(const Held& held, const Codes<Held>& codes, Earlier earlier_within) {
     static_assert(kMostRanked <= lesser(kThreads, 256u));
+    constexpr u32 kPadding = kOnlyOwn ? 128 : 32;  // at least what a warp reads at once
     const bool shared = group_.is_shared();
     const u32 thread = ptx::thread(), size = bin_.size;
     u32* entries = shared ? cluster_.list(1) : room_.keys;
     codes.list_ties(room_.handles);
-    if (warp() == kWarps - 1) {
-      entries[size + lane()] = ~0u;  // so that any sixteen can be read
-      room_.verdicts[lane()].before = 0;
+    if (const u32 i = thread - (kThreads - kPadding); i < kPadding) {
+      entries[size + i] = ~0u;
+      if (i < 32) room_.verdicts[i] = {};
     }
     ptx::sync_block();
 
     if (thread < (shared ? codes.ties() : size))
       room_.keys[thread] = held.key(room_.handles[thread]);
-    first_ = earlier_within();
+    const u32 earlier = earlier_within();
     ptx::sync_block();
     if (shared) {
-      cluster_.all_gather(entries, codes.ties(), first_, size,
+      cluster_.all_gather(entries, codes.ties(), earlier, size,
                           [&](u32 i) { return room_.keys[i]; });
     }
 
-    // A warp takes eight finalists at a time, with four lanes for each.
+    // A warp takes 2^shift finalists at a time, and so has 32 >> shift lanes for each.
+    const u32 count = kOnlyOwn ? codes.ties() : size;
+    const u32 shift = kOnlyOwn ? lesser(ptx::highest_bit(2 * count / kWarps | 1), 3u) : 3;
+    const u32 part = lane() >> shift, step = 128 >> shift;
 #pragma unroll 1
-    for (u32 octet = warp(); 8 * octet < size; octet += kWarps) {
+    for (u32 at = warp() << shift; at < count + kOnlyOwn; at += kWarps << shift) {
       if (shared) cluster_.await_gathered();
-      const u32 number = 8 * octet + lane() % 8, key = entries[number];
-      const Vec* others = reinterpret_cast<const Vec*>(entries) + lane() / 8;
+      const u32 number = kOnlyOwn * earlier + at + lane() - (part << shift), key = entries[number];
+      const Vec* others = reinterpret_cast<const Vec*>(entries) + part;
       // A tie goes to the lower number. The four that this lane reads have kFirst and the next, and
       // its own number moves down instead, so that theirs are constants.
-      constexpr u32 kFirst = kMostRanked + 16;
-      u32 tie_rank = kFirst + number - lane() / 8 * 4, ahead = 0;
+      constexpr u32 kFirst = kMostRanked + kPadding;
+      u32 tie_rank = kFirst + number - 4 * part, ahead = 0;
 #pragma unroll 1
-      for (u32 i = 0; i < size; i += 16, others += 4, tie_rank -= 16) {
+      for (u32 i = 0; i < size; i += step, others += step / 4, tie_rank -= step) {
         const Vec four = *others;
 #pragma unroll
         for (u32 j = 0; j < 4; ++j) {
@@ -66,16 +71,21 @@ class Finalists {
                                     make_item(key, tie_rank));
         }
       }
-      ahead += ptx::from_lane(ahead, lane() ^ 8);
-      ahead += ptx::from_lane(ahead, lane() ^ 16);
-      const u32 wins = ptx::ballot(ahead < bin_.rank) & 0xff;
+#pragma unroll
+      for (u32 bit = 16; bit > 0; bit /= 2) {
+        if (bit >> shift) ahead += ptx::from_lane(ahead, lane() ^ bit);
+      }
+      // Beyond `count`, a verdict is never read.
+      const u32 wins = ptx::ballot(ahead < bin_.rank) & ~(~0u << (1 << shift));
       Verdict& verdict = room_.verdicts[lane()];
-      if (lane() == octet / 4) reinterpret_cast<u8*>(&verdict.wins)[octet % 4] = wins;
-      ptx::shared_add(&verdict.before, lane() > octet / 4 ? ptx::popcount(wins) : 0);
-      if (8 * kWarps >= kMostRanked) break;
+      ptx::shared_add(lane() == at / 32 ? &verdict.wins : &verdict.before,
+                      lane() == at / 32  ? wins << at % 32
+                      : lane() > at / 32 ? ptx::popcount(wins)
+                                         : 0);
+      if (!kOnlyOwn && 8 * kWarps >= kMostRanked) break;
     }
     ptx::sync_block();
-    if (shared) earlier_ = uncounted_ = won_before(0);
+    if (shared && !kOnlyOwn) first_ = earlier, earlier_ = uncounted_ = won_before(0);
   }
 
   // Judges finalists that are too many for `rank`, by a radix select.

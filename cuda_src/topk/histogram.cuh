@@ -30,13 +30,14 @@ DEVICE u32 bin_of_key(u32 key) {
   return kExtended && key == kKeptKey ? kKeptBin : bin_of_canonical(Codec::canonical_bits(key));
 }
 
-// The codes of eight bins: see compact.cuh. A code is 2, less the bin's distance above the one
-// before `bin`, clamped to [0, 2].
-DEVICE u32 codes_of_bins(Vec pairs, u32 bin) {
+// The codes of four or eight bins: see compact.cuh. A code is 2, less the bin's distance above the
+// one before `bin`, clamped to [0, 2].
+template <u32 kPairs>
+DEVICE u32 codes_of_bins(Words<kPairs> pairs, u32 bin) {
   const u32 rebase = ((1 - bin) & 0xffff) * 0x10001;
   u32 distances = 0;
 #pragma unroll
-  for (u32 i = 0; i < 4; ++i) {
+  for (u32 i = 0; i < kPairs; ++i) {
     distances += ptx::add_halves_clamped(pairs.word[i], rebase, 0x20002) << 4 * i;
   }
   return (kAheadBits - (distances | distances >> 14)) & 0xffff;

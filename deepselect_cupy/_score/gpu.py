@@ -90,8 +90,6 @@ def score(call: Call, scoring: Scoring, target: Target) -> None:
         "capacity": target.scores.shape[-1],
         "histograms_at": launch.shared_bytes - unit * HISTOGRAM_BYTES if target.histograms else 0,
     }
-    if target.histograms:
-        fields["bins_offset"] = target.histograms.address + HISTOGRAM_BYTES - target.scores.address
     if isinstance(kernel := launch.kernel, StreamKernel):
         fields["key_map"] = tma.tensor_map(call, keys.k, kernel.stage_keys)
     elif kernel.source == SM90_PAGED:

@@ -8,10 +8,10 @@ second narrow pass takes the windows that are still too short to gain from it.
 import math
 
 from .._core.layout import Tensor
-from .._core.sizes import divide_up
+from .._core.sizes import round_up
 from .._core.symbols import apply
 from .._runtime.trace import Call
-from .._runtime.workspace import LINE, Buffers, row_bytes
+from .._runtime.workspace import LINE, Buffers
 from .._topk import fusion, pipeline
 from .._topk.plan import HISTOGRAM_BYTES, MAX_K, MAX_LIST
 from .._topk.request import Request
@@ -20,6 +20,7 @@ from .scoring import REBASE_COLUMNS, Scoring, Target
 
 _LEAST_FUSED = 1 << 24  # fewer scores are written and read again faster than more launches run
 _LEAST_NARROW = 16384  # columns
+_TILE_KEYS = 64  # a scorer that counts writes whole tiles of scores
 _WINDOWS: Buffers = {"scored": (2, "int32")}  # where a scorer notes windows that are its own
 
 
@@ -43,10 +44,11 @@ class Indexer(Scoring):
             )  # list_rows.cu
             counters = {"counters": (LINE // 4, "int32")} if in_lists else {}
             return {"scores": (self.width, "float32"), "ids": (self.width, "int32")} | counters
-        # A row's histogram and bins follow its scores, so the scorer finds all at the same offset.
-        counted = (row_bytes(self.width) + HISTOGRAM_BYTES) // 4 + divide_up(self.width, 2)
-        scores = {"scores": (counted if self.counts else self.width, "float32")}
-        return scores | (_WINDOWS if self.derives_windows else {})
+        width = round_up(self.width, _TILE_KEYS) if self.counts else self.width
+        histograms = {"histograms": (HISTOGRAM_BYTES // 4, "int32")} if self.counts else {}
+        return (
+            {"scores": (width, "float32")} | histograms | (_WINDOWS if self.derives_windows else {})
+        )
 
     def store(self, call: Call, wanted: Request, buffers: dict[str, Tensor]) -> Request:
         rows, counters = buffers["scores"], buffers.get("counters")
@@ -56,11 +58,10 @@ class Indexer(Scoring):
             return wanted.on(input=rows, ids=ids, counters=counters)
         if self.rebase_mask:
             wanted = wanted._replace(rebase_mask=self.rebase_mask, columns=self.columns)
-        words = row_bytes(self.width) // 4
         target = Target(
             rows.rows(0, self.width, 2),
             scored=buffers.get("scored"),
-            histograms=rows.rows(words, rows.shape[2] - words, 2) if self.counts else None,
+            histograms=buffers.get("histograms"),
             unscored=0 if wanted.reads_short_rows else wanted.k,
             largest=wanted.largest,
         )
@@ -126,8 +127,8 @@ def _narrow(call: Call, scoring: Indexer, wanted: Request, how: fusion.Fusion | 
         is_split = 4 * rows * how.break_even > free and how.break_even > _LEAST_NARROW
         widths = [*[_LEAST_NARROW] * bool(is_split), how.break_even]
     elif rows * each > 2 * free:  # the widest that takes all queries at once
-        room = free // rows - 2 * LINE - scoring.counts * (HISTOGRAM_BYTES + LINE)
-        widths = [apply(max, _LEAST_NARROW, room // (6 if scoring.counts else 4) - REBASE_COLUMNS)]
+        room = free // rows - 2 * LINE - scoring.counts * (HISTOGRAM_BYTES + 4 * _TILE_KEYS)
+        widths = [apply(max, _LEAST_NARROW, room // 4 - REBASE_COLUMNS)]
     else:
         return []
     return [width for width in widths if width < scoring.columns]

@@ -47,7 +47,6 @@ def test_a_decode_step_counts_into_the_rows_that_it_selects_from(h100):
     assert scoring["key_map"] == pages and scoring["scale"]["address"] == cache.address + 64 * 128
     assert scoring["scores"]["address"] == selecting["input"]["address"]
     assert scoring["histograms"]["address"] == selecting["histograms"]["address"]
-    assert scoring["bins_offset"] == 4 * 2560 * 64 + 8192
 
 
 def test_prefill_samples_through_a_strided_map_and_then_lists(h100):

@@ -58,15 +58,13 @@ def test_the_ends_of_the_range_of_float16(kernels, shape):
 
 
 def test_only_a_complete_histogram_is_trusted(kernels, shape):
-    """One that is trusted shows in that a NaN, put in after the counting, goes unnoticed."""
+    """Each counts the row's worst score as its best, which misleads a select that trusts it."""
     x = inputs.normal((4, N), "float32")
-    counts, wanted = counted.histograms(x), reference.topk(x, K)
+    miscounted = np.where(x == x.min(1, keepdims=True), np.float32(9), x)
+    counts = counted.histograms(miscounted, [N, N, N, N - 1])
     counts[1, : counted.BINS // 2] = counts[2, : counted.BINS // 4] = 0
-    counts[3] = counted.histograms(x[3:], [N - 1])
-    counted.check(kernels, shape, x, K, counts)
-    x[np.arange(4), x.argmin(1)] = np.nan
-    got = counted.topk(kernels, shape, x, K, counts, abort_when_nan_found=False).indices
-    assert (got[0] == wanted[1][0]).all() and (got[1:, 0] == 0x3F3F3F3F).all()
+    got = counted.topk(kernels, shape, x, K, counts, return_value=False).indices
+    assert (got == reference.topk(x, K)[1]).all(1).tolist() == [False, True, True, True]
 
 
 def test_a_count_that_overflows(kernels, shape):
