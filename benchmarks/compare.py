@@ -22,7 +22,7 @@ import numpy as np
 import torch
 
 import deepselect_cupy as ds
-from deepselect_cupy._bench import scores, timing
+from deepselect_cupy._bench import scores, timing, workloads
 from deepselect_cupy._cli import info
 from deepselect_cupy._runtime import driver
 from deepselect_cupy._topk import planner
@@ -52,6 +52,13 @@ def _scores(cell: Cell) -> Any:
         x = adversary.mislead(x, plan, "high" if "high" in cell.kind else "low")
     rows = torch.from_numpy(x.view(f"i{x.itemsize}")).cuda().view(dtype)
     return rows[torch.arange(cell.batch, device="cuda") % len(rows)]
+
+
+def _lengths(cell: Cell) -> Any:
+    end = workloads.ragged_lengths(cell.batch, cell.live)
+    if cell.kind == "one full":
+        end[cell.batch // 2] = cell.length
+    return torch.from_numpy(end).cuda()
 
 
 def _is_right(x: Any, indices: Any, end: Any, option: str) -> bool:
@@ -91,7 +98,7 @@ def _options(cell: Cell) -> dict[str, Any]:
 
 
 def _measure(cell: Cell, with_peers: bool) -> dict[str, Any]:
-    whole, end = _scores(cell), operations.ragged_lengths(cell) if cell.live else None
+    whole, end = _scores(cell), _lengths(cell) if cell.live else None
     x, raw = whole[:, : cell.length], cupy.from_dlpack(whole.view(torch.uint8))
     live = None if end is None else cupy.from_dlpack(end) * x.element_size()
     write = timing.writer(raw, live)

@@ -9,11 +9,11 @@ import cupy
 import torch
 
 import deepselect_cupy as ds
-from deepselect_cupy._bench import timing
+from deepselect_cupy._bench import timing, workloads
 
 from .suites import Cell
 
-_ONLY_INDICES: dict[str, Any] = {"return_value": False, "indices_type": torch.int32}
+_FLOAT8 = torch.float8_e4m3fn
 _TOP_P = 0.95
 Calls = list[Callable[[], Any]]
 
@@ -38,13 +38,8 @@ def _tensor(made: Any) -> Any:
 def _random(*shape: int, dtype: str = "float32") -> Any:
     kind = getattr(torch, dtype)
     if kind.is_floating_point:
-        return torch.randn(shape, device="cuda", dtype=kind if kind.itemsize > 1 else None).to(kind)
+        return torch.randn(shape, device="cuda", dtype=kind)
     return torch.randint(min(10**6, torch.iinfo(kind).max), shape, device="cuda", dtype=kind)
-
-
-def _rotation(x: Any) -> list[Any]:
-    copies = timing.rotation(cupy.from_dlpack(x.view(torch.uint8)))
-    return [torch.from_dlpack(copy).view(x.dtype) for copy in copies]
 
 
 def _writer(x: Any) -> timing.Call:
@@ -70,120 +65,80 @@ def _then_select(
             yield label, [functools.partial(both, scorer) for scorer in scorers]
 
 
-def _selects(indices: Any, scores: Any) -> Any:
-    return torch.equal(
-        indices.sort().values.long(), _ranked(scores, indices.shape[1]).sort().values
-    )
+def _in_torch(array: Any) -> Any:
+    """A CuPy array's memory as a tensor. The workloads hold float8 as bytes."""
+    if not isinstance(array, cupy.ndarray):
+        return array
+    kind = getattr(torch, array.dtype.name)
+    return torch.from_dlpack(array.view(f"i{array.itemsize}")).view(kind)
+
+
+def _workload(make: Callable[..., workloads.Job], cell: Cell) -> tuple[workloads.Job, list[Any]]:
+    """A workload of `deepselect bench`, and its calls on tensors, as the peers are called."""
+    metric = "ip" if cell.kind == "normal" else cell.kind
+    job = make(cupy, workloads.Shape(*cell[:4], cell.width, cell.width, cell.live, metric))
+    calls: list[Any] = job.calls
+    return job, [
+        functools.partial(
+            call.func, *map(_in_torch, call.args),
+            **{name: _in_torch(value) for name, value in call.keywords.items()},
+        )
+        for call in calls
+    ]  # fmt: skip
+
+
+def _checked(job: workloads.Job, calls: Calls, peers: Iterator[tuple[str, Calls]]) -> _Contest:
+    calls[0]()
+    return _Contest(calls, list(map(_in_torch, job.inputs)), job.is_right(), peers)
 
 
 def _prefill(cell: Cell) -> _Contest:
-    """With `live`, requests of so many keys are packed end to end, and share the queries evenly."""
-    q, k = (
-        _random(cell.batch, cell.width, 128, dtype=cell.dtype),
-        _random(cell.length, 128, dtype=cell.dtype),
-    )
-    weights, scale = _random(cell.batch, cell.width), 0.5 + torch.rand(cell.length, device="cuda")
-    each, rows = cell.live or cell.length, torch.arange(cell.batch, device="cuda")
-    begin = (rows * (cell.length // each) // cell.batch * each).int()
-    end = begin + each
-    window = {"k_scale": scale, "begin": begin if cell.live else None, "end": end}
-    ours = functools.partial(ds.indexer_topk, q, k, weights, cell.k, **window, **_ONLY_INDICES)
-    some = {"k_scale": scale, "begin": begin[::256], "end": end[::256]}
-    right = _selects(ours().indices[::256], ds.indexer_scores(q[::256], k, weights[::256], **some))
+    job, calls = _workload(workloads.prefill, cell)
+    (q, k, weights, _), options = calls[0].args, calls[0].keywords
+    begin = options.get("begin", torch.zeros(cell.batch, dtype=torch.int32, device="cuda"))
     theirs = functools.partial(
-        _peer("deep_gemm").fp8_fp4_mqa_logits,
-        (q, None),
-        (k, scale),
-        weights,
-        begin,
-        end,
-        max_seqlen_k=cell.live,
-        logits_dtype=torch.float32,
-    )
-    return _Contest(
-        [ours] * 2, [], right, _then_select("DeepGEMM + top-k", [theirs] * 2, cell.k, False)
-    )
-
-
-def ragged_lengths(cell: Cell) -> Any:
-    """Evenly spread from half the mean to one and a half times it, in no order."""
-    shares = 0.5 + (torch.randperm(cell.batch, device="cuda") + 0.5) / cell.batch
-    end = (shares * cell.live).int()
-    if cell.kind == "one full":
-        end[cell.batch // 2] = cell.length
-    return end
+        _peer("deep_gemm").fp8_fp4_mqa_logits, (q.view(_FLOAT8), None),
+        (k.view(_FLOAT8), options["k_scale"]), weights, begin, begin + (cell.live or cell.length),
+        max_seqlen_k=cell.live, logits_dtype=torch.float32,
+    )  # fmt: skip
+    peers = _then_select("DeepGEMM + top-k", [theirs] * 2, cell.k, False)
+    return _checked(job, calls, peers)._replace(inputs=[])
 
 
 def _decode(cell: Cell) -> _Contest:
-    deep_gemm = _peer("deep_gemm")
-    full = torch.full((cell.batch,), cell.length, dtype=torch.int32, device="cuda")
-    lengths = (ragged_lengths(cell) if cell.live else full)[:, None]
-    used = torch.arange(0, cell.length, 64, device="cuda") < lengths
-    pages, table = int(used.sum()), torch.zeros_like(used, dtype=torch.int32)
-    table[used] = torch.randperm(pages, device="cuda").int()
-    k, scale = (
-        _random(pages, 64 * 128, dtype=cell.dtype).view(torch.uint8),
-        0.5 + torch.rand(pages, 64, device="cuda"),
-    )
-    caches = _rotation(torch.hstack([k, scale.view(torch.uint8)]).view(pages, 64, 1, -1))[:8]
-    q, weights = (
-        _random(cell.batch, 1, cell.width, 128, dtype=cell.dtype),
-        _random(cell.batch, cell.width),
-    )
-    ours: Calls = [
-        functools.partial(
-            ds.paged_indexer_topk, q, cache, weights, table, lengths, cell.k, **_ONLY_INDICES
-        )
-        for cache in caches
-    ]
-    own = ds.paged_indexer_scores(q[:1], caches[0], weights[:1], table[:1], lengths[:1])
-    right = _selects(ours[0]().indices[:1], own)
-    schedule = _tensor(
-        deep_gemm.get_paged_mqa_logits_metadata(lengths, 64, deep_gemm.get_num_sms())
-    )
-    rest = weights, lengths, table, schedule, cell.length
+    (job, calls), deep_gemm = _workload(workloads.decode, cell), _peer("deep_gemm")
+    q, _, weights, table, lengths, _ = calls[0].args
+    schedule = deep_gemm.get_paged_mqa_logits_metadata(lengths, 64, deep_gemm.get_num_sms())
+    rest = weights, lengths, table, _tensor(schedule), cell.length
     theirs: Calls = [
         functools.partial(
-            deep_gemm.fp8_fp4_paged_mqa_logits, (q, None), cache, *rest, logits_dtype=torch.float32
+            deep_gemm.fp8_fp4_paged_mqa_logits, (q.view(_FLOAT8), None), call.args[1], *rest,
+            logits_dtype=torch.float32,
         )
-        for cache in caches
-    ]
+        for call in calls
+    ]  # fmt: skip
     peers = _then_select("DeepGEMM + top-k", theirs, cell.k, False, lengths[:, 0])
-    return _Contest(ours, caches, right, peers)
+    return _checked(job, calls, peers)
 
 
 def _knn(cell: Cell) -> _Contest:
-    queries, corpus = (
-        torch.nn.functional.normalize(_random(n, cell.width, dtype=cell.dtype))
-        for n in (cell.batch, cell.length)
-    )
-    metric: Any = "ip" if cell.kind == "normal" else cell.kind
-    ours: Callable[[], Any] = functools.partial(ds.knn, queries, corpus, cell.k, metric=metric)
+    """The peers rank by inner product, whatever our metric."""
+    job, calls = _workload(workloads.search, cell)
+    (queries, corpus, _), options = calls[0].args, calls[0].keywords.copy()
     if cell.option:
-        ours = functools.partial(ds.Index(corpus, metric=metric).search, queries, cell.k)
-    every: Any = ds.knn(
-        queries[:2], corpus, cell.length, metric=metric, sorted=False, sorted_index=True
-    ).values
+        index = ds.Index(corpus, metric=options.pop("metric"))
+        calls = [functools.partial(index.search, queries, cell.k, **options)] * 2
     wider = {} if corpus.dtype == torch.float32 else {"out_dtype": torch.float32}
     torch.backends.cuda.matmul.allow_tf32 = True
 
-    def multiply(some: Any) -> Any:
-        """On unit vectors, all metrics rank alike."""
-        return torch.mm(some, corpus.T, **wider)
-
-    right = torch.equal(ours().indices[:2], _ranked(-every if metric == "l2" else every, cell.k))
-    products = (1 - every / 2 if metric == "l2" else every).double()
-    right &= torch.allclose(products, queries[:2].double() @ corpus.double().T, atol=1e-5)
-
     def peers() -> Iterator[tuple[str, Calls]]:
-        yield from _then_select(
-            "cuBLAS + top-k", [functools.partial(multiply, queries)] * 2, cell.k, True
-        )
+        multiply = functools.partial(torch.mm, queries, corpus.T, **wider)
+        yield from _then_select("cuBLAS + top-k", [multiply] * 2, cell.k, True)
         if cell.k <= 32 and wider:
             search = functools.partial(_peer("flashlib").flash_knn, return_distances=False)
             yield "FlashLib", [functools.partial(search, queries, corpus, cell.k)] * 2
 
-    return _Contest([ours] * 2, [corpus] * 2, right, peers())
+    return _checked(job, calls, peers())
 
 
 def _agree(got: Any, wanted: Any) -> Any:

@@ -41,8 +41,8 @@ def _plain(k: int, q: Any, cache: Any, weights: Any, table: Any, lengths: Any, l
 
 def job(xp: Any, shape: Shape) -> Job:
     """A step on sequences from half of the shape's length to all of it."""
-    q, cache, weights, _, table = paged_operands(xp, shape)
     lengths = np.linspace(shape.length, max(shape.k, shape.length // 2), shape.rows).astype("int32")
+    q, cache, weights, _, table = paged_operands(xp, shape, lengths)
     first = scores.make("normal", shape.rows, _VOCABULARY, "float32")
     indexed = q, cache, weights, table, xp.asarray(lengths)
     arrays = *indexed, scores.repeated(xp, first, shape.rows)

@@ -1,6 +1,7 @@
 """The benchmark's workloads: what to call, and how to check its result."""
 
 import functools
+import math
 import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from .._topk.api import topk
 from . import rivals, scores, timing
 
 _CHECKED_ROWS = 4
-_MOST_UNFUSED_SCORES = 1 << 31
+_MOST_UNFUSED_SCORES, _MADE_AT_ONCE = 1 << 31, 1 << 24
 HEAD_DIMENSION, PAGE_KEYS = 128, 64
 
 
@@ -26,6 +27,8 @@ class Shape(NamedTuple):
     k: int
     heads: int
     dimension: int
+    live: int = 0  # the mean length of an indexer's windows, unless they are all of its keys
+    metric: Any = "ip"
 
 
 class Job(NamedTuple):
@@ -45,43 +48,67 @@ def fetch(array: Any) -> np.ndarray:
     return array if isinstance(array, np.ndarray) else np.asarray(array.get())
 
 
-def _normal(shape: tuple[int, ...], dtype: str, seed: int) -> np.ndarray:
-    """Standard normal, in sixteenths, so that a dot product is exact in float32."""
+def _normal(xp: Any, shape: tuple[int, ...], dtype: str, seed: int) -> Any:
+    """Standard normal, in sixteenths, so that a dot product is exact in float32.
+
+    Each element is a hash of its place, since CuPy's generators need cuRAND. float8 comes as bytes.
+    """
     quantiles = [statistics.NormalDist().inv_cdf((i + 0.5) / 256) for i in range(256)]
     table = (np.round(16 * np.array(quantiles)) / 16).astype(dtype)
-    return np.asarray(table[np.random.default_rng(seed).integers(0, 256, shape, np.uint8)])
+    bits = xp.asarray(table.view(f"u{table.itemsize}"))
+    made = xp.empty(math.prod(shape), bits.dtype)
+    for first in range(0, len(made), _MADE_AT_ONCE):
+        x = xp.arange(first, min(first + _MADE_AT_ONCE, len(made)), dtype="uint64") + (seed << 40)
+        for _ in range(3):
+            x = (x ^ x >> 29) * np.uint64(0x9E3779B97F4A7C15)
+        made[first : first + len(x)] = bits[x >> 56]
+    return made.reshape(shape).view(dtype if table.itemsize > 1 else "uint8")
+
+
+def ragged_lengths(rows: int, mean: int) -> np.ndarray:
+    """Evenly spread from half the mean to one and a half times it, in no order."""
+    return (mean * (0.5 + (np.random.default_rng(0).permutation(rows) + 0.5) / rows)).astype("i4")
 
 
 def _indexer_operands(xp: Any, shape: Shape, keys: int) -> tuple[Any, ...]:
-    random = np.random.default_rng(0)
-    q, k = (
-        _normal((*leading, HEAD_DIMENSION), shape.dtype, seed)
-        for seed, leading in enumerate(((shape.rows, shape.heads), (keys,)))
+    """The queries, the keys, the weights and the keys' scales."""
+    return (
+        _normal(xp, (shape.rows, shape.heads, HEAD_DIMENSION), shape.dtype, 1),
+        _normal(xp, (keys, HEAD_DIMENSION), shape.dtype, 2),
+        _normal(xp, (shape.rows, shape.heads), "float32", 3),
+        1 + _normal(xp, (keys,), "float32", 4) / 6,
     )
-    q, k = (a.view(np.uint8) if a.itemsize == 1 else a for a in (q, k))
-    weights = random.standard_normal((shape.rows, shape.heads), np.float32)
-    return tuple(map(xp.asarray, (q, k, weights, 0.5 + random.random(keys, np.float32))))
 
 
-def paged_operands(xp: Any, shape: Shape) -> tuple[Any, ...]:
+def paged_operands(xp: Any, shape: Shape, lengths: np.ndarray) -> tuple[Any, ...]:
     """The keys and their scales come in pages, and a table that shuffles those follows."""
-    pages = shape.rows * divide_up(shape.length, PAGE_KEYS)
+    used = np.arange(0, shape.length, PAGE_KEYS) < lengths[:, None]
+    pages, table = int(used.sum()), np.zeros(used.shape, "int32")
+    table[used] = np.random.default_rng(0).permutation(pages)
     q, k, weights, scale = _indexer_operands(xp, shape, pages * PAGE_KEYS)
-    table = xp.asarray(np.random.default_rng(0).permutation(pages).reshape(shape.rows, -1), "int32")
-    return q, k.reshape(pages, PAGE_KEYS, -1), weights, scale.reshape(pages, -1), table
+    return q, k.reshape(pages, PAGE_KEYS, -1), weights, scale.reshape(pages, -1), xp.asarray(table)
 
 
 def prefill(xp: Any, shape: Shape) -> Job:
+    """With `live`, requests of so many keys are packed end to end, and share the queries evenly."""
     q, k, weights, scale = _indexer_operands(xp, shape, shape.length)
+    begin = xp.arange(shape.rows) * (shape.length // (shape.live or 1)) // shape.rows * shape.live
+    bounds = (
+        {"begin": begin.astype("i4"), "end": (begin + shape.live).astype("i4")}
+        if shape.live
+        else {}
+    )
     out = {"output_idx": xp.empty((shape.rows, shape.k), "int32"), "return_value": False}
     some = slice(None, None, divide_up(shape.rows, _CHECKED_ROWS))
 
     def is_right() -> bool:
-        computed = indexer_scores(q[some], k, weights[some], k_scale=scale)
+        computed = indexer_scores(
+            q[some], k, weights[some], k_scale=scale, **{n: a[some] for n, a in bounds.items()}
+        )
         return scores.is_top(fetch(computed), None, fetch(out["output_idx"][some]))
 
     def unfused() -> None:
-        topk(indexer_scores(q, k, weights, k_scale=scale), shape.k, **out)
+        topk(indexer_scores(q, k, weights, k_scale=scale, **bounds), shape.k, **bounds, **out)
 
     def others() -> dict[str, rivals.Times | None]:
         fits = shape.rows * shape.length <= _MOST_UNFUSED_SCORES
@@ -91,16 +118,18 @@ def prefill(xp: Any, shape: Shape) -> Job:
             else None
         }
 
-    call = functools.partial(indexer_topk, q, k, weights, shape.k, k_scale=scale, **out)
+    call = functools.partial(indexer_topk, q, k, weights, shape.k, k_scale=scale, **bounds, **out)
     return Job([call] * 2, [k] * 2, is_right, others)
 
 
 def decode(xp: Any, shape: Shape) -> Job:
-    q, k, weights, scale, table = paged_operands(xp, shape)
+    full = np.full(shape.rows, shape.length, "int32")
+    on_host = ragged_lengths(shape.rows, shape.live) if shape.live else full
+    q, k, weights, scale, table = paged_operands(xp, shape, on_host)
     cache = xp.hstack([k.reshape(len(k), -1), scale.view("uint8")]).reshape(
         len(k), PAGE_KEYS, 1, -1
     )
-    lengths = xp.full((shape.rows, 1), shape.length, "int32")
+    lengths = xp.asarray(on_host[:, None])
     out = {"output_idx": xp.empty((shape.rows, shape.k), "int32"), "return_value": False}
 
     def is_right() -> bool:
@@ -118,16 +147,24 @@ def decode(xp: Any, shape: Shape) -> Job:
 
 
 def search(xp: Any, shape: Shape) -> Job:
-    sizes = enumerate((shape.rows, shape.length))
-    on_host = [_normal((count, shape.dimension), shape.dtype, seed) for seed, count in sizes]
-    queries, corpus = map(xp.asarray, on_host)
+    queries, corpus = (
+        _normal(xp, (count, shape.dimension), shape.dtype, seed)
+        for seed, count in enumerate((shape.rows, shape.length), 1)
+    )
     values, indices = (xp.empty((shape.rows, shape.k), kind) for kind in ("float32", "int64"))
     some = slice(None, None, divide_up(shape.rows, _CHECKED_ROWS))
 
     def is_right() -> bool:
-        parts = np.array_split(on_host[1], divide_up(shape.length, 1 << 16))
-        exact = np.hstack([on_host[0][some].astype("f4") @ part.astype("f4").T for part in parts])
-        return scores.is_top(exact, fetch(values[some]), fetch(indices[some]))
+        """Against a selection from all scores, some of which are held to a float64 product."""
+        every = fetch(
+            knn(queries[some], corpus, shape.length, metric=shape.metric, sorted=False).values
+        )
+        found, sign = fetch(indices[some]), -1 if shape.metric == "l2" else 1
+        q, c = (fetch(a).astype(float) for a in (queries[:1], corpus[indices[0]]))
+        dots, lengths = (q * c).sum(1), np.linalg.norm(q) * np.linalg.norm(c, axis=1)
+        exact = {"ip": dots, "cosine": dots / lengths, "l2": ((q - c) ** 2).sum(1)}[shape.metric]
+        is_top = scores.is_top(sign * every, sign * fetch(values[some]), found)
+        return is_top and np.allclose(fetch(values[0]), exact, 1e-6, 0)
 
     def others() -> dict[str, rivals.Times | None]:
         if "torch.topk" not in rivals.installed():
@@ -140,7 +177,9 @@ def search(xp: Any, shape: Shape) -> Job:
             )
         }
 
-    call = functools.partial(knn, queries, corpus, shape.k, output_val=values, output_idx=indices)
+    call = functools.partial(
+        knn, queries, corpus, shape.k, metric=shape.metric, output_val=values, output_idx=indices
+    )
     return Job([call] * 2, [corpus] * 2, is_right, others)
 
 

@@ -20,10 +20,8 @@ def dynamo_compiles() -> bool:
 
 def torch_observes() -> bool:
     """Whether torch would miss a call on plain tensors. Dynamo traces this too."""
-    if (torch := _modules.get("torch")) is None:
-        return False
     try:
-        return bool(
+        return (torch := _modules.get("torch")) is not None and bool(
             torch.compiler.is_dynamo_compiling()
             or torch._C._len_torch_dispatch_stack()
             or torch._C._is_tracing()
