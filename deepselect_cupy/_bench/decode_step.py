@@ -62,11 +62,6 @@ def job(xp: Any, shape: Shape) -> Job:
             and bool(abs(fetch(scored.logprob)[0] - logprob) < 1e-5)
         )
 
-    def others() -> dict[str, rivals.Times | None]:
-        if "torch.topk" not in rivals.installed():
-            return {}
-        fits = shape.rows * shape.length * shape.heads <= _MOST_PLAIN_PRODUCTS
-        plain = functools.partial(_plain, shape.k)
-        return {"torch.topk": rivals.in_torch(plain, arrays, 2, None) if fits else None}
-
+    fits = shape.rows * shape.length * shape.heads <= _MOST_PLAIN_PRODUCTS
+    others = functools.partial(rivals.plain_torch, functools.partial(_plain, shape.k), arrays, fits)
     return Job([functools.partial(_ours, shape.k, *arrays)] * 2, [cache] * 2, is_right, others)

@@ -41,7 +41,7 @@ def _argpartition(x: Any, k: int, by_rank: bool) -> Times | None:
     return Times(*spans)
 
 
-def in_torch(
+def _in_torch(
     function: Callable[..., object], arrays: tuple[Any, ...], steps: int, write: timing.Call | None
 ) -> Times | None:
     """Times a function of tensors on NumPy's or CuPy's arrays."""
@@ -64,9 +64,16 @@ def in_torch(
         torch.cuda.empty_cache()
 
 
+def plain_torch(function: Any, arrays: tuple[Any, ...], fits: bool) -> dict[str, Times | None]:
+    """A whole workload in plain torch, where torch is installed and its intermediates fit."""
+    if "torch.topk" not in installed():
+        return {}
+    return {"torch.topk": _in_torch(function, arrays, 2, None) if fits else None}
+
+
 def _torch(x: Any, k: int, by_rank: bool) -> Times | None:
     write = None if isinstance(x, np.ndarray) else timing.writer(x)
-    return in_torch(lambda x: x.topk(k, sorted=by_rank), (x,), timing.steps_for(x.nbytes), write)
+    return _in_torch(lambda x: x.topk(k, sorted=by_rank), (x,), timing.steps_for(x.nbytes), write)
 
 
 def _jax(x: Any, k: int, by_rank: bool) -> Times | None:

@@ -166,17 +166,10 @@ def search(xp: Any, shape: Shape) -> Job:
         is_top = scores.is_top(sign * every, sign * fetch(values[some]), found)
         return is_top and np.allclose(fetch(values[0]), exact, 1e-6, 0)
 
-    def others() -> dict[str, rivals.Times | None]:
-        if "torch.topk" not in rivals.installed():
-            return {}
-        if shape.rows * shape.length > _MOST_UNFUSED_SCORES:
-            return {"torch.topk": None}
-        return {
-            "torch.topk": rivals.in_torch(
-                lambda q, c: (q @ c.T).topk(shape.k), (queries, corpus), 2, None
-            )
-        }
-
+    others = functools.partial(
+        rivals.plain_torch, lambda q, c: (q @ c.T).topk(shape.k), (queries, corpus),
+        shape.rows * shape.length <= _MOST_UNFUSED_SCORES,
+    )  # fmt: skip
     call = functools.partial(
         knn, queries, corpus, shape.k, metric=shape.metric, output_val=values, output_idx=indices
     )

@@ -90,9 +90,10 @@ def _pushed(context: int) -> Iterator[None]:
         driver.cuCtxPopCurrent()
 
 
-def _allow_large_clusters(function: Any) -> None:
-    above_8 = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
-    checked(driver.cuFuncSetAttribute(function, above_8, 1))
+def _set(function: Any, **attributes: int) -> None:
+    for name, value in attributes.items():
+        attribute = getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name.upper()}")
+        checked(driver.cuFuncSetAttribute(function, attribute, value))
 
 
 @contextlib.contextmanager
@@ -123,11 +124,9 @@ class Gpu:
                 compiled = compiler.function(kernel, self.limits.capability)
                 # CuPy's own launch cannot set clusters or PDL, hence its private handle.
                 function = driver.CUfunction(compiled.ptr)
-                attribute = driver.CUfunction_attribute
-                most_shared = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                checked(driver.cuFuncSetAttribute(function, most_shared, self.limits.shared_bytes))
-                if kernel.constants().get("clustered"):
-                    _allow_large_clusters(function)
+                _set(function, max_dynamic_shared_size_bytes=self.limits.shared_bytes)
+                if self.limits.capability >= 90:
+                    _set(function, non_portable_cluster_size_allowed=1)
             self._functions.setdefault(kernel, (function, compiled))
         return self._functions[kernel][0]
 
@@ -231,7 +230,6 @@ def _largest_cluster(device: Gpu) -> int:
     function = device.function(kernel := copy_kernel(element_bytes=4))
     launch = Launch(kernel, _LARGEST_CLUSTER, 32, device.limits.shared_bytes, overlaps=False)
     with _pushed(device.primary):
-        _allow_large_clusters(function)
         most = driver.cuOccupancyMaxPotentialClusterSize(function, config(launch, 0, device.limits))
     return min(_LARGEST_CLUSTER, 1 << max(1, int(checked(most))).bit_length() - 1)
 
@@ -242,11 +240,8 @@ def gpu(ordinal: int) -> Gpu:
     name, major = properties["name"].decode(), properties["major"]
     if major < 8:
         raise ValueError(f"input is on GPU {ordinal}, a {name}; it must be sm_80 or later")
-    multiprocessors, capability = (
-        properties["multiProcessorCount"],
-        10 * major + properties["minor"],
-    )
-    limits = Limits(capability, multiprocessors, properties["sharedMemPerBlockOptin"], 1)
+    sizes = properties["multiProcessorCount"], properties["sharedMemPerBlockOptin"]
+    limits = Limits(10 * major + properties["minor"], *sizes, 1)
     made = Gpu(name, limits, int(checked(driver.cuDevicePrimaryCtxRetain(ordinal))))
     if major >= 9:
         made.limits = limits._replace(max_cluster=_largest_cluster(made))

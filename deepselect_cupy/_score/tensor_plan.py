@@ -144,16 +144,12 @@ class GatherKernel(NamedTuple):
 
     @property
     def warpgroups(self) -> int:
-        """A fourth would leave too few registers to hold the widest converted keys."""
-        if self.source != SM90_PAGED:
-            return 1
+        """Of the paged kernel. A fourth would leave too few registers for wide converted keys."""
         return 4 if self.keys_in_place or self.product_bytes <= 256 else 3
 
     @property
     def stages(self) -> int:
         """The stages in each warpgroup's ring. More keys in flight would only delay other loads."""
-        if self.source != SM90_PAGED:
-            return 0
         return divide_up(_RING_BYTES, self.warpgroups * self._tile_bytes)
 
     @property

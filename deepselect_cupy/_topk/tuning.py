@@ -64,11 +64,6 @@ _SHARED_BUDGET = 194 << 10
 PREFETCH_VECTORS = (18 << 20) // VECTOR_BYTES  # about a third of L2
 
 
-def _scaled_rows(problem: SelectProblem, limits: Limits) -> float:
-    """The rows that would load an H100 as much."""
-    return problem.rows * H100.multiprocessors / limits.multiprocessors
-
-
 def _blocks_each(problem: SelectProblem, limits: Limits, cluster: int) -> int:
     """The blocks on the busiest multiprocessor. Large clusters cannot use every multiprocessor."""
     usable = limits.multiprocessors * (1 if cluster <= 2 else 0.92)
@@ -79,12 +74,8 @@ def _by_rows(
     table: tuple[tuple[int, ...], ...], problem: SelectProblem, limits: Limits
 ) -> tuple[int, ...]:
     """The table's first entry for this many rows whose cluster the GPU can run."""
-    rows = _scaled_rows(problem, limits)
+    rows = problem.rows * H100.multiprocessors / limits.multiprocessors  # that load an H100 as much
     return next(entry[1:] for entry in table if rows <= entry[0] and entry[1] <= limits.max_cluster)
-
-
-def _resident(threads: int, limits: Limits) -> int:
-    return limits.multiprocessors * max(1, _RESIDENT_THREADS // threads)
 
 
 def short_tuning(problem: SelectProblem, vectors: int) -> Tuning:
@@ -183,7 +174,7 @@ def with_capacity(problem: SelectProblem, limits: Limits, tuning: Tuning) -> Tun
 def long_tuning(
     problem: SelectProblem, limits: Limits, cluster: int, threads: int, vectors: int
 ) -> Tuning:
-    resident = _resident(threads, limits)
+    resident = limits.multiprocessors * max(1, _RESIDENT_THREADS // threads)
     at_once = min(resident, problem.rows * cluster)
     lookahead = min(share(problem, cluster), PREFETCH_VECTORS // at_once)
     shape = threads, vectors, cluster, lookahead, 0, _sample_stride(problem), resident
