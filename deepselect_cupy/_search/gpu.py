@@ -93,5 +93,6 @@ class Launches:
         self._wgmma(halves, queries, "bound", first_point=first)
 
     def rescore(self, expected: int, **more: Any) -> None:
-        made = plan.rescore(self._search, expected, self._limits)
-        self._launch(made, self._search.corpus, **more)
+        self._launch(
+            plan.rescore(self._search, expected, self._limits), self._search.corpus, **more
+        )

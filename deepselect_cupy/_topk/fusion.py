@@ -76,5 +76,7 @@ def choose(queries: int, columns: int, k: int, costs: Costs) -> Fusion | None:
     if not k or queries * columns < costs.least_scores:
         return None
     fusion = apply(_cheapest, apply(size_class, columns), k, costs.sampled, costs.listed)
-    fields = fusion.step, fusion.rank, fusion.capacity  # a symbol has no _replace
-    return Fusion(*fields) if columns >= fusion.break_even else None
+    # It is made anew, since a symbol has no _replace.
+    return (
+        Fusion(fusion.step, fusion.rank, fusion.capacity) if columns >= fusion.break_even else None
+    )

@@ -78,8 +78,9 @@ def _with_helper(problem: SelectProblem, limits: Limits, tuning: Tuning) -> Tuni
     gains = problem.windowed and problem.columns > 2 * _OUTLIER_COLUMNS
     if not gains or limits.max_cluster == 1 or problem.rows > _MOST_HELPED_ROWS:
         return tuning
-    outliers = problem._replace(rows=_MOST_OUTLIERS)
-    helper = ragged_tuning(outliers, limits, paired(problem.dtype), 2, limits.max_cluster)
+    helper = ragged_tuning(
+        problem._replace(rows=_MOST_OUTLIERS), limits, paired(problem.dtype), 2, limits.max_cluster
+    )
     if build(problem, helper).shared_bytes > limits.shared_bytes:
         return tuning
     helping = Helping(_OUTLIER_COLUMNS // OUTLIER_UNIT, _MOST_OUTLIERS)
