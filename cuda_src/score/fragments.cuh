@@ -10,6 +10,7 @@
 constexpr Dtype kProduct = Dtype::PRODUCT_TYPE;  // what the tensor cores multiply
 constexpr bool kAligned = ALIGNED;               // keys and heads consist of whole 16-byte vectors
 constexpr bool kKeysInPlace = kPaged && !kBlockScaled;
+constexpr bool kWgmma = WGMMA_PRODUCTS;
 constexpr u32 kSlabs = divide_up(KEY_BYTES, 128);
 constexpr u32 kPieces = KEY_BYTES / 64;  // vectors of a key or head that a lane holds, at most
 constexpr u32 kGrowth = kProduct == kOperand ? 1 : 16 / kOperandBits;
@@ -51,6 +52,15 @@ DEVICE bool has_scale(const ScoreParams& p, u32 number) {
 DEVICE void convert(const Vec& raw, u32 scale_byte, u32 (&words)[kPieceWords]) {
   if constexpr (kGrowth > 1) {
     widen_vector(raw, scale_byte, words);
+  } else if constexpr (kWgmma) {
+    // An instruction rounds its own sum. So it must get the same 32 bytes as it would of a key in
+    // place, though in any order: two of the lanes have those, and give the others half.
+    const bool upper = lane() & 2;
+#pragma unroll
+    for (u32 i = 0; i < 2; ++i) {
+      const u32 theirs = ptx::from_lane(upper ? raw.word[i] : raw.word[2 + i], lane() ^ 2);
+      words[i] = upper ? theirs : raw.word[i], words[2 + i] = upper ? raw.word[2 + i] : theirs;
+    }
   } else {
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) words[i] = raw.word[i];
@@ -156,7 +166,9 @@ class RawHeads {
  public:
   // Starts the loads. Four lanes share head number `first + lane / 4`, of `padded`.
   DEVICE RawHeads(const ScoreParams& p, u32 sequence, u32 query, u32 first, u32 padded) {
-    const PaddedHead source(p, first + lane() / 4, padded);
+    const u32 column = first + lane() / 4;
+    const PaddedHead source =
+        kWgmma ? PaddedHead::in_chains(p, column) : PaddedHead(p, column, padded);
     weight_ = source.weight(p, sequence, query), share_ = source.share;
 #pragma unroll
     for (u32 piece = 0; piece < kPieces; ++piece) {

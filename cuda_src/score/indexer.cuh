@@ -59,6 +59,17 @@ DEVICE void put_score(const ScoreParams& p, u32 sequence, u32 query, Window wind
   }
 }
 
+// The order in which Hopper's scorers add up a query's heads, which gives them all the same bits.
+//
+// The padded heads form one, two or four chains of consecutive heads. Each chain is summed from its
+// first head on, and the chains are then added in pairs.
+struct Chains {
+  u32 count, heads;
+
+  DEVICE constexpr explicit Chains(u32 padded)
+      : count(lesser(divide_up(padded, 8), 4u)), heads(greater(padded / 4, lesser(padded, 8u))) {}
+};
+
 // Tensor cores want more heads than a query may have. The extra ones repeat its own, and share
 // their weights in powers of two. Heads of zeros would turn an infinite key into NaN.
 struct PaddedHead {
@@ -70,6 +81,16 @@ struct PaddedHead {
     const u32 halvings = ptx::highest_bit(padded / p.heads), whole = p.heads << halvings;
     head = number % p.heads;
     share = ptx::as_float((127 - halvings - (number % whole < padded - whole)) << 23);
+  }
+
+  // The head in a column of products, of which each of four lanes sums two in every eight. A lane
+  // gets one chain. If the chains are fewer than the lanes, they repeat and share their weights.
+  static DEVICE PaddedHead in_chains(const ScoreParams& p, u32 column) {
+    const Chains chains(p.padded_heads);
+    const u32 place = lesser(column / 8 * 2 + column % 2, chains.heads - 1);
+    PaddedHead made(p, (column / 2 & (chains.count - 1)) * chains.heads + place, p.padded_heads);
+    made.share *= chains.count / 4.f;
+    return made;
   }
 
   DEVICE float weight(const ScoreParams& p, u32 sequence, u32 query) const {

@@ -39,6 +39,7 @@ struct alignas(64) ScoreParams {
   u32 run_shift;                    // and so many lie side by side, for sm90_paged.cu
   u32 tables, pages;
   u32 heads, dimensions;  // `dimensions` counts array items
+  u32 padded_heads;       // as sm90_indexer.cu pads them: see Chains
   u32 rebase_mask;        // a row of scores starts at column `begin & rebase_mask`
   u32 histograms_at;      // a byte offset into shared memory
   u32 flip;               // the sign bit if the smallest scores are the best, else 0

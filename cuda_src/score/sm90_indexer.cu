@@ -120,10 +120,21 @@ DEVICE bool is_twin() { return kSetQueries == 1 && lane() % 4 >= 2; }  // of a l
 
 DEVICE void weigh(const float (&dots)[2 * kThreadHeads], const float (&weights)[kThreadHeads],
                   float (&sums)[kThreadQueries][2]) {
+  constexpr u32 kChain = Chains(kHeads).heads, kChains = kThreadHeads / kThreadQueries / kChain;
 #pragma unroll
-  for (u32 j = 0; j < 2 * kThreadHeads; ++j) {
-    const u32 head = j / 4 * 2 + j % 2;
-    sums[head / kHeads][j / 2 % 2] += weights[head] * ptx::relu(dots[j]);
+  for (u32 i = 0; i < 2 * kThreadQueries; ++i) {
+    const auto chain = [&](u32 number) {
+      float sum = 0;
+#pragma unroll
+      for (u32 place = 0; place < kChain; ++place) {
+        const u32 head = (i / 2 * kChains + number) * kChain + place;
+        sum += weights[head] * ptx::relu(dots[head / 2 * 4 + i % 2 * 2 + head % 2]);
+      }
+      return sum;
+    };
+    float& sum = sums[i / 2][i % 2] = chain(0);
+    if constexpr (kChains > 1) sum += chain(1);
+    if constexpr (kChains > 2) sum += chain(2) + chain(3);
   }
   if constexpr (kThreadKeys == 1) sums[0][0] = add_across(sums[0][0], sums[0][1], 1);
   if constexpr (kSetQueries == 1) sums[0][0] += ptx::across_lanes(sums[0][0], 2);
@@ -271,7 +282,7 @@ DEVICE void consume(const ScoreParams& p, u32 set) {
           ptx::multiply<kOperand, kSteps>(dots, shared().keys[stage][slab][tile * kTileKeys],
                                           shared().heads[set][slab], slab);
         }
-        float scales[kThreadKeys], sums[kThreadQueries][2] = {};
+        float scales[kThreadKeys], sums[kThreadQueries][2];
 #pragma unroll
         for (u32 h = 0; h < kThreadKeys; ++h) {
           scales[h] = shared().scales[stage][tile * kTileKeys + 8 * h + key];

@@ -88,7 +88,7 @@ class UnitHeads {
         float dots[kTiles][Products::kHeads / 2];
         Products::multiply(dots, keys, tiles(), head);
         if (last && head + Products::kHeads == stop) multiplied();
-        weigh(dots, head, sums);
+        weigh(dots, head, head + Products::kHeads == stop, sums);
       } while ((head += Products::kHeads) != stop);
 
       // Four lanes have parts of the sums of four keys, or of two keys for two queries.
@@ -118,10 +118,13 @@ class UnitHeads {
     return reinterpret_cast<float*>(tiles() + queries_ * padded_ / 8);
   }
 
-  DEVICE void weigh(const float (&dots)[kTiles][Products::kHeads / 2], u32 head,
+  DEVICE void weigh(const float (&dots)[kTiles][Products::kHeads / 2], u32 head, bool last,
                     float (&sums)[kTiles][2]) const {
 #pragma unroll
     for (u32 j = 0; j < Products::kHeads / 8; ++j) {
+      // A chain of 4 or 12 heads ends before the last four of its lane's columns.
+      if (kWgmma && j == Products::kHeads / 8 - 2 && last && Chains(p_.padded_heads).heads % 8)
+        break;
       const Pair pair = reinterpret_cast<const Pair*>(weights() + head)[4 * j + lane() % 4];
 #pragma unroll
       for (u32 i = 0; i < 4 * kTiles; ++i) {

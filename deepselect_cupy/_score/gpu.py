@@ -13,7 +13,7 @@ from .._topk.pipeline import in_parts
 from .._topk.plan import HISTOGRAM_BYTES
 from . import plan
 from .scoring import Scoring, Target
-from .tensor_plan import RUN_KEYS, SM90_PAGED, ScoreProblem, StreamKernel
+from .tensor_plan import RUN_KEYS, SM90_PAGED, ScoreProblem, StreamKernel, padded_heads
 
 _FILL_THREADS, _FILL_COLUMNS = 256, 8192  # for a block
 _SINGLE_PAGE = 31  # the page shift at which every column is in page 0
@@ -49,6 +49,7 @@ def _fields(scoring: Scoring) -> dict[str, Any]:
         | dict(sizes)
         | {
             "columns": scoring.columns,
+            "padded_heads": padded_heads(scoring.q.shape[2]),
             "causal": scoring.lag is not None,
             "lag": scoring.lag,
             "shortest": scoring.shortest,

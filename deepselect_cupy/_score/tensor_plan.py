@@ -170,7 +170,11 @@ class GatherKernel(NamedTuple):
     def constants(self) -> dict[str, int | str]:
         names = "product_type", "tiles", "resident", "warpgroups", "stages", "fixed_bytes"
         constants = {name: getattr(self, name) for name in (*self._fields[2:], *names)}
-        return self.format.constants() | constants | {"thresholded": False, "samples": False}
+        return (
+            self.format.constants()
+            | constants
+            | {"wgmma_products": self._has_wgmma, "thresholded": False, "samples": False}
+        )
 
 
 _SM80_GATHER, _SM90_GATHER = "score/sm80_gather.cu", "score/sm90_gather.cu"
@@ -202,6 +206,10 @@ def kernels() -> Iterator[Kernel]:
             if not format.block_scaled and size <= _MOST_STREAMED_BYTES:
                 for choice in itertools.product(_SET_QUERIES, (False, True)):
                     yield StreamKernel(format, size, *choice)
+
+
+def padded_heads(heads: int) -> int:
+    return next((each for each in _SET_QUERIES if heads <= each), heads)
 
 
 def serves(problem: ScoreProblem) -> bool:
@@ -254,7 +262,7 @@ def _gathering(problem: ScoreProblem, limits: Limits) -> tuple[Launch, int]:
 
 def plan(problem: ScoreProblem, limits: Limits) -> ScorePlan:
     if streams(problem, limits):
-        heads = next(each for each in _SET_QUERIES if problem.heads <= each)
+        heads = padded_heads(problem.heads)
         kernel = StreamKernel(problem.format, _key_bytes(problem), heads, problem.thresholded)
         launch = Launch(kernel, limits.multiprocessors, 640, kernel.shared_bytes)
         queries = kernel.queries
