@@ -169,13 +169,13 @@ class RawHeads {
     const u32 column = first + lane() / 4;
     const PaddedHead source =
         kWgmma ? PaddedHead::in_chains(p, column) : PaddedHead(p, column, padded);
-    weight_ = source.weight(p, sequence, query), share_ = source.share;
+    weight_ = weight_at(p, sequence, query, source.head), share_ = source.share;
 #pragma unroll
     for (u32 piece = 0; piece < kPieces; ++piece) {
       load_piece(p, raw_[piece], p.q.at<u8>(sequence, query, source.head), p.q.strides[3], piece,
                  ptx::cache_policy(false));
       const u32 number = piece_number(piece) / kPiecesPerScale;
-      scales_[piece] = kBlockScaled && has_scale(p, number)
+      scales_[piece] = kBlockScaled && p.q_scale && has_scale(p, number)
                            ? ptx::load(p.q_scale.at<u8>(sequence, query, source.head, number))
                            : kUnitScale;
     }

@@ -12,7 +12,7 @@ struct Place {
   u32 page;  // any number
 
   DEVICE bool exists(const ScoreParams& p) const { return page < p.pages; }
-  DEVICE u32 key(const ScoreParams& p) const { return column & ((1u << p.page_shift) - 1); }
+  DEVICE u32 key(const ScoreParams& p) const { return column - p.page_of(column) * p.page_keys; }
 };
 
 // Finds keys for one query, or without candidate blocks, for any of its sequence.
@@ -29,7 +29,7 @@ class Locator {
     const u32 column = p_.has_candidates() ? candidate(slot) : slot;
     if (!window_.holds(column)) return {kNoColumn, p_.pages};
     if (!kPaged && !p_.table) return {column, sequence_};
-    const i32* entry = p_.table.at<i32>(table_row_, column >> p_.page_shift);
+    const i32* entry = p_.table.at<i32>(table_row_, p_.page_of(column));
     return {column, u32(ptx::load_if(table_row_ < p_.tables, entry, -1))};
   }
 
@@ -57,6 +57,15 @@ DEVICE void put_score(const ScoreParams& p, u32 sequence, u32 query, Window wind
     ptx::store(scores + slot, score);
     ptx::store(p.listed.at<u32>(sequence, query) + slot, window.holds(column) ? column : kNoColumn);
   }
+}
+
+DEVICE float weight_at(const ScoreParams& p, u32 sequence, u32 query, u32 head) {
+  const u8* address = p.weights.at<u8>(sequence, query, head);
+  if (p.weights.item_size != 2)
+    return p.weights ? ptx::load(reinterpret_cast<const float*>(address)) : 1;
+  const u32 bits = ptx::load(reinterpret_cast<const u16*>(address));
+  return p.weight_type == Dtype::float16 ? ptx::widen<Dtype::float16>(bits)
+                                         : ptx::widen<Dtype::bfloat16>(bits);
 }
 
 // The order in which Hopper's scorers add up a query's heads, which gives them all the same bits.
@@ -91,9 +100,5 @@ struct PaddedHead {
     PaddedHead made(p, (column / 2 & (chains.count - 1)) * chains.heads + place, p.padded_heads);
     made.share *= chains.count / 4.f;
     return made;
-  }
-
-  DEVICE float weight(const ScoreParams& p, u32 sequence, u32 query) const {
-    return p.weights ? ptx::load(p.weights.at<float>(sequence, query, head)) : 1;
   }
 };

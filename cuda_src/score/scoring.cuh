@@ -24,28 +24,29 @@ constexpr bool kSamples = SAMPLES;  // its `step` may be other than 1
 struct alignas(64) ScoreParams {
   Strided<2> begin, end;  // [sequence, query]
   u32 sequences, queries;
-  u32 columns;                      // as the windows count them
-  u32 causal, lag;                  // if causal, query i's window ends lag - i before its `end`
-  u32 shortest, longest;            // a window of any other length counts as empty
-  u32 unscored;                     // one of no more is noted, but not scored: all of its keys win
-  u32 step;                         // k and scale hold every step-th column, and so do the scores
-  u32 splits;                       // blocks that share the columns of the same queries
-  u32 unit_queries;                 // that are scored together
-  u32 unit_shift;                   // see Schedule::find_spans
-  u32 sequence_units;               // `queries` over unit_queries, rounded up
-  u32 block_fraction;               // 2^32 over the blocks, rounded down
-  u32 slots;                        // for each query, the columns of its candidate blocks
-  u32 candidate_shift, page_shift;  // a block and a page have 2^shift keys
-  u32 run_shift;                    // and so many lie side by side, for sm90_paged.cu
+  u32 columns;                     // as the windows count them
+  u32 causal, lag;                 // if causal, query i's window ends lag - i before its `end`
+  u32 shortest, longest;           // a window of any other length counts as empty
+  u32 unscored;                    // one of no more is noted, but not scored: all of its keys win
+  u32 step;                        // k and scale hold every step-th column, and so do the scores
+  u32 splits;                      // blocks that share the columns of the same queries
+  u32 unit_queries;                // that are scored together
+  u32 unit_shift;                  // see Schedule::find_spans
+  u32 sequence_units;              // `queries` over unit_queries, rounded up
+  u32 block_fraction;              // 2^32 over the blocks, rounded down
+  u32 slots;                       // for each query, the columns of its candidate blocks
+  u32 candidate_shift, run_shift;  // a block has 2^shift keys, and so has a run of sm90_paged.cu
+  u32 page_keys, page_fraction;    // the latter is 2^32 - 1 over the former, rounded down
   u32 tables, pages;
   u32 heads, dimensions;  // `dimensions` counts array items
   u32 padded_heads;       // as sm90_indexer.cu pads them: see Chains
+  Dtype weight_type;
   u32 rebase_mask;        // a row of scores starts at column `begin & rebase_mask`
   u32 histograms_at;      // a byte offset into shared memory
   u32 flip;               // the sign bit if the smallest scores are the best, else 0
   Strided<3> candidates;  // [sequence, query, block]
   Strided<1> table_rows;  // [sequence]: its row of the table, unless that is its own number
-  Strided<2> table;       // [tables, column >> page_shift]
+  Strided<2> table;       // [tables, page_of(column)]
   Strided<3> k, scale;    // [page, key, dimension or block of 32]; a key may have one float32 scale
   Strided<4> q, q_scale;  // [sequence, query, head, the same]
   Strided<3> weights;     // [sequence, query, head]
@@ -62,6 +63,12 @@ struct alignas(64) ScoreParams {
 
   DEVICE bool has_candidates() const {
     return kPaged ? kPaging == Paging::candidates : bool(candidates);
+  }
+
+  // The product is at most one short, since a column is below 2^31.
+  DEVICE u32 page_of(u32 column) const {
+    const u32 page = ptx::multiply_high(column, page_fraction);
+    return page + (column - page * page_keys >= page_keys);
   }
 
   DEVICE u32 keys() const { return divide_up(columns, step); }

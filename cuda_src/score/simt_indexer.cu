@@ -11,7 +11,7 @@ static_assert(kHeads * kDimensions * sizeof(float) <= SHARED_BYTES);
 template <class Array, class... Index>
 DEVICE float element(const Array& items, const Array& scales, u32 d, Index... index) {
   const float x = operand_at(items.template at<u8>(index..., d / kPerItem), d % kPerItem);
-  if (!kBlockScaled) return x;
+  if (!kBlockScaled || !scales) return x;
   const u32 byte = ptx::load(scales.template at<u8>(index..., d / kScaleBlock));
   return x * ptx::widen<Dtype::bfloat16>(scale_bits(byte));
 }
@@ -41,7 +41,7 @@ DEVICE float weighted_sum(const ScoreParams& p, u32 sequence, u32 query, Place p
 #pragma unroll
     for (u32 h = 0; h < kHeads; ++h) {
       if (head + h >= p.heads) break;
-      sum += PaddedHead(p, head + h, p.heads).weight(p, sequence, query) * ptx::relu(dots[h]);
+      sum += weight_at(p, sequence, query, head + h) * ptx::relu(dots[h]);
     }
   }
   return sum;

@@ -79,7 +79,7 @@ DEVICE void load_heads(const ScoreParams& p, u32 sequence, u32 first_query, u32 
   };
   const u32 thread = ptx::thread() % 128;
   const PaddedHead padded(p, thread % kHeads, kHeads);
-  const float weight = padded.weight(p, sequence, query_of(thread));
+  const float weight = weight_at(p, sequence, query_of(thread), padded.head);
   if (thread < kSetHeads && query_of(thread) + QUERIES < p.queries) {  // the next unit, most likely
     const u32 query = query_of(thread) + QUERIES;
     for (u32 item = 0; item < p.dimensions; item += 128 / kOperandBytes) {

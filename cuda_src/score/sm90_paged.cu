@@ -39,7 +39,7 @@ DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memory()
 DEVICE void prefetch_tables(const ScoreParams& p) {
   constexpr u32 kMostLines = 1024, kMostEntries = 2560;  // in all, and of one table
   const u32 number = ptx::block() + lane() * ptx::blocks(), entry = number / p.sequences * 32;
-  const u32 entries = lesser(p.columns >> p.page_shift, kMostEntries);
+  const u32 entries = lesser(p.page_of(p.columns), kMostEntries);
   if (number < kMostLines && entry < entries && !p.table_rows) {
     ptx::prefetch_line(p.table.at<u8>(number % p.sequences, entry));
   }

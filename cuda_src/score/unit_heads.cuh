@@ -27,7 +27,7 @@ DEVICE void prefetch_head(const ScoreParams& p, const Item& item, u32 head) {
       ptx::prefetch_line(p.q.at<u8>(item.sequence, query, head) + at);
     }
     if (p.weights) ptx::prefetch_line(p.weights.at<u8>(item.sequence, query, head));
-    if (kBlockScaled) ptx::prefetch_line(p.q_scale.at<u8>(item.sequence, query, head));
+    if (kBlockScaled && p.q_scale) ptx::prefetch_line(p.q_scale.at<u8>(item.sequence, query, head));
   }
 }
 

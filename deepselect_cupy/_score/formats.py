@@ -24,12 +24,12 @@ class Format(NamedTuple):
         return {"operand": self.element, "block_scaled": self.block_scaled}
 
     def values(self, items: np.ndarray, scales: Any) -> np.ndarray:
-        """Stored vectors in float64. Only an MX format looks at `scales`, its UE8M0 bytes."""
+        """Stored vectors in float64. Only an MX format looks at any `scales`, its UE8M0 bytes."""
         if self.per_item == 2:
             codes = items.view(np.uint8)
             items = np.stack([codes & 15, codes >> 4], -1).reshape(*codes.shape[:-1], -1)
         values = items.view(self.element).astype(np.float64)
-        if self.block_scaled:
+        if self.block_scaled and scales is not None:
             values *= scales.view("float8_e8m0fnu").astype(np.float64).repeat(SCALE_BLOCK, -1)
         return values
 

@@ -16,7 +16,7 @@ from .scoring import Scoring, Target
 from .tensor_plan import RUN_KEYS, SM90_PAGED, ScoreProblem, StreamKernel, padded_heads
 
 _FILL_THREADS, _FILL_COLUMNS = 256, 8192  # for a block
-_SINGLE_PAGE = 31  # the page shift at which every column is in page 0
+_SINGLE_PAGE = 1 << 31  # keys, so that every column is in page 0
 
 
 def _run_keys(scoring: Scoring) -> int:
@@ -24,7 +24,8 @@ def _run_keys(scoring: Scoring) -> int:
     k, scale = scoring.k, scoring.scale
     if not scoring.table or k.strides[1] != k.shape[2] * k.item_size:
         return 0
-    run = min(int(k.shape[1]), RUN_KEYS[-1], *[scoring.candidate_size] * bool(scoring.candidates))
+    page = int(k.shape[1])
+    run = min(page & -page, RUN_KEYS[-1], *[scoring.candidate_size] * bool(scoring.candidates))
     whole = not scale or (scale.address | run * scale.strides[1]) % VECTOR_BYTES == 0
     return run if whole and run in RUN_KEYS else 0
 
@@ -44,6 +45,7 @@ def _fields(scoring: Scoring) -> dict[str, Any]:
     """The fields of `ScoreParams` that describe the operands."""
     arrays = {name: x for name, x in scoring._asdict().items() if isinstance(x, Tensor)}
     sizes = zip(("sequences", "queries", "heads", "dimensions"), scoring.q.shape, strict=True)
+    page = scoring.k.shape[1] if scoring.table else _SINGLE_PAGE
     return (
         arrays
         | dict(sizes)
@@ -57,9 +59,9 @@ def _fields(scoring: Scoring) -> dict[str, Any]:
             "rebase_mask": scoring.rebase_mask,
             "slots": scoring.slots,
             "candidate_shift": scoring.candidate_size.bit_length() - 1,
-            "page_shift": int(scoring.k.shape[1]).bit_length() - 1
-            if scoring.table
-            else _SINGLE_PAGE,
+            "page_keys": page,
+            "page_fraction": (2**32 - 1) // page,
+            "weight_type": scoring.weights and scoring.weights.dtype,
             "run_shift": max(0, _run_keys(scoring).bit_length() - 1),
             "tables": scoring.table.shape[0] if scoring.table else 0,
             "pages": scoring.k.shape[0],

@@ -45,11 +45,10 @@ def _scores(arrays: Any, sequence: int, queries: np.ndarray, columns: np.ndarray
     step = max(1, _PRODUCTS // _KEYS // max(1, arrays.q.shape[2]))
     for at in range(0, len(queries), step):
         rows = sequence, queries[at : at + step]
-        heads = arrays.format.values(
-            arrays.q[rows], arrays.format.block_scaled and arrays.q_scale[rows]
-        )
+        q_scale = None if arrays.q_scale is None else arrays.q_scale[rows]
+        heads = arrays.format.values(arrays.q[rows], q_scale)
         weights = np.ones(heads.shape[:2]) if arrays.weights is None else arrays.weights[rows]
-        sums = (weights[:, None] @ np.maximum(heads @ keys.T, 0))[:, 0]
+        sums = (weights[:, None].astype(float) @ np.maximum(heads @ keys.T, 0))[:, 0]
         sums *= 1 if arrays.format.block_scaled else scales
         np.copyto(scores[at : at + step], sums, where=exists)
     return scores

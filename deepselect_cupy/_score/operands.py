@@ -13,7 +13,6 @@ from .scoring import Scoring
 
 Given = dict[str, Tensor]
 Checked = tuple[Scoring, Shape]
-PAGE_SIZES = (16, 32, 64, 128, 256)
 _CACHE_BYTES = ("uint8", "int8", "float8_e4m3fn")
 
 
@@ -44,7 +43,8 @@ def _queries(given: Given, name: Any, *leading: str) -> tuple[Tensor, Format]:
 
 def _block_scales(given: Given, name: str, format: Format, vectors: Tensor) -> Tensor | None:
     """Checks MX scales, and views them as bytes. An int32 array may leave out a last axis of 1."""
-    if not format.block_scaled:
+    is_optional = name == "q_scale" and format.per_item == 1
+    if not format.block_scaled or (is_optional and name not in given):
         return None
     *leading, items = vectors.shape
     count = format.scale_bytes(items)
@@ -94,7 +94,7 @@ def _completed(scoring: Scoring, rows: Shape, given: Given, keys_name: str, size
         raise ValueError(f"{keys_name} gives {scoring.columns} keys; they must be under 2**31")
     shapes = scoring.leading, rows
     scoring = scoring._replace(
-        weights=_by_query(given, "weights", ("float32",), *shapes, scoring.q.shape[2]),
+        weights=_by_query(given, "weights", check.FLOATS, *shapes, scoring.q.shape[2]),
         candidates=_by_query(given, "candidate_blocks", ("int32",), *shapes, "blocks"),
         candidate_size=check.block_size("candidate_block_size", size),
     )
@@ -127,7 +127,7 @@ def _pages(cache: Tensor, q: Tensor, format: Format) -> tuple[Tensor, Tensor | N
     if len(shape) == 4 and shape[2] == 1:
         cache = cache.viewed((*shape[:2], shape[3]), (*cache.strides[:2], cache.strides[3]))
     key_bytes, scale_bytes = items * format.item_size, format.scale_bytes(items)
-    fits = len(cache.shape) == 3 and shape[1] in PAGE_SIZES
+    fits = len(cache.shape) == 3 and 0 < shape[1] < 2**31
     if fits and not format.block_scaled and cache.dtype in format.dtypes and shape[-1] == items:
         return _bits(cache, format.item_size), None
     if not (fits and cache.item_size == 1 and shape[-1] == key_bytes + scale_bytes):
@@ -135,15 +135,16 @@ def _pages(cache: Tensor, q: Tensor, format: Format) -> tuple[Tensor, Tensor | N
         unscaled = "" if format.block_scaled else f", or without scales, {items} of q's dtype"
         raise ValueError(
             f"kv_cache is {cache.dtype} {shape}; it must be [blocks, page, 1, n] or [blocks, page, "
-            f"n], with a page of 16, 32, 64, 128 or 256 keys. For this q and format, n is "
+            f"n], with at least one key a page. For this q and format, n is "
             f"{key_bytes + scale_bytes} bytes ({key_bytes} of {format.element}, and {scales})"
             f"{unscaled}"
         )
     (blocks, page, _), (page_stride, *strides) = cache.shape, cache.strides
-    if blocks and (strides != [shape[-1], 1] or (cache.address | page_stride) % 4):
+    offsets = 0 if format.block_scaled else cache.address | page_stride | page * key_bytes
+    if blocks and (strides[1] != 1 or (page > 1 and strides[0] != shape[-1]) or offsets % 4):
         raise ValueError(
-            f"kv_cache has byte strides {cache.strides}; each page must be contiguous, and start "
-            "at a multiple of 4 bytes"
+            f"kv_cache has byte strides {cache.strides}; each page must be contiguous, and it and "
+            "its float32 scales must start at a multiple of 4 bytes"
         )
     keys = cache.viewed((blocks, page, items), (page_stride, key_bytes, format.item_size))
     at, device = cache.address + page * key_bytes, cache.layout.device

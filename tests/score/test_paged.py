@@ -209,7 +209,7 @@ BLOCKS = np.zeros((6, 1), np.int32)
     ("arguments", "error", "message"),
     [
         ({"kv_cache": CACHE[..., :68]}, ValueError, "n is 132 bytes (128 of float8_e4m3fn, and a"),
-        ({"kv_cache": CACHE[:, :24]}, ValueError, "with a page of 16, 32, 64, 128 or 256 keys"),
+        ({"kv_cache": CACHE[:, :0]}, ValueError, "with at least one key a page"),
         ({"kv_cache": CACHE.reshape(6, 16, 2, 132)}, ValueError, "it must be [blocks, page, 1, n]"),
         ({"kv_cache": np.asfortranarray(CACHE)}, ValueError, "each page must be contiguous"),
         ({"kv_cache": CACHE.view("float16")}, TypeError, "kv_cache has dtype float16"),
