@@ -6,6 +6,7 @@ from . import _catalog, array_api, distributed
 from ._runtime import compiler as _compiler
 from ._runtime.warmup import warmup
 from ._sample.api import Logprobs, filter_logits, logprobs, sample
+from ._score.backward import IndexerGrads, indexer_scores_backward
 from ._score.indexer import indexer_scores, indexer_topk, paged_indexer_scores, paged_indexer_topk
 from ._search.api import Index, knn
 from ._topk import TopK
@@ -17,6 +18,7 @@ _compiler.load(_catalog.KERNELS)
 __version__ = "0.2.0"
 __all__ = [
     "Index",
+    "IndexerGrads",
     "Logprobs",
     "TopK",
     "array_api",
@@ -24,6 +26,7 @@ __all__ = [
     "filter_logits",
     "get_stride_requirement",
     "indexer_scores",
+    "indexer_scores_backward",
     "indexer_topk",
     "knn",
     "logprobs",

@@ -3,6 +3,7 @@
 from ._runtime import copies
 from ._runtime.sources import Kernel
 from ._sample import plan as sample
+from ._score import backward_gpu
 from ._score import plan as score
 from ._search import plan as search
 from ._topk import catalog, general, tiny
@@ -14,5 +15,6 @@ KERNELS: tuple[Kernel, ...] = (
     *general.kernels(),
     *sample.kernels(),
     *score.kernels(),
+    *backward_gpu.kernels(),
     *search.kernels(),
 )

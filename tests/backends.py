@@ -270,8 +270,8 @@ class Gpu(Host):
         )
         for memory, copy in copies:
             memory[:] = copy.get()
-        if isinstance(result, ds.Logprobs):
-            return ds.Logprobs(*(array.get() for array in result))
+        if isinstance(result, ds.Logprobs | ds.IndexerGrads):
+            return result._make(array if array is None else array.get() for array in result)
         if not isinstance(result, ds.TopK):
             return result if isinstance(result, int) else result.get()
         made = zip(result, ("output_val", "output_idx"), strict=True)

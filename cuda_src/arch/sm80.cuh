@@ -103,6 +103,7 @@ DEVICE float magnitude(float x) { return fabsf(x); }
 DEVICE float product(float a, float b) { return __fmul_rn(a, b); }  // never fused into a sum
 DEVICE float positive_part(float x) { return fmaxf(x, 0); }         // 0 for NaN
 DEVICE u32 saturated(float x) { return __float2uint_rz(x); }        // x is not negative
+DEVICE i32 nearest(float x) { return __float2int_rn(x); }
 DEVICE float divide(float a, float b) { return __fdividef(a, b); }
 
 // The float in the low bits of a word.
@@ -113,10 +114,15 @@ DEVICE float widen(u32 word) {
   return x;
 }
 
-// Two floats, rounded to float16.
-DEVICE u32 pack_halves(float low, float high) {
+// Two floats, rounded to a 16-bit type.
+template <Dtype kType>
+DEVICE u32 pack(float low, float high) {
   u32 word;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  if constexpr (kType == Dtype::bfloat16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
   return word;
 }
 
@@ -217,6 +223,16 @@ DEVICE u32 multiply_halves(u32 a, u32 b) {
 DEVICE Vec load_matrices(const Vec* first) {
   Vec v;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+               : "r"(shared_address(first + thread() % 32))
+               : "memory");
+  return v;
+}
+
+// The same, with each matrix of 16-bit elements transposed.
+DEVICE Vec load_transposed(const Vec* first) {
+  Vec v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
                : "r"(shared_address(first + thread() % 32))
                : "memory");
@@ -331,6 +347,10 @@ DEVICE void store(Vec* address, Vec v) {
 }
 
 DEVICE u32 global_add(u32* counter, u32 amount) { return atomicAdd(counter, amount); }
+DEVICE void global_max(u32* most, u32 x) { atomicMax(most, x); }
+DEVICE void global_add(u64* counter, u64 amount) {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(counter), "l"(amount) : "memory");
+}
 
 DEVICE Vec load_vector(const Vec* address) {
   Vec v;

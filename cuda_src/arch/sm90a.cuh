@@ -61,9 +61,6 @@ DEVICE void sync_warps(u32 number, u32 threads) {
 DEVICE void store_atomically(u64* address, u64 x) {
   asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(x) : "memory");
 }
-DEVICE void global_add(u64* counter, u64 amount) {
-  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(counter), "l"(amount) : "memory");
-}
 
 // Orders this thread's shared loads and stores before later accesses by the tensor cores and TMA.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

@@ -18,7 +18,7 @@ struct Place {
 // Finds keys for one query, or without candidate blocks, for any of its sequence.
 class Locator {
  public:
-  // No key outside the window has a place.
+  // No key outside the window has a place, and nor has one that the mask forbids.
   DEVICE Locator(const ScoreParams& p, u32 sequence, u32 query, Window window)
       : p_(p), sequence_(sequence), query_(query), window_(window) {
     table_row_ = lesser(u64(p.table_rows.integer(sequence, sequence)), u64(p.tables));
@@ -27,7 +27,7 @@ class Locator {
   // A slot is a column, unless there are candidate blocks.
   DEVICE Place operator()(u32 slot) const {
     const u32 column = p_.has_candidates() ? candidate(slot) : slot;
-    if (!window_.holds(column)) return {kNoColumn, p_.pages};
+    if (!window_.holds(column) || !p_.allows(sequence_, column)) return {kNoColumn, p_.pages};
     if (!kPaged && !p_.table) return {column, sequence_};
     const i32* entry = p_.table.at<i32>(table_row_, p_.page_of(column));
     return {column, u32(ptx::load_if(table_row_ < p_.tables, entry, -1))};
@@ -35,6 +35,11 @@ class Locator {
 
  private:
   DEVICE u32 candidate(u32 slot) const {
+    if (!kPaged && p_.indexed) {
+      return slot < p_.slots
+                 ? lesser<u64>(p_.candidates.integer(0, sequence_, query_, slot), kNoColumn)
+                 : kNoColumn;
+    }
     const u32 shift = p_.candidate_shift;
     const i32* entry = p_.candidates.at<i32>(sequence_, query_, slot >> shift);
     const u32 block = ptx::load_if(slot < p_.slots, entry, -1);
@@ -51,11 +56,13 @@ class Locator {
 // The scores of candidate blocks are listed, slot by slot, unless they go to their own columns.
 DEVICE void put_score(const ScoreParams& p, u32 sequence, u32 query, Window window, float* scores,
                       u32 slot, u32 column, float score) {
-  if (!p.has_candidates() || !p.listed) {
+  if (!p.has_candidates() || !(p.listed || (!kPaged && p.indexed))) {
     if (window.holds(column)) ptx::store(scores + column, score);
   } else if (slot < p.slots) {
     ptx::store(scores + slot, score);
-    ptx::store(p.listed.at<u32>(sequence, query) + slot, window.holds(column) ? column : kNoColumn);
+    if (kPaged || p.listed)
+      ptx::store(p.listed.at<u32>(sequence, query) + slot,
+                 window.holds(column) ? column : kNoColumn);
   }
 }
 

@@ -44,7 +44,7 @@ struct alignas(64) ScoreParams {
   u32 rebase_mask;        // a row of scores starts at column `begin & rebase_mask`
   u32 histograms_at;      // a byte offset into shared memory
   u32 flip;               // the sign bit if the smallest scores are the best, else 0
-  Strided<3> candidates;  // [sequence, query, block]
+  Strided<3> candidates;  // [sequence, query, block], or if `indexed`, [sequence, query, slot]
   Strided<1> table_rows;  // [sequence]: its row of the table, unless that is its own number
   Strided<2> table;       // [tables, page_of(column)]
   Strided<3> k, scale;    // [page, key, dimension or block of 32]; a key may have one float32 scale
@@ -57,6 +57,8 @@ struct alignas(64) ScoreParams {
   Strided<2> counters;    // [sequence, query], Counters; a launch with no threshold starts them
   Strided<2> threshold;   // [sequence, query]: the sampled score that others must reach
   Strided<2> threshold_place;  // [sequence, query]: its column in the sample
+  Strided<2> key_mask;         // [sequence, column], bool
+  u32 indexed;                 // the candidates are columns, and their scores go to their own slots
   u32 capacity;                // slots in a list
   u32 sample_step;             // the sample's step
   TensorMap key_map;           // of k's bytes, for TMA
@@ -69,6 +71,10 @@ struct alignas(64) ScoreParams {
   DEVICE u32 page_of(u32 column) const {
     const u32 page = ptx::multiply_high(column, page_fraction);
     return page + (column - page * page_keys >= page_keys);
+  }
+
+  DEVICE bool allows(u32 sequence, u32 column) const {
+    return kPaged || !key_mask || ptx::load(key_mask.at<u8>(sequence, column));
   }
 
   DEVICE u32 keys() const { return divide_up(columns, step); }

@@ -9,7 +9,7 @@ DEVICE void put(const SearchParams& p, u32 point, u32 first, const float (&x)[kE
                 float factor) {
   u16* row = reinterpret_cast<u16*>(p.halves.address + point * p.halves.stride) + first;
   const auto word = [&](u32 i) {
-    return factor == 0 ? 0 : ptx::pack_halves(x[i] * factor, x[i + 1] * factor);
+    return factor == 0 ? 0 : ptx::pack<Dtype::float16>(x[i] * factor, x[i + 1] * factor);
   };
 #pragma unroll
   for (u32 i = 0; i < kEach; i += 8) {

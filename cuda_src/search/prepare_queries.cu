@@ -32,7 +32,7 @@ KERNEL(prepare_queries, SearchParams) {
       lane(), p.padded() / 2, 32, [&](u32 i) { return Pair{framed(2 * i), framed(2 * i + 1)}; },
       [&](u32 i, Pair y) {
         squares += y.first * y.first + y.second * y.second;
-        ptx::store(operand + i, ptx::pack_halves(y.first, y.second));
+        ptx::store(operand + i, ptx::pack<Dtype::float16>(y.first, y.second));
       });
   squares = sum_lanes(squares, 5);
 

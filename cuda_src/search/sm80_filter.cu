@@ -203,7 +203,8 @@ class Tile {
     if (!kPrepared) framing.place(raw, scale, queries_.shifts(vector), x);
 #pragma unroll
     for (u32 i = 0; i < kEach / 2; ++i) {
-      made.word[i] = kPrepared ? raw.word[i % 4] : ptx::pack_halves(x[2 * i], x[2 * i + 1]);
+      made.word[i] =
+          kPrepared ? raw.word[i % 4] : ptx::pack<Dtype::float16>(x[2 * i], x[2 * i + 1]);
     }
     return made;
   }

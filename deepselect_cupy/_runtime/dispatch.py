@@ -6,6 +6,7 @@ from typing import Any
 from .call import eager
 from .function import Function
 from .libraries import TracedError, library_of
+from .libraries.torch import records_gradient, warn_of_gradient
 
 _modules = sys.modules
 
@@ -43,7 +44,10 @@ def is_traced(name: str, array: Any) -> bool:
 def run(function: Function, arrays: dict[str, Any], scalars: dict[str, Any], stream: Any) -> Any:
     if not torch_observes():
         try:
-            return eager(function.operation, arrays, scalars, stream)
+            result = eager(function.operation, arrays, scalars, stream)
+            if function.is_smooth and records_gradient(arrays):
+                warn_of_gradient(function.name)
+            return result
         except TracedError as error:
             by_jax = error.by_jax
         if by_jax:

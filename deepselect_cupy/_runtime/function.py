@@ -24,10 +24,12 @@ class Function:
     by_row: tuple[str, ...]  # arrays whose leading axes number the rows. The first sets the device.
     shared: tuple[str, ...] = ()  # arrays that all rows read alike
     by_row_number: tuple[str, ...] = ()  # arrays that make a row's result depend on its number
+    added: tuple[str, ...] = ()  # arrays that are newer than its operator, which takes them last
     outputs: tuple[str, ...] = ("out",)
     returns: Any = None  # a named tuple of the first outputs, or None for the first alone
     numbers: tuple[str, ...] = ()  # the scalars, each of which may be None
     strings: tuple[str, ...] = ()
+    is_smooth: bool = False  # a caller might expect gradients of its result
     can_batch: Question = lambda *_: True  # whether its rows may join other calls', under `vmap`
     draws_entropy: Question = lambda *_: False
 

@@ -237,6 +237,7 @@ _FILTER_LOGITS = Function(
     by_row=("logits", *SETTINGS[:4]),
     by_row_number=("requests",),
     numbers=(*SETTINGS[:4], "probs"),
+    is_smooth=True,
     strings=("filter_order",),
 )
 _LOGPROBS = Function(
@@ -249,4 +250,5 @@ _LOGPROBS = Function(
     outputs=Logprobs._fields,
     returns=Logprobs,
     numbers=("n", "temperature"),
+    is_smooth=True,
 )

@@ -8,11 +8,12 @@ from .._core.sizes import INT32_MAX, divide_up
 from .._core.symbols import apply
 from .._runtime import params, tma
 from .._runtime.launch import VECTOR_BYTES, Launch
+from .._runtime.sources import Kernel
 from .._runtime.trace import Call
 from .._topk.pipeline import in_parts
 from .._topk.plan import HISTOGRAM_BYTES
 from . import plan
-from .scoring import Scoring, Target
+from .scoring import Masking, Scoring, Target
 from .tensor_plan import RUN_KEYS, SM90_PAGED, ScoreProblem, StreamKernel, padded_heads
 
 _FILL_THREADS, _FILL_COLUMNS = 256, 8192  # for a block
@@ -41,7 +42,7 @@ def problem_of(scoring: Scoring, thresholded: bool = False, counts: bool = False
     )  # fmt: skip
 
 
-def _fields(scoring: Scoring) -> dict[str, Any]:
+def fields_of(scoring: Scoring) -> dict[str, Any]:
     """The fields of `ScoreParams` that describe the operands."""
     arrays = {name: x for name, x in scoring._asdict().items() if isinstance(x, Tensor)}
     sizes = zip(("sequences", "queries", "heads", "dimensions"), scoring.q.shape, strict=True)
@@ -58,6 +59,7 @@ def _fields(scoring: Scoring) -> dict[str, Any]:
             "longest": INT32_MAX if scoring.longest is None else scoring.longest,
             "rebase_mask": scoring.rebase_mask,
             "slots": scoring.slots,
+            "indexed": scoring.indexed,
             "candidate_shift": scoring.candidate_size.bit_length() - 1,
             "page_keys": page,
             "page_fraction": (2**32 - 1) // page,
@@ -80,7 +82,7 @@ def score(call: Call, scoring: Scoring, target: Target) -> None:
         most = most_units // each * problem.queries or most_units * unit
         return in_parts(call, 0, most, unit, score, scoring, target)
 
-    fields = _fields(keys) | target._asdict()
+    fields = fields_of(keys) | target._asdict()
     fields |= {
         "columns": columns,
         "step": step,
@@ -100,10 +102,18 @@ def score(call: Call, scoring: Scoring, target: Target) -> None:
     call.launch(launch, params.of(kernel.source).pack(fields))
 
 
+def _by_rows(call: Call, kernel: Kernel, scoring: Scoring, **more: Any) -> None:
+    if 0 not in (*scoring.leading, scoring.columns):
+        splits = divide_up(scoring.columns if scoring.candidates else scoring.width, _FILL_COLUMNS)
+        launch = Launch(kernel, math.prod(scoring.leading) * splits, _FILL_THREADS, 0)
+        fields = fields_of(scoring) | more | {"splits": splits}
+        call.launch(launch, params.of(kernel.source).pack(fields))
+
+
 def fill(call: Call, scoring: Scoring, scores: Tensor) -> None:
     """Writes -inf wherever `score` may write nothing."""
-    if 0 not in scores.shape:
-        splits = divide_up(scoring.columns, _FILL_COLUMNS)
-        launch = Launch(plan.FILL, math.prod(scoring.leading) * splits, _FILL_THREADS, 0)
-        fields = _fields(scoring) | {"scores": scores, "splits": splits}
-        call.launch(launch, params.of(plan.FILL.source).pack(fields))
+    _by_rows(call, plan.FILL, scoring, scores=scores)
+
+
+def mask(call: Call, scoring: Scoring, masking: Masking) -> None:
+    _by_rows(call, plan.MASK, scoring, **masking._asdict())

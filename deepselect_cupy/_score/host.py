@@ -5,23 +5,31 @@ from typing import Any
 import numpy as np
 
 from .._core.layout import Tensor
-from .scoring import Scoring, Target
+from .scoring import Masking, Scoring, Target
 
 _KEYS = 2048
 _PRODUCTS = 1 << 20
 
 
-def _in_numpy(record: Any) -> Any:
+def in_numpy(record: Any) -> Any:
     return record._make(x.numpy() if isinstance(x, Tensor) else x for x in record)
 
 
-def _windows(arrays: Any, columns: int) -> tuple[np.ndarray, np.ndarray]:
+def windows(arrays: Any, columns: int) -> tuple[np.ndarray, np.ndarray]:
     leading = arrays.q.shape[:2]
     begin = np.zeros(leading, int) if arrays.begin is None else arrays.begin.astype(int)
     end = np.full(leading, columns) if arrays.end is None else arrays.end.astype(int)
     if arrays.lag is not None:
         end = end.clip(0) - (arrays.lag - np.arange(leading[1]))
     return begin.clip(0, columns), end.clip(0, columns)
+
+
+def are_elements(arrays: Any, sequence: int, columns: Any, begin: Any, end: Any) -> Any:
+    """Whether each column lies in its window, and the mask allows it."""
+    inside = (columns >= begin) & (columns < end)
+    if arrays.key_mask is not None:
+        inside[inside] = arrays.key_mask[sequence, np.broadcast_to(columns, inside.shape)[inside]]
+    return inside
 
 
 def _pages(arrays: Any, sequence: int, columns: np.ndarray) -> Any:
@@ -70,20 +78,24 @@ def _in_windows(arrays: Any, sequence: int, begin: np.ndarray, end: np.ndarray, 
 def _among_candidates(arrays: Any, row: tuple[int, ...], begin: Any, end: Any, to: Any) -> None:
     size = arrays.candidate_size
     blocks = arrays.candidates[row].astype(int)
-    columns = (begin + blocks[:, None] * size + np.arange(size)).ravel()
-    inside = (columns >= begin) & (columns < end)
+    columns = (
+        blocks if arrays.indexed else (begin + blocks[:, None] * size + np.arange(size)).ravel()
+    )
+    inside = are_elements(arrays, row[0], columns, begin, end)
     if to.listed is not None:
         to.listed[row] = np.where(inside, columns, -1)
+    if arrays.indexed:
+        to.scores[row] = -np.inf
     present = np.flatnonzero(inside)
     for at in range(0, len(present), _KEYS):
         slots = present[at : at + _KEYS]
         made = _scores(arrays, row[0], np.array(row[1:]), columns[slots])[0]
-        to.scores[row][columns[slots] if to.listed is None else slots] = made
+        to.scores[row][columns[slots] if to.listed is None and not arrays.indexed else slots] = made
 
 
 def score(scoring: Scoring, target: Target) -> None:
-    arrays, to = _in_numpy(scoring), _in_numpy(target)
-    begin, end = _windows(arrays, scoring.columns)
+    arrays, to = in_numpy(scoring), in_numpy(target)
+    begin, end = windows(arrays, scoring.columns)
     if target.scored:
         to.scored[...] = np.stack([begin, end], -1)
     with np.errstate(all="ignore"):  # keys outside a window may be anything
@@ -97,3 +109,17 @@ def score(scoring: Scoring, target: Target) -> None:
 
 def fill(scores: Tensor) -> None:
     scores.numpy()[...] = -np.inf
+
+
+def mask(scoring: Scoring, masking: Masking) -> None:
+    """It never `aborts`: unless the host's selection skips NaN, it gets `listed`."""
+    arrays, to = in_numpy(scoring), in_numpy(masking)
+    np.copyto(to.scores, to.absent, where=~arrays.key_mask[:, None])
+    if to.listed is None:
+        return
+    begin, end = windows(arrays, scoring.columns)
+    for row in np.ndindex(scoring.leading):
+        allowed = begin[row] + np.flatnonzero(arrays.key_mask[row[0], begin[row] : end[row]])
+        numbers = (allowed - begin[row]) >> to.block_shift if to.block_shift else allowed
+        to.listed[row] = -1
+        to.listed[row][numbers] = numbers

@@ -16,7 +16,8 @@ Format = Literal["mxfp4", "mxfp8"] | None
 _BY_QUERY = ("q", "weights", "q_scale", "candidate_blocks")
 _CONTIGUOUS: dict[str, Any] = {
     "by_row": (*_BY_QUERY, "begin", "end"),
-    "shared": ("k", "k_scale"),
+    "shared": ("k", "k_scale", "key_mask"),
+    "added": ("key_mask",),
     "can_batch": lambda arrays, _: (
         len(arrays["q"].shape) == 3
         and all(arrays[n].shape == arrays["q"].shape[:1] for n in ("begin", "end") if n in arrays)
@@ -38,20 +39,26 @@ def _tokens(q: Shape) -> Shape:
 
 
 def _matrix(arrays: dict[str, Any], _: Any) -> Results:
+    if "indices" in arrays:
+        return {"out": (tuple(arrays["indices"].shape), "float32")}
     if "k" in arrays:
         return {"out": ((*_queries(arrays["q"].shape), arrays["k"].shape[-2]), "float32")}
     columns = arrays["block_table"].shape[1] * arrays["kv_cache"].shape[1]
     return {"out": ((*_tokens(arrays["q"].shape), columns), "float32")}
 
 
-def _functions(prefix: str, check: Any, leading: Any, arrays: Any) -> tuple[Function, Function]:
+def _functions(
+    prefix: str, check: Any, leading: Any, arrays: Any, *only_scores: str
+) -> tuple[Function, Function]:
+    more = {name: (*arrays.get(name, ()), *only_scores) for name in ("by_row", "added")}
     scores = Function(
         name=f"{prefix}_scores",
         operation=functools.partial(operations.scores, check),
         results=_matrix,
         numbers=("candidate_block_size", "fill"),
         strings=("format",),
-        **arrays,
+        is_smooth=True,
+        **arrays | more,
     )
     return scores, selection(
         leading,
@@ -64,7 +71,7 @@ def _functions(prefix: str, check: Any, leading: Any, arrays: Any) -> tuple[Func
     )
 
 
-_SCORES, _TOP = _functions("indexer", operands.contiguous, _queries, _CONTIGUOUS)
+_SCORES, _TOP = _functions("indexer", operands.contiguous, _queries, _CONTIGUOUS, "indices")
 _PAGED_SCORES, _PAGED_TOP = _functions("paged_indexer", operands.paged, _tokens, _PAGED)
 
 
@@ -82,6 +89,8 @@ def indexer_scores(
     candidate_block_size: int = 8,
     out: Any = None,
     fill: bool = True,
+    indices: Any = None,
+    key_mask: Any = None,
     stream: Any = None,
 ) -> Any:
     """`score[i, j] = k_scale[j] * sum_h(weights[i, h] * relu(dot(q[i, h], k[j])))`, in float32.
@@ -92,26 +101,31 @@ def indexer_scores(
         q: `[Q, H, D]` float8_e4m3fn, bfloat16 or float16; on the host also float32. uint8 is read
             as float8_e4m3fn.
         k: `[S, D]`, of the same dtype.
-        weights: float32 `[Q, H]`, or None for all ones.
+        weights: `[Q, H]` float32, bfloat16 or float16, or None for all ones.
         k_scale: float32 `[S]`; with a `format`, as `q_scale`.
         begin, end: One integer a query, or an array that broadcasts to that. Outside
             `[begin, end)`, the query's scores are -inf.
         format: "mxfp8" for e4m3 elements, or "mxfp4" for two e2m1 codes a byte, the first in the
             low half. Each 32 elements of `q` and `k` then have a scale.
         q_scale: With a `format`, UE8M0 bytes: uint8 `[Q, H, D / 32]`, or the same bytes as int32.
+            With "mxfp8", None stands for scales of 1.
         candidate_blocks: int32 `[Q, m]`: distinct block numbers, counted from each window's start.
             Only their keys are scored. A number that is negative or outside the window is ignored.
         candidate_block_size: The keys in such a block: a power of two, up to 128.
         out: A float32 array for the result, whose last axis is contiguous.
         fill: If false, what would be -inf for lack of a score is unspecified, and costs nothing.
+        indices: int32 or int64 `[Q, m]`. Only these keys are scored for each query. They may come
+            in any order, and repeat. One that is negative or outside the window scores -inf.
+        key_mask: bool `[S]`. Where it is false, a key scores -inf, whatever it holds.
         stream: As for `topk`.
 
     Returns:
-        `[Q, S]`, an array of `q`'s library and device.
+        `[Q, S]`, or with `indices` `[Q, m]`: an array of `q`'s library and device.
     """
     arrays = {
         "q": q, "k": k, "weights": weights, "k_scale": k_scale, "begin": begin, "end": end,
-        "q_scale": q_scale, "candidate_blocks": candidate_blocks, "out": out,
+        "q_scale": q_scale, "candidate_blocks": candidate_blocks, "out": out, "indices": indices,
+        "key_mask": key_mask,
     }  # fmt: skip
     scalars = {"format": format, "candidate_block_size": candidate_block_size, "fill": fill}
     return run(_SCORES, arrays, scalars, stream)
@@ -131,6 +145,7 @@ def indexer_topk(
     candidate_blocks: Any = None,
     candidate_block_size: int = 8,
     workspace_bytes: int | None = None,
+    key_mask: Any = None,
     **options: Unpack[IndexerOptions],
 ) -> TopK:
     """`topk` of `indexer_scores` within each window, bit for bit, without holding all the scores.
@@ -140,11 +155,12 @@ def indexer_topk(
         topk: How many keys to select for each query.
         candidate_blocks, candidate_block_size: As for `indexer_scores`. No other key competes.
         workspace_bytes: The most memory to use beyond inputs and outputs. The default is 480 MiB.
+        key_mask: bool `[S]`. Where it is false, a key is never selected, whatever it holds.
         options: Those of `topk`, other than `hint`.
     """
     arrays = {
         "q": q, "k": k, "weights": weights, "k_scale": k_scale, "begin": begin, "end": end,
-        "q_scale": q_scale, "candidate_blocks": candidate_blocks,
+        "q_scale": q_scale, "candidate_blocks": candidate_blocks, "key_mask": key_mask,
     }  # fmt: skip
     return run_selection(
         _TOP, arrays, options, IndexerOptions, topk=topk, format=format,
@@ -172,10 +188,10 @@ def paged_indexer_scores(
 
     Args:
         q: `[B, next_n, H, D]`, or `[B, H, D]` for one query each.
-        kv_cache: `[blocks, page, 1, n]` or `[blocks, page, n]`, with 16 to 256 keys a page. As
+        kv_cache: `[blocks, page, 1, n]` or `[blocks, page, n]`, with any number of keys a page. As
             bytes, a page holds its keys and then their scales: a float32 each, or with a `format`,
             UE8M0 bytes. With `n` = `D` and `q`'s dtype, it has no scales.
-        weights: float32 `[B * next_n, H]`, or None for all ones.
+        weights: `[B * next_n, H]` floats, or None for all ones.
         block_table: int32 `[B, pages]`. The keys of a page outside the cache score -inf.
         context_lens: `[B, next_n]` integers: how many keys each query sees. Or `[B]`: how many a
             sequence's last query sees, with one fewer for each before it.

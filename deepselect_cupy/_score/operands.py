@@ -93,17 +93,22 @@ def _completed(scoring: Scoring, rows: Shape, given: Given, keys_name: str, size
     if scoring.columns >= 2**31:
         raise ValueError(f"{keys_name} gives {scoring.columns} keys; they must be under 2**31")
     shapes = scoring.leading, rows
+    if (indexed := "indices" in given) and "candidate_blocks" in given:
+        raise ValueError("indices and candidate_blocks were both given; drop one of them")
+    name, dtypes = ("indices", check.INTEGERS) if indexed else ("candidate_blocks", ("int32",))
+    size = check.block_size("candidate_block_size", size)
     scoring = scoring._replace(
         weights=_by_query(given, "weights", check.FLOATS, *shapes, scoring.q.shape[2]),
-        candidates=_by_query(given, "candidate_blocks", ("int32",), *shapes, "blocks"),
-        candidate_size=check.block_size("candidate_block_size", size),
+        candidates=_by_query(given, name, dtypes, *shapes, "keys" if indexed else "blocks"),
+        candidate_size=1 if indexed else size,
+        indexed=indexed,
     )
     if scoring.slots >= 2**31:
-        raise ValueError(f"candidate_blocks gives {scoring.slots} keys; they must be under 2**31")
+        raise ValueError(f"{name} gives {scoring.slots} keys; they must be under 2**31")
     return scoring, rows
 
 
-def contiguous(given: Given, format: Any, candidate_block_size: Any) -> Checked:
+def contiguous(given: Given, format: Any = None, candidate_block_size: Any = 1) -> Checked:
     batched = len(given["q"].shape) > 3
     q, kind = _queries(given, format, *["batch"] * batched, "queries")
     rows = q.shape[:-2]
@@ -112,11 +117,13 @@ def contiguous(given: Given, format: Any, candidate_block_size: Any) -> Checked:
     q_scale, scale = (_block_scales(given, f"{n}_scale", kind, t) for n, t in (("q", q), ("k", k)))
     if not kind.block_scaled and "k_scale" in given:
         scale = check.shaped("k_scale", given["k_scale"], ("float32",), *k.shape[:-1])
+    if mask := given.get("key_mask"):
+        check.shaped("key_mask", mask, ("bool",), *k.shape[:-1])
     if not batched:
         q, k = q.split((1, *rows)), k.split((1, k.shape[0]))
-        q_scale, scale = (t and t.split((1, t.shape[0])) for t in (q_scale, scale))
+        q_scale, scale, mask = (t and t.split((1, t.shape[0])) for t in (q_scale, scale, mask))
     begin, end = (_bound(given, name, q.shape[:2], rows) for name in ("begin", "end"))
-    scoring = Scoring(kind, q, k, q_scale=q_scale, scale=scale, begin=begin, end=end)
+    scoring = Scoring(kind, q, k, q_scale=q_scale, scale=scale, begin=begin, end=end, key_mask=mask)
     return _completed(scoring, rows, given, "k", candidate_block_size)
 
 

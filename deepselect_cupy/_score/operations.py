@@ -1,5 +1,6 @@
 """The indexer's operations, given how to check their operands."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,14 +15,16 @@ from .._topk.request import Operands, Request
 from .._topk.select import with_outputs
 from . import gpu, host
 from .operands import Checked
-from .scorer import score, select_keys
-from .scoring import Scoring, Target
+from .scorer import mask, score, select_keys
+from .scoring import Masking, Scoring, Target
 
 Check = Callable[..., Checked]  # takes the arrays, and the scalars that describe them
 
 
 def _matrix(call: Call, scoring: Scoring, rows: Shape) -> Layout:
-    return Layout.contiguous((*rows, scoring.columns), "float32", call.device)
+    return Layout.contiguous(
+        (*rows, scoring.slots if scoring.indexed else scoring.columns), "float32", call.device
+    )
 
 
 def _by_sequence(tensor: Tensor, scoring: Scoring, rows: Shape) -> Tensor:
@@ -35,12 +38,15 @@ def scores(check_operands: Check, call: Call, fill: Any, **described: Any) -> An
         check.output("out", given.layout, ("float32",), layout.shape)
         call.will_write(("out",))
     matrix = _by_sequence(call.output("out", layout), scoring, rows)
-    if check.flag("fill", fill) and (scoring.begin or scoring.end or scoring.candidates):
+    fills = check.flag("fill", fill) and not scoring.indexed
+    if fills and (scoring.begin or scoring.end or scoring.candidates):
         if call.gpu:
             gpu.fill(call, scoring, matrix)
         else:
             call.do(host.fill, matrix)
     score(call, scoring, Target(matrix))
+    if fills and scoring.key_mask and not scoring.candidates:
+        mask(call, scoring, Masking(matrix, -math.inf))
     return call.result("out")
 
 

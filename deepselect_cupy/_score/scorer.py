@@ -16,7 +16,7 @@ from .._topk import fusion, pipeline
 from .._topk.plan import HISTOGRAM_BYTES, MAX_K, MAX_LIST
 from .._topk.request import Request
 from . import gpu, host, plan
-from .scoring import REBASE_COLUMNS, Scoring, Target
+from .scoring import REBASE_COLUMNS, Masking, Scoring, Target
 
 _LEAST_FUSED = 1 << 24  # fewer scores are written and read again faster than more launches run
 _LEAST_NARROW = 16384  # columns
@@ -33,7 +33,19 @@ def score(call: Call, scoring: Scoring, target: Target) -> None:
         call.do(host.score, scoring, target)
 
 
+def mask(call: Call, scoring: Scoring, masking: Masking) -> None:
+    if call.gpu:
+        gpu.mask(call, scoring, masking)
+    else:
+        call.do(host.mask, scoring, masking)
+
+
 class Indexer(Scoring):
+    def lists_allowed(self, call: Call, wanted: Request) -> bool:
+        """Whether ids must mark what the mask forbids. Otherwise NaN does, which is skipped."""
+        by_nan = wanted.on_nan == "skip" or (wanted.on_nan == "abort" and call.gpu)
+        return bool(self.key_mask and not by_nan)
+
     def unit(self, call: Call) -> int:
         return plan.plan(gpu.problem_of(self), call.gpu.limits).unit_queries if call.gpu else 1
 
@@ -46,13 +58,14 @@ class Indexer(Scoring):
             return {"scores": (self.width, "float32"), "ids": (self.width, "int32")} | counters
         width = round_up(self.width, _TILE_KEYS) if self.counts else self.width
         histograms = {"histograms": (HISTOGRAM_BYTES // 4, "int32")} if self.counts else {}
-        return (
-            {"scores": (width, "float32")} | histograms | (_WINDOWS if self.derives_windows else {})
-        )
+        ids = {"ids": (width, "int32")} if self.lists_allowed(call, wanted) else {}
+        windows = _WINDOWS if self.derives_windows else {}
+        return {"scores": (width, "float32")} | histograms | ids | windows
 
     def store(self, call: Call, wanted: Request, buffers: dict[str, Tensor]) -> Request:
         rows, counters = buffers["scores"], buffers.get("counters")
-        if ids := buffers.get("ids"):
+        ids = buffers.get("ids")
+        if self.candidates:
             score(call, self, Target(rows, ids, counters=counters))
             wanted = wanted._replace(absent_id=-1, complete_lists=True)
             return wanted.on(input=rows, ids=ids, counters=counters)
@@ -62,11 +75,26 @@ class Indexer(Scoring):
             rows.rows(0, self.width, 2),
             scored=buffers.get("scored"),
             histograms=buffers.get("histograms"),
-            unscored=0 if wanted.reads_short_rows else wanted.k,
+            unscored=0 if wanted.reads_short_rows or self.key_mask else wanted.k,
             largest=wanted.largest,
         )
         wanted = wanted._replace(late_windows=self.counts and self.derives_windows)
-        return self._score(call, target, wanted.on(histograms=target.histograms))
+        wanted = self._score(call, target, wanted.on(histograms=target.histograms))
+        return self._masked(call, wanted, ids) if self.key_mask else wanted
+
+    def _masked(self, call: Call, wanted: Request, ids: Tensor | None) -> Request:
+        """Applies the mask to stored scores, and gives the request that passes over those keys."""
+        scores = wanted.operands.input
+        if not ids:
+            aborts = wanted.on_nan == "abort"
+            mask(call, self, Masking(scores, math.nan, aborts=aborts, first_row=wanted.first_row))
+            return wanted._replace(on_nan="skip")
+        # In a block with other keys, a forbidden one must not be the best.
+        worst = math.nan if wanted.nan_last else -math.inf if wanted.largest else math.inf
+        mask(
+            call, self, Masking(scores, worst, ids, block_shift=wanted.block_size.bit_length() - 1)
+        )
+        return wanted._replace(absent_id=-1).on(ids=ids)
 
     def _score(self, call: Call, target: Target, wanted: Request) -> Request:
         """Scores, and gives the request to select within the windows that were scored."""
@@ -106,7 +134,7 @@ def _counting(call: Call, indexer: Indexer, wanted: Request) -> Indexer:
 
 def _fusion(call: Call, scoring: Indexer, wanted: Request) -> fusion.Fusion | None:
     """How to select while scoring, if that is faster."""
-    suits = call.gpu and not wanted.ranks_by_place and wanted.k <= MAX_K
+    suits = call.gpu and not (wanted.ranks_by_place or scoring.key_mask) and wanted.k <= MAX_K
     if not (suits and plan.can_list(gpu.problem_of(scoring), call.gpu.limits)):
         return None
     _, queries, heads, items = scoring.q.shape
@@ -121,7 +149,7 @@ def _narrow(call: Call, scoring: Indexer, wanted: Request, how: fusion.Fusion | 
     if not (call.gpu and (scoring.begin or scoring.end)) or scoring.candidates:
         return []
     rows, each = math.prod(scoring.leading), pipeline.dense_bytes(call, scoring, wanted)
-    if wanted.k > MAX_K or free < each + 2 * LINE:
+    if wanted.k > MAX_K or scoring.lists_allowed(call, wanted) or free < each + 2 * LINE:
         return []
     if how:  # the first takes more queries at a time, unless the second takes them all
         is_split = 4 * rows * how.break_even > free and how.break_even > _LEAST_NARROW

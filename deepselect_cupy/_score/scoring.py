@@ -27,6 +27,8 @@ class Scoring(NamedTuple):
     table_rows: Tensor | None = None  # [sequence]
     candidates: Tensor | None = None  # [sequence, query, block]
     candidate_size: int = 1
+    indexed: bool = False  # the candidates are columns, and their scores go to their own slots
+    key_mask: Tensor | None = None  # [sequence, key]
     counts: bool = False  # the scorer keeps each row's histogram for the selection
 
     @property
@@ -63,7 +65,11 @@ class Scoring(NamedTuple):
         names = ["q", "weights", "q_scale", "begin", "end", "candidates"]
         if axis == 0:
             names += (
-                ["table_rows"] if self.table_rows else ["table"] if self.table else ["k", "scale"]
+                ["table_rows"]
+                if self.table_rows
+                else ["table"]
+                if self.table
+                else ["k", "scale", "key_mask"]
             )
         cut = {name: (t := getattr(self, name)) and t.rows(first, count, axis) for name in names}
         return self._replace(lag=None if self.lag is None else self.lag - first * axis, **cut)
@@ -92,3 +98,14 @@ class Target(NamedTuple):
     def cut(self, first: int, count: int, axis: int) -> "Target":
         cut: Any = (x.rows(first, count, axis) if isinstance(x, Tensor) else x for x in self)
         return Target(*cut)
+
+
+class Masking(NamedTuple):
+    """What becomes of the keys that a mask forbids: see `MaskParams` in score/mask_scores.cu."""
+
+    scores: Tensor
+    absent: float
+    listed: Tensor | None = None
+    aborts: bool = False
+    block_shift: int = 0
+    first_row: int = 0

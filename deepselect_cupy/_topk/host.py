@@ -77,10 +77,11 @@ class _Rows:
         """The bits in a span, and which of them are elements."""
         whole = self._request.block_size == 1
         bits, present = self.bits[:, span] if whole else self.bits_at(np.r_[span][None]), None
-        if self.ids is not None:
-            present = self.ids[:, span] != self._request.absent_id
-        elif self._begin.max() > span.start or self._end.min() < span.stop:
+        if self._begin.max() > span.start or self._end.min() < span.stop:
             present = (np.r_[span] >= self._begin) & (np.r_[span] < self._end)
+        if self.ids is not None:
+            listed = self.ids[:, span] != self._request.absent_id
+            present = listed if present is None else present & listed
         if self._request.on_nan == "skip":
             present = ~self._is_nan(bits) if present is None else present & ~self._is_nan(bits)
         return bits, present

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,24 @@ _PER_THREAD_STREAM = 2
 def _torch_layout(shape: Shape, strides: Shape, dtype: Any, device: int) -> Layout:
     size, name = dtype.itemsize, str(dtype).removeprefix("torch.")
     return Layout(tuple(shape), tuple(s * size for s in strides), name, size, device)
+
+
+def records_gradient(arrays: dict[str, Any]) -> bool:
+    """Whether torch's autograd follows any of the arrays now. Dynamo traces this."""
+    torch = sys.modules.get("torch")
+    return (
+        torch is not None
+        and torch.is_grad_enabled()
+        and any(isinstance(a, torch.Tensor) and a.requires_grad for a in arrays.values())
+    )
+
+
+def warn_of_gradient(name: str) -> None:
+    warnings.warn(
+        f"{name} returns no gradient, though an input requires one. deepselect_cupy.torch has the "
+        "functions that do. If none is wanted, detach the inputs or use torch.no_grad().",
+        stacklevel=4,
+    )
 
 
 class Torch(Library):

@@ -12,6 +12,7 @@ import torch
 from ..call import eager
 from ..function import FUNCTIONS, Function
 from ..libraries.base import require_version
+from ..libraries.torch import records_gradient, warn_of_gradient
 from . import traceable
 
 require_version(torch, "2.4", "tracing and deepselect_cupy.torch need")
@@ -19,19 +20,28 @@ _library = torch.library.Library("deepselect_cupy", "FRAGMENT")
 _operators: dict[str, Any] = {}
 
 
+def _first_arrays(function: Function) -> list[str]:
+    return [name for name in function.arrays if name not in function.added]
+
+
 def _implementation(function: Function, *values: Any) -> None:
-    names = function.arrays
-    scalars = dict(zip(function.numbers + function.strings, values[len(names) :], strict=True))
-    eager(function.operation, dict(zip(names, values, strict=False)), scalars, None)
+    """torch leaves out the last values if they are the defaults."""
+    given = iter(values)
+    arrays, scalars, added = (
+        dict(zip(names, given, strict=False))
+        for names in (_first_arrays(function), function.numbers + function.strings, function.added)
+    )
+    eager(function.operation, arrays | added, scalars, None)
 
 
 def _define(function: Function) -> Any:
     arguments = [
         f"Tensor(a{i}!)? {name}" if name in function.outputs else f"Tensor? {name}"
-        for i, name in enumerate(function.arrays)
+        for i, name in enumerate(_first_arrays(function))
     ]
     arguments += (f"Scalar? {n}{'_number' * (n in function.arrays)}" for n in function.numbers)
     arguments += (f"str? {name}" for name in function.strings)
+    arguments += (f"Tensor? {name}=None" for name in function.added)
     name = f"{function.name}_into"
     _library.define(f"{name}({', '.join(arguments)}) -> ()", tags=torch.Tag.pt2_compliant_tag)
     _library.impl(name, functools.partial(_implementation, function), "CompositeExplicitAutograd")
@@ -40,6 +50,11 @@ def _define(function: Function) -> Any:
 
 
 _operators.update({name: _define(function) for name, function in FUNCTIONS.items()})
+
+
+@torch.compiler.assume_constant_result  # so that Dynamo calls it, and does not trace it
+def _warn(name: str) -> None:
+    warn_of_gradient(name)
 
 
 def _check(name: str, array: Any) -> None:
@@ -62,11 +77,14 @@ def run(function: Function, arrays: dict[str, Any], scalars: dict[str, Any], str
     scalars, first = traceable(scalars, stream), arrays[function.arrays[0]]
     for name, array in ((function.arrays[0], first), *given.items()):
         _check(name, array)
+    if function.is_smooth and records_gradient(given):
+        _warn(function.name)
     passed = {name: a.detach() if a.requires_grad else a for name, a in given.items()}
     for name, (shape, dtype) in function.results(given, scalars).items():
         if name not in given:
             kind = getattr(torch, dtype) if dtype else first.dtype
             given[name] = passed[name] = passed[function.arrays[0]].new_empty(shape, dtype=kind)
     values = [scalars[name] for name in function.numbers + function.strings]
-    _operators[function.name](*[passed.get(name) for name in function.arrays], *values)
+    values += [passed.get(name) for name in function.added]
+    _operators[function.name](*[passed.get(name) for name in _first_arrays(function)], *values)
     return function.returned(given)

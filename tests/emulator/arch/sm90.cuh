@@ -78,6 +78,7 @@ inline float magnitude(float x) { return __builtin_fabsf(x); }
 inline float product(float a, float b) { return a * b; }
 inline float positive_part(float x) { return x > 0 ? x : 0; }
 inline u32 saturated(float x) { return x < 0x1p32f ? u32(x) : ~0u; }
+inline i32 nearest(float x) { return magnitude(x) < 0x1p31f ? i32(__builtin_rintf(x)) : 0; }
 inline float maximum(float x, float y) { return x != x || x > y ? x : y; }
 inline float relu(float x) { return x <= 0 ? 0 : x; }
 inline bool not_below(float x, float y) { return !(x < y); }
@@ -101,8 +102,11 @@ float widen(u32 word) {
   return word & 0x8000 ? -x : x;
 }
 
-inline u32 pack_halves(float low, float high) {
+template <Dtype kType>
+u32 pack(float low, float high) {
   const auto half = [](float x) {
+    if (kType == Dtype::bfloat16)
+      return x != x ? 0x7fff : (as_bits(x) + 0x7fff + (as_bits(x) >> 16 & 1)) >> 16;
     const u32 sign = as_bits(x) >> 16 & 0x8000, bits = as_bits(magnitude(x));
     if (bits >= as_bits(65520)) return sign | (x != x ? 0x7fff : 0x7c00);
     if (bits < as_bits(0x1p-14f)) return sign | u32(__builtin_rintf(magnitude(x) * 0x1p24f));
@@ -113,7 +117,7 @@ inline u32 pack_halves(float low, float high) {
 
 inline u32 pack_halves_toward_zero(float low, float high) {
   const auto half = [](float x) {
-    const u32 nearest = pack_halves(x, 0);
+    const u32 nearest = pack<Dtype::float16>(x, 0);
     return nearest - (magnitude(widen<Dtype::float16>(nearest)) > magnitude(x));
   };
   return half(low) | half(high) << 16;
@@ -156,6 +160,13 @@ inline u32 multiply_halves(u32 a, u32 b) {
 inline Vec load_matrices(const Vec* first) {
   const u32* words = first->word + thread() % 32;
   return {{words[0], words[32], words[64], words[96]}};
+}
+
+inline Vec load_transposed(const Vec* first) {
+  const u16* column = reinterpret_cast<const u16*>(first + thread() % 4 * 2) + thread() % 32 / 4;
+  Vec v;
+  for (u32 i = 0; i < 4; ++i) v.word[i] = column[64 * i] | u32(column[64 * i + 8]) << 16;
+  return v;
 }
 
 template <Dtype kType>
@@ -228,6 +239,9 @@ inline u32 global_add(u32* counter, u32 amount) {
   store(counter, old + amount);
   return old;
 }
+
+inline void global_add(u64* counter, u64 amount) { store(counter, load(counter) + amount); }
+inline void global_max(u32* most, u32 x) { store(most, greater(load(most), x)); }
 
 inline Vec load_vector(const Vec* address) { return load(address); }
 inline Vec load_vector_once(const Vec* address) { return load(address); }

@@ -1,0 +1,271 @@
+// The indexer's backward on tensor cores, with mma.sync: see backward.cuh.
+//
+// A row is one head of one query. A group is the rows that share their keys: a sequence's, or with
+// indices, a query's. A block keeps up to 128 of a group's rows in shared memory, and their dq in
+// registers, 16 rows to a warp. It goes through their keys a tile at a time.
+#include "score/backward.cuh"
+#include "score/fragments.cuh"
+
+constexpr u32 kTileKeys = 64, kKeyGroups = kTileKeys / 8, kMostQueries = 32;
+constexpr u32 kAcross = kDimensions / 8;    // matrices of 8 rows by 16 bytes, in 8 whole vectors
+constexpr u32 kGradStride = kTileKeys + 8;  // which spreads the queries over the banks
+
+using Matrix = Vec[8];
+using Vectors = Matrix[kAcross];  // eight keys, or eight rows
+
+struct Shared {
+  Vectors keys[kKeyGroups];
+  Window windows[kMostQueries];
+  alignas(8) u32 columns[kTileKeys];  // kNoColumn if the key is no element for any of the queries
+  alignas(8) float to_fixed[kTileKeys];  // 0 if nothing is to be added to its dk
+};
+static_assert(sizeof(Shared) <= FIXED_BYTES);
+
+// Each warp's part follows that, and then the gradients of each query's scores.
+struct WarpShared {
+  Vectors rows[2];
+  Matrix through[2][kKeyGroups];  // g * on * weights, by row and key
+};
+
+DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memory()); }
+DEVICE WarpShared* warps() {
+  return reinterpret_cast<WarpShared*>(ptx::shared_memory() + FIXED_BYTES);
+}
+DEVICE u32 warp_count() { return ptx::threads() / 32; }
+DEVICE float* grads(u32 query) {
+  return reinterpret_cast<float*>(warps() + warp_count()) + query * kGradStride;
+}
+
+// A warp's eight vectors on their way to shared memory. Four lanes share one, which may be null.
+class RawVectors {
+ public:
+  DEVICE RawVectors(const ScoreParams& p, const u8* first, i64 stride) {
+#pragma unroll
+    for (u32 i = 0; i < kPieces; ++i)
+      load_piece(p, raw_[i], first, stride, i, ptx::cache_policy(false));
+  }
+
+  DEVICE void store(Vectors& to) const {
+#pragma unroll
+    for (u32 i = 0; i < kPieces; ++i) to[piece_number(i)][lane() / 4] = raw_[i];
+  }
+
+ private:
+  Vec raw_[kPieces] = {};
+};
+
+class Backward {
+ public:
+  DEVICE Backward(const BackwardParams& p, u32 group, u32 block)
+      : p_(p), sequence_(p.indexed ? group / p.queries : group), scales_(p, sequence_) {
+    const u64 skipped = u64(block) * p.block_rows;
+    query_ = p.indexed ? group % p.queries : skipped / p.heads, head_ = skipped % p.heads;
+    rows_ = lesser<u64>(p.block_rows, u64(p.indexed ? 1 : p.queries) * p.heads - skipped);
+    queries_ = divide_up(head_ + rows_, p.heads);
+  }
+
+  DEVICE void run() {
+    load_rows();
+    const Window span = find_span();
+#pragma unroll 1
+    for (u32 first = span.from / kTileKeys * kTileKeys; first < span.to; first += kTileKeys) {
+      ptx::sync_block();
+      load_tile(first);
+      ptx::sync_block();
+      if (!ptx::ballot(~reinterpret_cast<const u64*>(shared().columns)[lane()])) continue;
+      add_to_rows();
+      ptx::sync_block();
+#pragma unroll 1
+      for (u32 part = warp(); part < kAcross / 2; part += warp_count())
+        add_to_keys(part / 2 * 4, part % 2 * 4);
+    }
+    if (p_.grad_q) store_rows();
+  }
+
+ private:
+  // One of the two rows of which this thread has products.
+  struct Row {
+    bool exists;
+    u32 query, head;  // the query counts from the block's first
+  };
+
+  DEVICE Row row(u32 half) const {
+    const u32 number = 16 * warp() + 8 * half + lane() / 4,
+              place = head_ + lesser(number, rows_ - 1);
+    return {number < rows_, place / p_.heads, place % p_.heads};
+  }
+
+  DEVICE void load_rows() {
+#pragma unroll
+    for (u32 half = 0; half < 2; ++half) {
+      const Row own = row(half);
+      const u8* head = p_.q.at<u8>(sequence_, query_ + own.query, own.head);
+      RawVectors(p_, own.exists ? head : nullptr, p_.q.strides[3])
+          .store(warps()[warp()].rows[half]);
+      weights_[half] = weight_at(p_, sequence_, query_ + own.query, own.head) * scales_.weight;
+      grads_[half] = own.query * kGradStride + lane() % 4 * 2;
+    }
+    ptx::sync_warp();
+  }
+
+  // Notes the queries' windows, and gives the columns or slots that any of them needs.
+  DEVICE Window find_span() const {
+    const Window window = lane() < queries_ ? window_of(p_, sequence_, query_ + lane()) : Window{};
+    if (warp() == 0) shared().windows[lane()] = window;
+    const u32 from = ptx::warp_min(window.length() ? window.from : ~0u);
+    const u32 to = ptx::warp_max(window.length() ? window.to : 0);
+    if (p_.indexed) return {0, to ? p_.slots : 0};
+    if (p_.grad_q) return {from, to};
+    return {greater(from, p_.first_key), lesser(to, p_.first_key + p_.slab_keys)};
+  }
+
+  // Four lanes load a key, and share its queries. A key that none of those may see is zero.
+  DEVICE void load_tile(u32 first) const {
+    const Locator locate(p_, sequence_, query_, {0, p_.columns});
+#pragma unroll 1
+    for (u32 group = warp(); group < kKeyGroups; group += warp_count()) {
+      const u32 key = 8 * group + lane() / 4, column = locate(first + key).column;
+      const bool is_due = p_.grad_q || p_.in_slab(column);
+      u32 seen = 0;  // a bit for each query
+#pragma unroll 1
+      for (u32 i = lane() % 4; i < queries_; i += 4)
+        seen |= u32(is_due && shared().windows[i].holds(column)) << i;
+      const bool wanted = ptx::ballot(seen) >> lane() / 4 * 4 & 15;
+      const RawVectors raw(p_, wanted ? p_.k.at<u8>(sequence_, column) : nullptr, p_.k.strides[2]);
+      const bool adds = wanted && p_.in_slab(column);
+      const u64 bound = adds ? ptx::load(p_.bounds.at<u64>(sequence_, column - p_.first_key)) : 0;
+#pragma unroll 1
+      for (u32 i = lane() % 4; i < queries_; i += 4) {
+        const float* grad = p_.grad.at<float>(sequence_, query_ + i, first + key);
+        grads(i)[key] = seen >> i & 1 ? ptx::load(grad) * scales_.grad : 0;
+      }
+      if (lane() % 4 == 0) {
+        shared().columns[key] = wanted ? column : kNoColumn;
+        shared().to_fixed[key] = bound ? scales_.to_fixed(bound) : 0;
+      }
+      raw.store(shared().keys[group]);
+    }
+  }
+
+  // Multiplies the warp's rows by the tile's keys, and passes the gradients through the ReLU.
+  DEVICE void add_to_rows() {
+    WarpShared& own = warps()[warp()];
+    float dots[kKeyGroups][4] = {};
+#pragma unroll
+    for (u32 at = 0; at < kAcross; at += 4) {
+      const Vec upper = ptx::load_matrices(own.rows[0][at]),
+                lower = ptx::load_matrices(own.rows[1][at]);
+#pragma unroll
+      for (u32 j = 0; j < kKeyGroups; ++j) {
+        const Vec keys = ptx::load_matrices(shared().keys[j][at]);
+#pragma unroll
+        for (u32 i = 0; i < 4; i += 2) {
+          const Vec rows = {{upper.word[i], lower.word[i], upper.word[i + 1], lower.word[i + 1]}};
+          ptx::mma<kOperand>(dots[j], rows, keys.word[i], keys.word[i + 1]);
+        }
+      }
+    }
+#pragma unroll
+    for (u32 j = 0; j < kKeyGroups; j += 2) {
+      Vec passed;
+#pragma unroll
+      for (u32 i = 0; i < 4; ++i) {
+        const u32 group = j + i / 2, half = i % 2;
+        const Pair grad = *reinterpret_cast<const Pair*>(grads(0) + grads_[half] + 8 * group);
+        const float x = dots[group][2 * half] > 0 ? grad.first : 0,
+                    y = dots[group][2 * half + 1] > 0 ? grad.second : 0;
+        passed.word[i] = ptx::pack<kOperand>(x, y);
+        own.through[half][group][lane() / 4].word[lane() % 4] =
+            ptx::pack<kOperand>(x * weights_[half], y * weights_[half]);
+      }
+#pragma unroll
+      for (u32 at = 0; at < kAcross; at += 4) {
+        const Vec early = ptx::load_transposed(shared().keys[j][at]),
+                  late = ptx::load_transposed(shared().keys[j + 1][at]);
+#pragma unroll
+        for (u32 i = 0; i < 4; ++i)
+          ptx::mma<kOperand>(sums_[at + i], passed, early.word[i], late.word[i]);
+      }
+    }
+  }
+
+  // Sums over the block's rows for 32 dimensions, from matrix `at` on, of 32 keys, from `group` on.
+  DEVICE void add_to_keys(u32 at, u32 group) const {
+    float sums[2][4][4] = {};
+#pragma unroll 2
+    for (const WarpShared* from = warps(); from != warps() + warp_count(); ++from) {
+      const Vec upper = ptx::load_transposed(from->rows[0][at]),
+                lower = ptx::load_transposed(from->rows[1][at]);
+      const Vec early = ptx::load_transposed(from->through[0][group]),
+                late = ptx::load_transposed(from->through[1][group]);
+#pragma unroll
+      for (u32 i = 0; i < 8; ++i) {
+        const u32 m = i / 4 * 2;
+        const Vec dimensions = {
+            {upper.word[m], upper.word[m + 1], lower.word[m], lower.word[m + 1]}};
+        ptx::mma<kOperand>(sums[i / 4][i % 4], dimensions, early.word[i % 4], late.word[i % 4]);
+      }
+    }
+    u64* first = p_.sums.at<u64>(sequence_) + sum_of(8 * at + lane() / 4);
+#pragma unroll
+    for (u32 i = 0; i < 8; ++i) {
+      const u32 key = 8 * (group + i / 2) + lane() % 4 * 2 + i % 2;
+      const float to_fixed = shared().to_fixed[key];
+      if (to_fixed == 0) continue;
+      u64* to = first + u64(shared().columns[key] - p_.first_key) * (kDimensions / 2);
+#pragma unroll
+      for (u32 m = 0; m < 2; ++m) {
+        const float* two = sums[m][i / 2] + i % 2;
+        ptx::global_add(to + 8 * m, i64(ptx::nearest(two[0] * to_fixed)) +
+                                        (u64(ptx::nearest(two[2] * to_fixed)) << 32));
+      }
+    }
+  }
+
+  DEVICE void store_rows() const {
+    const float unscale = 1 / scales_.grad;
+#pragma unroll
+    for (u32 half = 0; half < 2; ++half) {
+      const Row own = row(half);
+      const float weight = weight_at(p_, sequence_, query_ + own.query, own.head);
+      u16* to = p_.grad_q.at<u16>(sequence_, query_ + own.query, own.head);
+      float dot = 0;
+#pragma unroll
+      for (u32 i = 0; i < 2 * kAcross; ++i) {
+        const u32 d = i / 2 * 8 + lane() % 4 * 2 + i % 2;
+        const u32 pair = warps()[warp()].rows[half][i / 2][lane() / 4].word[lane() % 4];
+        const float sum = sums_[i / 2][2 * half + i % 2] * unscale;
+        dot += sum * ptx::widen<kOperand>(pair >> i % 2 * 16);
+        if (own.exists && d < p_.dimensions)
+          ptx::store(to + d, u16(ptx::pack<kOperand>(sum * weight, 0)));
+      }
+      dot += ptx::across_lanes(dot, 1), dot += ptx::across_lanes(dot, 2);
+      if (!p_.grad_weights || !own.exists || lane() % 4) continue;
+      u8* address = p_.grad_weights.at<u8>(sequence_, query_ + own.query, own.head);
+      if (p_.weight_type == Dtype::float32) {
+        ptx::store(reinterpret_cast<float*>(address), dot);
+      } else {
+        const u32 bits = p_.weight_type == Dtype::float16 ? ptx::pack<Dtype::float16>(dot, 0)
+                                                          : ptx::pack<Dtype::bfloat16>(dot, 0);
+        ptx::store(reinterpret_cast<u16*>(address), u16(bits));
+      }
+    }
+  }
+
+  const BackwardParams& p_;
+  const u32 sequence_;
+  const Scales scales_;
+  u32 query_, head_;             // of the block's first row
+  u32 rows_, queries_;           // that the block has
+  float weights_[2];             // scaled
+  u32 grads_[2];                 // where the rows' gradients start, for this thread
+  float sums_[kAcross][4] = {};  // of g * on * k
+};
+
+// The last blocks' rows come first, since their windows tend to be the longest.
+BOUNDED_KERNEL(backward, BackwardParams, 256, kDimensions > 128 || !kAligned ? 1 : 2) {
+  ptx::check_shared_memory();
+  await_inputs();
+  const u32 number = ptx::blocks() - 1 - ptx::block();
+  Backward(p, number / p.group_blocks, number % p.group_blocks).run();
+}
