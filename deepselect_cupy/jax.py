@@ -1,4 +1,4 @@
-"""`jax.lax.top_k`, for use inside `jit`, `vmap`, `grad` and `shard_map`."""
+"""`jax.lax.top_k` and the indexer, for use inside `jit`, `vmap`, `grad` and `shard_map`."""
 
 import functools
 import operator
@@ -9,10 +9,12 @@ import jax
 from ._core.checks import REALS, array, axis_with
 from ._core.layout import HOST, Layout
 from ._runtime.operators import jax as _operators
+from ._score.in_jax import indexer_scores, indexer_topk
 from ._topk import any_axis as _any_axis
 
-__all__ = ["top_k"]
+__all__ = ["indexer_scores", "indexer_topk", "top_k"]
 _NAMES = ("operand", "axis")
+indexer_scores.__module__ = indexer_topk.__module__ = __name__  # for pickles
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))

@@ -1,4 +1,4 @@
-"""`torch.topk`, as an operator that autograd, `torch.compile` and `torch.func` understand."""
+"""`torch.topk` and the indexer, in the forms that autograd and `torch.compile` understand."""
 
 from typing import Any
 
@@ -9,10 +9,12 @@ from ._core.checks import axis_with, flag
 from ._core.layout import contiguous_strides
 from ._runtime.call import eager as _eager
 from ._runtime.operators import torch as _operators  # noqa: F401  (a saved program needs them)
+from ._score.in_torch import indexer_scores, indexer_topk
 from ._topk import any_axis as _any_axis
 
-__all__ = ["topk"]
+__all__ = ["indexer_scores", "indexer_topk", "topk"]
 _NAMES = ("input", "dim")
+indexer_scores.__module__ = indexer_topk.__module__ = __name__  # for pickles
 
 
 def _select(input: Any, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Any, Any]:

@@ -95,14 +95,24 @@ def indexer_scores(random):
     q, k = array(0, (*batch, rows, heads, 128), dtype), array(1, (*batch, keys, 128), dtype)
     begin, end = (array(number, (*batch, rows), "int32") for number in (2, 3))
     options = _some(random, begin=begin, end=end, k_scale=array(4, (*batch, keys), "float32"))
+    options |= _some(random, key_mask=array(8, (*batch, keys), "bool"))
     return ds.indexer_scores, (q, k, array(5, (*batch, rows, heads), "float32")), options
+
+
+def indexer_scores_backward(random):
+    _, (q, k, weights), options = indexer_scores(random)
+    q, k = (array(number, a.shape, "bfloat16") for number, a in enumerate((q, k)))
+    options = {name: a for name, a in options.items() if name != "k_scale"} | _workspace(random)
+    options |= _some(random, indices=array(6, (*q.shape[:-2], _size(random, 1, 3000)), "int32"))
+    shape = options["indices"].shape if "indices" in options else (*q.shape[:-2], k.shape[-2])
+    return ds.indexer_scores_backward, (array(7, shape, "float32"), q, k, weights), options
 
 
 def paged_indexer_scores(random):
     batch, next_n, page = (
         _size(random, 1, 1500),
         random.choice([1, 1, 2, 9]),
-        random.choice([16, 64]),
+        random.choice([1, 16, 64, 160]),
     )
     q = array(0, (batch, next_n, random.choice([32, 64]), 128), "uint8")
     cache = array(1, (_size(random, 1, 1 << 17), page, 1, 132), "uint8")
@@ -127,6 +137,7 @@ CALLS = {
     make.__name__: make for make in (topk, top_k, merge_topk, sample, filter_logits, logprobs, knn)
 } | {
     "indexer_scores": indexer_scores,
+    "indexer_scores_backward": indexer_scores_backward,
     "indexer_topk": _with_topk(ds.indexer_topk, indexer_scores),
     "paged_indexer_scores": paged_indexer_scores,
     "paged_indexer_topk": _with_topk(ds.paged_indexer_topk, paged_indexer_scores),

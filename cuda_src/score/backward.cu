@@ -73,7 +73,8 @@ class Backward {
       load_tile(first);
       ptx::sync_block();
       if (!ptx::ballot(~reinterpret_cast<const u64*>(shared().columns)[lane()])) continue;
-      add_to_rows();
+#pragma unroll 1
+      for (u32 group = 0; group < kKeyGroups; group += 4) add_to_rows(group);
       ptx::sync_block();
 #pragma unroll 1
       for (u32 part = warp(); part < kAcross / 2; part += warp_count())
@@ -147,17 +148,19 @@ class Backward {
     }
   }
 
-  // Multiplies the warp's rows by the tile's keys, and passes the gradients through the ReLU.
-  DEVICE void add_to_rows() {
+  // Multiplies the warp's rows by 32 keys, from group `first` on, and passes their gradients
+  // through the ReLU.
+  DEVICE void add_to_rows(u32 first) {
     WarpShared& own = warps()[warp()];
-    float dots[kKeyGroups][4] = {};
+    const Vectors* tile = shared().keys + first;
+    float dots[4][4] = {};
 #pragma unroll
     for (u32 at = 0; at < kAcross; at += 4) {
       const Vec upper = ptx::load_matrices(own.rows[0][at]),
                 lower = ptx::load_matrices(own.rows[1][at]);
 #pragma unroll
-      for (u32 j = 0; j < kKeyGroups; ++j) {
-        const Vec keys = ptx::load_matrices(shared().keys[j][at]);
+      for (u32 j = 0; j < 4; ++j) {
+        const Vec keys = ptx::load_matrices(tile[j][at]);
 #pragma unroll
         for (u32 i = 0; i < 4; i += 2) {
           const Vec rows = {{upper.word[i], lower.word[i], upper.word[i + 1], lower.word[i + 1]}};
@@ -166,22 +169,23 @@ class Backward {
       }
     }
 #pragma unroll
-    for (u32 j = 0; j < kKeyGroups; j += 2) {
+    for (u32 j = 0; j < 4; j += 2) {
       Vec passed;
 #pragma unroll
       for (u32 i = 0; i < 4; ++i) {
         const u32 group = j + i / 2, half = i % 2;
-        const Pair grad = *reinterpret_cast<const Pair*>(grads(0) + grads_[half] + 8 * group);
+        const Pair grad =
+            *reinterpret_cast<const Pair*>(grads(0) + grads_[half] + 8 * (first + group));
         const float x = dots[group][2 * half] > 0 ? grad.first : 0,
                     y = dots[group][2 * half + 1] > 0 ? grad.second : 0;
         passed.word[i] = ptx::pack<kOperand>(x, y);
-        own.through[half][group][lane() / 4].word[lane() % 4] =
+        own.through[half][first + group][lane() / 4].word[lane() % 4] =
             ptx::pack<kOperand>(x * weights_[half], y * weights_[half]);
       }
 #pragma unroll
       for (u32 at = 0; at < kAcross; at += 4) {
-        const Vec early = ptx::load_transposed(shared().keys[j][at]),
-                  late = ptx::load_transposed(shared().keys[j + 1][at]);
+        const Vec early = ptx::load_transposed(tile[j][at]),
+                  late = ptx::load_transposed(tile[j + 1][at]);
 #pragma unroll
         for (u32 i = 0; i < 4; ++i)
           ptx::mma<kOperand>(sums_[at + i], passed, early.word[i], late.word[i]);
@@ -192,7 +196,7 @@ class Backward {
   // Sums over the block's rows for 32 dimensions, from matrix `at` on, of 32 keys, from `group` on.
   DEVICE void add_to_keys(u32 at, u32 group) const {
     float sums[2][4][4] = {};
-#pragma unroll 2
+#pragma unroll 1
     for (const WarpShared* from = warps(); from != warps() + warp_count(); ++from) {
       const Vec upper = ptx::load_transposed(from->rows[0][at]),
                 lower = ptx::load_transposed(from->rows[1][at]);

@@ -45,7 +45,7 @@ def run(function: Function, arrays: dict[str, Any], scalars: dict[str, Any], str
     if not torch_observes():
         try:
             result = eager(function.operation, arrays, scalars, stream)
-            if function.is_smooth and records_gradient(arrays):
+            if function.is_smooth and records_gradient(arrays.values()):
                 warn_of_gradient(function.name)
             return result
         except TracedError as error:

@@ -77,7 +77,7 @@ def _backward(call: Call, workspace_bytes: Any) -> IndexerGrads:
             f"q has {dimensions} dimensions; on a GPU, the backward takes up to "
             f"{backward_gpu.DIMENSIONS[-1]}"
         )
-    tensors = [check.shaped("grad", given["grad"], ("float32",), *rows, slots)] + [
+    tensors: list[Any] = [check.shaped("grad", given["grad"], ("float32",), *rows, slots)] + [
         (t := given.get(name))
         and call.output(f"grad_{name}", Layout.contiguous(t.shape, t.dtype, call.device))
         for name in IndexerGrads._fields

@@ -14,7 +14,7 @@ _ELEMENTS = 1 << 18  # in a block
 
 def _add_block(
     arrays: Any, grad: np.ndarray, row: tuple[int, slice], bounds: Any, sums: np.ndarray, first: int
-) -> np.ndarray:
+) -> Any:
     """Adds some queries' parts to the `sums` of the keys from `first` on.
 
     It gives those queries' sums of `grad * on * k`: see cuda_src/score/backward.cuh.

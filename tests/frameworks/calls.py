@@ -74,6 +74,14 @@ CALLS = {
         lambda rows, n: (_normal(rows, 24), _normal(n, 24)),
     ),
     "indexer_scores": (lambda q, k, w, end: ds.indexer_scores(q, k, w, end=end), _indexer),
+    "indexer_scores-indexed": (
+        lambda q, k, w, end, at: ds.indexer_scores(q, k, w, indices=at, key_mask=k[:, 0] > -1),
+        lambda rows, n: (*_indexer(rows, n), _integers(-2, n, rows, 7)),
+    ),
+    "indexer_scores_backward": (
+        lambda grad, q, k, w, end: ds.indexer_scores_backward(grad, q, k, w, end=end),
+        lambda rows, n: (_normal(rows, n), *_indexer(rows, n)),
+    ),
     "indexer_topk": (lambda q, k, w, end: ds.indexer_topk(q, k, w, 9, end=end), _indexer),
     "paged_indexer_scores": (
         lambda q, cache, table, lengths: ds.paged_indexer_scores(q, cache, None, table, lengths),

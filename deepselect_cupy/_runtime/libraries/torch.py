@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..._core.layout import HOST, Layout, Shape, View
@@ -20,13 +20,13 @@ def _torch_layout(shape: Shape, strides: Shape, dtype: Any, device: int) -> Layo
     return Layout(tuple(shape), tuple(s * size for s in strides), name, size, device)
 
 
-def records_gradient(arrays: dict[str, Any]) -> bool:
+def records_gradient(arrays: Iterable[Any]) -> bool:
     """Whether torch's autograd follows any of the arrays now. Dynamo traces this."""
     torch = sys.modules.get("torch")
     return (
         torch is not None
         and torch.is_grad_enabled()
-        and any(isinstance(a, torch.Tensor) and a.requires_grad for a in arrays.values())
+        and any(isinstance(a, torch.Tensor) and a.requires_grad for a in arrays)
     )
 
 

@@ -139,7 +139,7 @@ def run(function: Function, arrays: Arrays, scalars: dict[str, Any], stream: Any
         if any(jnp.issubdtype(a.dtype, jnp.floating) for a in made.values()):
             raise TypeError(
                 f"{function.name} has no derivative; pass its operands through "
-                "jax.lax.stop_gradient, or use deepselect_cupy.jax.top_k"
+                "jax.lax.stop_gradient, or use a function of deepselect_cupy.jax"
             )
         return made, {name: np.zeros(a.shape, jax.dtypes.float0) for name, a in made.items()}
 

@@ -52,7 +52,8 @@ def _define(function: Function) -> Any:
 _operators.update({name: _define(function) for name, function in FUNCTIONS.items()})
 
 
-@torch.compiler.assume_constant_result  # so that Dynamo calls it, and does not trace it
+# Dynamo calls such a function, and does not trace it.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _warn(name: str) -> None:
     warn_of_gradient(name)
 
@@ -77,7 +78,7 @@ def run(function: Function, arrays: dict[str, Any], scalars: dict[str, Any], str
     scalars, first = traceable(scalars, stream), arrays[function.arrays[0]]
     for name, array in ((function.arrays[0], first), *given.items()):
         _check(name, array)
-    if function.is_smooth and records_gradient(given):
+    if function.is_smooth and records_gradient(given.values()):
         _warn(function.name)
     passed = {name: a.detach() if a.requires_grad else a for name, a in given.items()}
     for name, (shape, dtype) in function.results(given, scalars).items():
