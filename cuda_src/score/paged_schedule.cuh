@@ -5,6 +5,8 @@
 #include "arch/sm90a.cuh"
 #include "score/schedule.cuh"
 
+enum NamedBarrier : u32 { kConsuming, kPlanning, kScheduled, kRelayed };
+
 // The schedule lies in shared memory. There are at most kThreads units, and starting on one costs a
 // block as much as kStartTiles tiles.
 template <u32 kThreads, u32 kTileKeys, u32 kStartTiles>
@@ -23,19 +25,18 @@ class PagedSchedule {
     return length;
   }
 
-  // The block's first kThreads threads call it with their unit_length, and `sync` is their barrier.
-  // Another must come before `count` and `item`.
-  template <class Barrier>
-  DEVICE void make(const ScoreParams& p, u32 length, Barrier sync) {
+  // The block's first `threads` threads call it with their unit_length: the warps that have units.
+  // A barrier must come before `count` and `item`.
+  DEVICE void make(const ScoreParams& p, u32 length, u32 threads) {
     const u32 tiles = divide_up(length, kTileKeys), weight = length ? kStartTiles + tiles : 0;
     const bool works = ptx::ballot(length);
     const u32 through = works ? inclusive_warp_sum(weight) : 0;
     if (lane() == 31) per_warp_[warp()] = through;
     if (ptx::thread() == 0) count_ = 0;
-    sync();
+    ptx::sync_warps(kPlanning, threads);
     if (!works) return;
 
-    const u32 theirs = lane() < kThreads / 32 ? per_warp_[lane()] : 0;
+    const u32 theirs = lane() < threads / 32 ? per_warp_[lane()] : 0;
     const u32 total = ptx::warp_sum(theirs), next = ptx::block() + 1;
     const u32 start = ptx::warp_sum(lane() < warp() ? theirs : 0) + through - tiles;
     const u32 from = ptx::multiply_high(total, ptx::block() * p.block_fraction);

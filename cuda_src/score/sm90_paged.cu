@@ -154,7 +154,7 @@ DEVICE void use_tile(const ScoreParams& p, u32 stage, const Notes& notes, u32 ke
 }
 
 DEVICE void consume(const ScoreParams& p, u32 group) {
-  const auto sync = [] { ptx::sync_warps(0, kConsumers); };
+  const auto sync = [] { ptx::sync_warps(kConsuming, kConsumers); };
   const Counting<kConsumers> counting(p);
   const u32 key = ptx::opaque(warp() % 4 * kWarpKeys + lane_key());
   Ring<kStages>& ring = shared().rings[group];
@@ -190,29 +190,37 @@ BOUNDED_KERNEL(sm90_paged, ScoreParams, kKeysInPlace&& kSlabs <= 2 ? 1024 : kThr
   const u32 warp_number = uniform(warp());
   const bool produces = warp_number >= kConsumers / 32;
   const u32 group = produces ? warp_number - kConsumers / 32 : warp_number / 4;
-  if (produces && lane() == 0) {
-    if (group == 0) ptx::prefetch_map(&p.key_map);
-    shared().rings[group].open(1, 4);
+  if (produces && group == 0) {
+    if (lane() == 0) ptx::prefetch_map(&p.key_map);
+    if (lane() < kWarpgroups) shared().rings[lane()].open(1, 4);
   }
+  if (produces && group == 1) prefetch_tables(p);
   await_inputs();
+  // The warp that prefetches keys hears of the schedule apart, so that no other waits for its
+  // loads.
+  const auto await_schedule = [] { ptx::sync_warps(kScheduled, kThreads - 32); };
   if (produces) {
-    if (group == 1) prefetch_tables(p);
-    if (group == 2) prefetch_keys(p);
+    if (group == kWarpgroups - 1) prefetch_keys(p);
+    Producer producer(p, group);
+    if (group == kWarpgroups - 1) {
+      ptx::sync_warps(kRelayed, 64);
+    } else {
+      await_schedule();
+    }
+    producer.copy_keys();
   } else {
+    const u32 units = p.sequences * p.sequence_units, planners = divide_up(units, 32) * 32;
     const u32 length = shared().schedule.unit_length(p);
     if (const u32 head = kConsumers - 1 - ptx::thread(); head < p.heads) {
 #pragma unroll 1
-      for (u32 unit = ptx::block(); unit < p.sequences * p.sequence_units; unit += ptx::blocks()) {
+      for (u32 unit = ptx::block(); unit < units; unit += ptx::blocks()) {
         prefetch_head(p, Item::of_unit(p, unit), head);
       }
     }
     if (group == 1 || group == 2) Counting<kConsumers>(p).clear<256>();
-    shared().schedule.make(p, length, [] { ptx::sync_warps(0, kConsumers); });
-  }
-  ptx::sync_block();
-  if (produces) {
-    Producer(p, group).copy_keys();
-  } else {
+    if (32 * warp_number < planners) shared().schedule.make(p, length, planners);
+    await_schedule();
+    if (warp_number == kConsumers / 32 - 2) ptx::arrive_warps(kRelayed, 64);
     consume(p, group);
   }
   note_windows(p);

@@ -127,6 +127,8 @@ class Gpu:
                 _set(function, max_dynamic_shared_size_bytes=self.limits.shared_bytes)
                 if self.limits.capability >= 90:
                     _set(function, non_portable_cluster_size_allowed=1)
+                if kernel.constants().get("shares_multiprocessor"):
+                    _set(function, preferred_shared_memory_carveout=100)
             self._functions.setdefault(kernel, (function, compiled))
         return self._functions[kernel][0]
 

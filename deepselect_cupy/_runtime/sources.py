@@ -54,7 +54,13 @@ class Kernel(Protocol):
     def source(self) -> str:
         """A .cu file of cuda_src, whose kernel has the file's name."""
 
-    def constants(self) -> dict[str, int | str]: ...
+    def constants(self) -> dict[str, int | str]:
+        """Its macros. With "shares_multiprocessor", it also asks for the most shared memory.
+
+        A multiprocessor divides its memory between that and L1 only while it is idle. A select
+        could otherwise not start beside its scorer, and 8 x 8000 would take 11.2 microseconds on an
+        H200, not 10.4.
+        """
 
     def __hash__(self) -> int: ...
 

@@ -173,7 +173,12 @@ class GatherKernel(NamedTuple):
         return (
             self.format.constants()
             | constants
-            | {"wgmma_products": self._has_wgmma, "thresholded": False, "samples": False}
+            | {
+                "wgmma_products": self._has_wgmma,
+                "thresholded": False,
+                "samples": False,
+                "shares_multiprocessor": self.paging == "pages",
+            }
         )
 
 

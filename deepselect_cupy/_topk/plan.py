@@ -163,7 +163,7 @@ class SelectKernel(NamedTuple):
     def constants(self) -> dict[str, int | str]:
         constants = {name: getattr(self, name) for name in self._fields[1:-1]}
         constants |= zip(("fixed_threads", "bin_bits", "resident"), self.binning, strict=True)
-        constants["counted"] = self.method == "counted_rows"
+        constants["counted"] = constants["shares_multiprocessor"] = self.method == "counted_rows"
         return constants | {"sort_items": self.sort_items, "header_bytes": HEADER_BYTES}
 
 
