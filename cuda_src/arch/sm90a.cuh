@@ -57,6 +57,11 @@ DEVICE void sync_warps(u32 number, u32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + number), "r"(threads) : "memory");
 }
 
+// Counts this warp in at such a barrier, and does not wait.
+DEVICE void arrive_warps(u32 number, u32 threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(1 + number), "r"(threads) : "memory");
+}
+
 // A store_atomically and a global_add may race with each other.
 DEVICE void store_atomically(u64* address, u64 x) {
   asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(x) : "memory");
@@ -137,6 +142,11 @@ DEVICE u64 tiled_matrix(const void* shared, u32 across) {
   return u64(8 * across) << 32 | 8 << 16 | shared_address(shared) >> 4;
 }
 
+// Describes such a matrix of 16-bit elements for product_transposed.
+DEVICE u64 transposed_matrix(const void* shared, u32 across) {
+  return 8ull << 32 | 8 * across << 16 | shared_address(shared) >> 4;
+}
+
 // The matrix that starts so many vectors later. A sum in 64 bits would take more instructions.
 DEVICE u64 moved(u64 matrix, u32 vectors) { return matrix >> 32 << 32 | u32(matrix) + vectors; }
 
@@ -195,6 +205,22 @@ template <Dtype kType, u32 kSums>
 DEVICE void product(float (&d)[kSums], const Vec& a, u64 b, u32 add) {
   static_assert(kSums == 16);
   PRODUCT(32, ", 0", FIRST_16, "%16", "{%17, %18, %19, %20}, %21", SUMS_16(0) : "r"(add),
+          "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "l"(b))
+}
+
+// Starts d = transpose(a) * b, or with `add`, d += that, over 16 rows of each: 64 columns of a,
+// and 32 of b.
+template <Dtype kType, u32 kSums>
+DEVICE void product_transposed(float (&d)[kSums], u64 a, u64 b, u32 add) {
+  static_assert(kSums == 16 && kType != Dtype::float8_e4m3fn);
+  PRODUCT(32, ", 1, 1", FIRST_16, "%16", "%17, %18", SUMS_16(0) : "r"(add), "l"(a), "l"(b))
+}
+
+// Starts d += a * b, over 16 rows and 32 columns of b, with a in registers.
+template <Dtype kType, u32 kSums>
+DEVICE void product_transposed(float (&d)[kSums], const Vec& a, u64 b) {
+  static_assert(kSums == 16 && kType != Dtype::float8_e4m3fn);
+  PRODUCT(32, ", 1", FIRST_16, "%16", "{%17, %18, %19, %20}, %21", SUMS_16(0) : "r"(1),
           "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "l"(b))
 }
 

@@ -27,7 +27,7 @@ struct BackwardParams : ScoreParams {
   Strided<2> bounds;  // [sequence, key], u64: the sum of |g| * reach, where kBoundUnit is the most
   Strided<2> sums;    // [sequence, key]: dk, two elements to a u64. See `sum_of`.
   u32 stage;          // which of backward_scales.cu's launches this is
-  u32 group_blocks, block_rows;  // see backward.cu
+  u32 group_blocks, block_rows;  // see backward_tiles.cuh
 
   DEVICE bool in_slab(u32 column) const { return column - first_key < slab_keys; }
 };

@@ -1,4 +1,5 @@
-// The launches around backward.cu, which give each key its fixed point and convert its sums.
+// The launches around that of backward_tiles.cuh, which give each key its fixed point and convert
+// its sums.
 #include "score/backward.cuh"
 
 enum Stage : u32 { kClear, kMaxima, kBounds, kConvert };

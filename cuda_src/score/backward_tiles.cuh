@@ -1,39 +1,56 @@
-// The indexer's backward on tensor cores, with mma.sync: see backward.cuh.
+// The indexer's backward on tensor cores: see backward.cuh.
 //
 // A row is one head of one query. A group is the rows that share their keys: a sequence's, or with
 // indices, a query's. A block keeps up to 128 of a group's rows in shared memory, and their dq in
 // registers, 16 rows to a warp. It goes through their keys a tile at a time.
+//
+// `Products` is one generation's tensor cores. A thread's [4 * j + 2 * h + e] of a result is in row
+// lane / 4 + 8 * h of its warp's 16, and in column 8 * j + 2 * (lane % 4) + e.
+//   publish()                      makes this thread's shared stores visible to them
+//   dots(dots, keys)               the warp's rows times 32 keys
+//   over_keys(sums, passed, keys)  adds `passed`, which is laid out as the dots are, times those
+//   keys over_rows(sums, part, group)   16 dimensions of all rows, from 16 * part on, times
+//   kSummedKeys
+//                                  columns of through(), from 8 * group on
+#pragma once
+
 #include "score/backward.cuh"
 #include "score/fragments.cuh"
 
 constexpr u32 kTileKeys = 64, kKeyGroups = kTileKeys / 8, kMostQueries = 32;
+constexpr u32 kMostThreads = 256, kResident = kDimensions > 128 || !kAligned ? 1 : 2;
 constexpr u32 kAcross = kDimensions / 8;    // matrices of 8 rows by 16 bytes, in 8 whole vectors
 constexpr u32 kGradStride = kTileKeys + 8;  // which spreads the queries over the banks
 
 using Matrix = Vec[8];
 using Vectors = Matrix[kAcross];  // eight keys, or eight rows
 
+using RowSums = float[kDimensions / 32][16];
+
+// Where a key's sums go.
+struct alignas(8) Destination {
+  float to_fixed;  // 0 if nothing is to be added
+  u32 key;         // in the slab; or kNoColumn if the key is no element for any of the queries
+};
+
+// The block's rows follow it in shared memory, then their `through`, and then each query's `grads`.
 struct Shared {
   Vectors keys[kKeyGroups];
+  alignas(16) Destination destinations[kTileKeys];
   Window windows[kMostQueries];
-  alignas(8) u32 columns[kTileKeys];  // kNoColumn if the key is no element for any of the queries
-  alignas(8) float to_fixed[kTileKeys];  // 0 if nothing is to be added to its dk
 };
 static_assert(sizeof(Shared) <= FIXED_BYTES);
 
-// Each warp's part follows that, and then the gradients of each query's scores.
-struct WarpShared {
-  Vectors rows[2];
-  Matrix through[2][kKeyGroups];  // g * on * weights, by row and key
-};
-
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memory()); }
-DEVICE WarpShared* warps() {
-  return reinterpret_cast<WarpShared*>(ptx::shared_memory() + FIXED_BYTES);
-}
 DEVICE u32 warp_count() { return ptx::threads() / 32; }
+DEVICE u32 row_groups() { return 2 * warp_count(); }
+DEVICE Vectors* rows() { return reinterpret_cast<Vectors*>(ptx::shared_memory() + FIXED_BYTES); }
+
+// g * on * weights, by row and key.
+DEVICE auto through() { return reinterpret_cast<Matrix(*)[kKeyGroups]>(rows() + row_groups()); }
+
 DEVICE float* grads(u32 query) {
-  return reinterpret_cast<float*>(warps() + warp_count()) + query * kGradStride;
+  return reinterpret_cast<float*>(through() + row_groups()) + query * kGradStride;
 }
 
 // A warp's eight vectors on their way to shared memory. Four lanes share one, which may be null.
@@ -54,6 +71,7 @@ class RawVectors {
   Vec raw_[kPieces] = {};
 };
 
+template <class Products>
 class Backward {
  public:
   DEVICE Backward(const BackwardParams& p, u32 group, u32 block)
@@ -71,14 +89,20 @@ class Backward {
     for (u32 first = span.from / kTileKeys * kTileKeys; first < span.to; first += kTileKeys) {
       ptx::sync_block();
       load_tile(first);
+      Products::publish();
       ptx::sync_block();
-      if (!ptx::ballot(~reinterpret_cast<const u64*>(shared().columns)[lane()])) continue;
+      const Destination* two = shared().destinations + 2 * lane();
+      if (!ptx::ballot((two[0].key & two[1].key) != kNoColumn)) continue;
 #pragma unroll 1
       for (u32 group = 0; group < kKeyGroups; group += 4) add_to_rows(group);
+      Products::publish();
       ptx::sync_block();
 #pragma unroll 1
-      for (u32 part = warp(); part < kAcross / 2; part += warp_count())
-        add_to_keys(part / 2 * 4, part % 2 * 4);
+      for (u32 part = ptx::warp_min(warp()); part < kDimensions / 16; part += warp_count()) {
+#pragma unroll 1
+        for (u32 group = 0; group < kKeyGroups; group += Products::kSummedKeys / 8)
+          add_to_keys(part, group);
+      }
     }
     if (p_.grad_q) store_rows();
   }
@@ -101,8 +125,7 @@ class Backward {
     for (u32 half = 0; half < 2; ++half) {
       const Row own = row(half);
       const u8* head = p_.q.at<u8>(sequence_, query_ + own.query, own.head);
-      RawVectors(p_, own.exists ? head : nullptr, p_.q.strides[3])
-          .store(warps()[warp()].rows[half]);
+      RawVectors(p_, own.exists ? head : nullptr, p_.q.strides[3]).store(rows()[2 * warp() + half]);
       weights_[half] = weight_at(p_, sequence_, query_ + own.query, own.head) * scales_.weight;
       grads_[half] = own.query * kGradStride + lane() % 4 * 2;
     }
@@ -141,8 +164,10 @@ class Backward {
         grads(i)[key] = seen >> i & 1 ? ptx::load(grad) * scales_.grad : 0;
       }
       if (lane() % 4 == 0) {
-        shared().columns[key] = wanted ? column : kNoColumn;
-        shared().to_fixed[key] = bound ? scales_.to_fixed(bound) : 0;
+        shared().destinations[key] = {bound ? scales_.to_fixed(bound) : 0,
+                                      adds     ? column - p_.first_key
+                                      : wanted ? 0
+                                               : kNoColumn};
       }
       raw.store(shared().keys[group]);
     }
@@ -151,77 +176,38 @@ class Backward {
   // Multiplies the warp's rows by 32 keys, from group `first` on, and passes their gradients
   // through the ReLU.
   DEVICE void add_to_rows(u32 first) {
-    WarpShared& own = warps()[warp()];
-    const Vectors* tile = shared().keys + first;
-    float dots[4][4] = {};
-#pragma unroll
-    for (u32 at = 0; at < kAcross; at += 4) {
-      const Vec upper = ptx::load_matrices(own.rows[0][at]),
-                lower = ptx::load_matrices(own.rows[1][at]);
-#pragma unroll
-      for (u32 j = 0; j < 4; ++j) {
-        const Vec keys = ptx::load_matrices(tile[j][at]);
-#pragma unroll
-        for (u32 i = 0; i < 4; i += 2) {
-          const Vec rows = {{upper.word[i], lower.word[i], upper.word[i + 1], lower.word[i + 1]}};
-          ptx::mma<kOperand>(dots[j], rows, keys.word[i], keys.word[i + 1]);
-        }
-      }
-    }
-#pragma unroll
-    for (u32 j = 0; j < 4; j += 2) {
-      Vec passed;
-#pragma unroll
-      for (u32 i = 0; i < 4; ++i) {
-        const u32 group = j + i / 2, half = i % 2;
-        const Pair grad =
-            *reinterpret_cast<const Pair*>(grads(0) + grads_[half] + 8 * (first + group));
-        const float x = dots[group][2 * half] > 0 ? grad.first : 0,
-                    y = dots[group][2 * half + 1] > 0 ? grad.second : 0;
-        passed.word[i] = ptx::pack<kOperand>(x, y);
-        own.through[half][first + group][lane() / 4].word[lane() % 4] =
-            ptx::pack<kOperand>(x * weights_[half], y * weights_[half]);
-      }
-#pragma unroll
-      for (u32 at = 0; at < kAcross; at += 4) {
-        const Vec early = ptx::load_transposed(tile[j][at]),
-                  late = ptx::load_transposed(tile[j + 1][at]);
-#pragma unroll
-        for (u32 i = 0; i < 4; ++i)
-          ptx::mma<kOperand>(sums_[at + i], passed, early.word[i], late.word[i]);
-      }
-    }
-  }
-
-  // Sums over the block's rows for 32 dimensions, from matrix `at` on, of 32 keys, from `group` on.
-  DEVICE void add_to_keys(u32 at, u32 group) const {
-    float sums[2][4][4] = {};
-#pragma unroll 1
-    for (const WarpShared* from = warps(); from != warps() + warp_count(); ++from) {
-      const Vec upper = ptx::load_transposed(from->rows[0][at]),
-                lower = ptx::load_transposed(from->rows[1][at]);
-      const Vec early = ptx::load_transposed(from->through[0][group]),
-                late = ptx::load_transposed(from->through[1][group]);
-#pragma unroll
-      for (u32 i = 0; i < 8; ++i) {
-        const u32 m = i / 4 * 2;
-        const Vec dimensions = {
-            {upper.word[m], upper.word[m + 1], lower.word[m], lower.word[m + 1]}};
-        ptx::mma<kOperand>(sums[i / 4][i % 4], dimensions, early.word[i % 4], late.word[i % 4]);
-      }
-    }
-    u64* first = p_.sums.at<u64>(sequence_) + sum_of(8 * at + lane() / 4);
+    float dots[16];
+    Products::dots(dots, shared().keys + first);
+    Vec passed[2];
 #pragma unroll
     for (u32 i = 0; i < 8; ++i) {
-      const u32 key = 8 * (group + i / 2) + lane() % 4 * 2 + i % 2;
-      const float to_fixed = shared().to_fixed[key];
-      if (to_fixed == 0) continue;
-      u64* to = first + u64(shared().columns[key] - p_.first_key) * (kDimensions / 2);
+      const u32 group = first + i / 2, half = i % 2;
+      const Pair grad = *reinterpret_cast<const Pair*>(grads(0) + grads_[half] + 8 * group);
+      const float x = dots[2 * i] > 0 ? grad.first : 0, y = dots[2 * i + 1] > 0 ? grad.second : 0;
+      passed[i / 4].word[i % 4] = ptx::pack<kOperand>(x, y);
+      through()[2 * warp() + half][group][lane() / 4].word[lane() % 4] =
+          ptx::pack<kOperand>(x * weights_[half], y * weights_[half]);
+    }
+    Products::over_keys(sums_, passed, shared().keys + first);
+  }
+
+  // Adds to 16 dimensions of some keys' sums, from `group` on.
+  DEVICE void add_to_keys(u32 part, u32 group) const {
+    float sums[Products::kSummedKeys / 2];
+    Products::over_rows(sums, part, group);
+    u64* first = p_.sums.at<u64>(sequence_) + sum_of(16 * part + lane() / 4);
 #pragma unroll
-      for (u32 m = 0; m < 2; ++m) {
-        const float* two = sums[m][i / 2] + i % 2;
-        ptx::global_add(to + 8 * m, i64(ptx::nearest(two[0] * to_fixed)) +
-                                        (u64(ptx::nearest(two[2] * to_fixed)) << 32));
+    for (u32 j = 0; j < Products::kSummedKeys / 8; ++j) {
+      struct alignas(16) Two {
+        Destination of[2];
+      } two = reinterpret_cast<const Two*>(shared().destinations)[4 * (group + j) + lane() % 4];
+#pragma unroll
+      for (u32 e = 0; e < 2; ++e) {
+        const Destination to = two.of[e];
+        const i64 low = ptx::nearest(sums[4 * j + e] * to.to_fixed);
+        const u64 high = ptx::nearest(sums[4 * j + 2 + e] * to.to_fixed);
+        if (to.to_fixed)
+          ptx::global_add(first + u64(to.key) * (kDimensions / 2), low + (high << 32));
       }
     }
   }
@@ -237,8 +223,8 @@ class Backward {
 #pragma unroll
       for (u32 i = 0; i < 2 * kAcross; ++i) {
         const u32 d = i / 2 * 8 + lane() % 4 * 2 + i % 2;
-        const u32 pair = warps()[warp()].rows[half][i / 2][lane() / 4].word[lane() % 4];
-        const float sum = sums_[i / 2][2 * half + i % 2] * unscale;
+        const u32 pair = rows()[2 * warp() + half][i / 2][lane() / 4].word[lane() % 4];
+        const float sum = sums_[i / 8][i / 2 % 4 * 4 + 2 * half + i % 2] * unscale;
         dot += sum * ptx::widen<kOperand>(pair >> i % 2 * 16);
         if (own.exists && d < p_.dimensions)
           ptx::store(to + d, u16(ptx::pack<kOperand>(sum * weight, 0)));
@@ -259,17 +245,18 @@ class Backward {
   const BackwardParams& p_;
   const u32 sequence_;
   const Scales scales_;
-  u32 query_, head_;             // of the block's first row
-  u32 rows_, queries_;           // that the block has
-  float weights_[2];             // scaled
-  u32 grads_[2];                 // where the rows' gradients start, for this thread
-  float sums_[kAcross][4] = {};  // of g * on * k
+  u32 query_, head_;    // of the block's first row
+  u32 rows_, queries_;  // that the block has
+  float weights_[2];    // scaled
+  u32 grads_[2];        // where the rows' gradients start, for this thread
+  RowSums sums_ = {};   // of g * on * k
 };
 
 // The last blocks' rows come first, since their windows tend to be the longest.
-BOUNDED_KERNEL(backward, BackwardParams, 256, kDimensions > 128 || !kAligned ? 1 : 2) {
+template <class Products>
+DEVICE void backward(const BackwardParams& p) {
   ptx::check_shared_memory();
   await_inputs();
   const u32 number = ptx::blocks() - 1 - ptx::block();
-  Backward(p, number / p.group_blocks, number % p.group_blocks).run();
+  Backward<Products>(p, number / p.group_blocks, number % p.group_blocks).run();
 }

@@ -20,23 +20,21 @@ FUNCTIONS = {
     "filter_logits": ("sample/draw", "sample/filter"),
     "logprobs": ("sample/logprobs", *_SELECT),
     "indexer_scores": ("score/",),
-    "indexer_scores_backward": ("score/backward",),
+    "indexer_scores_backward": ("score/",),
     "indexer_topk": _SCORE,
     "paged_indexer_scores": ("score/",),
     "paged_indexer_topk": _SCORE,
     "knn": ("search/", *_SELECT, "topk/list_rows"),
     "Index": ("search/", *_SELECT, "topk/list_rows"),
 }
-_SCORING = [
-    name for name, sources in FUNCTIONS.items() if sources[0].startswith(("score/", "search/"))
-]
+_SCORING = [name for name, sources in FUNCTIONS.items() if sources[0] in ("score/", "search/")]
 
 
 def _serves(kernel: sources.Kernel, function: str, dtypes: list[str]) -> bool:
     if not kernel.source.startswith(("common/", *FUNCTIONS[function])):
         return False
-    if kernel.source.startswith("score/backward"):
-        return function == "indexer_scores_backward"
+    if "backward" in kernel.source or "backward" in function:
+        return "backward" in kernel.source and "backward" in function
     if getattr(kernel, "method", "") == "counted_rows":
         return function == "paged_indexer_topk"
     dtypes = ["float32"] if function in _SCORING else dtypes  # that of the scores

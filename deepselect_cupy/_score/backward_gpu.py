@@ -5,30 +5,32 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._core.layout import Layout, Tensor
-from .._core.sizes import divide_up
+from .._core.sizes import divide_up, round_up
 from .._core.symbols import apply
 from .._runtime import params, tma
-from .._runtime.launch import VECTOR_BYTES, Launch
+from .._runtime.launch import VECTOR_BYTES, Launch, Limits
 from .._runtime.sources import Kernel, specialised
 from .._runtime.trace import Call
 from .._runtime.workspace import LINE
-from . import formats
+from . import formats, tensor_plan
 from .formats import Format
 from .gpu import fields_of
 from .gradients import Gradients, Upstream
+from .scoring import Scoring
 
-_MAIN, _SCALES = "score/backward.cu", "score/backward_scales.cu"
+_TILES, _SCALES = "score/backward_tiles.cuh", "score/backward_scales.cu"
+_SM80, _SM90 = "score/sm80_backward.cu", "score/sm90_backward.cu"
 DIMENSIONS = (64, 128, 256)  # to which vectors are padded
 SPARE_BYTES = 2 * LINE  # for rounding the scratch arrays up
 _CLEAR, _MAXIMA, _BOUNDS, _CONVERT = range(4)
 _MOST_ROWS = 128
-_TILE_KEYS, _MOST_QUERIES = (params.constant(_MAIN, n) for n in ("kTileKeys", "kMostQueries"))
+_TILE_KEYS, _MOST_QUERIES = (params.constant(_TILES, n) for n in ("kTileKeys", "kMostQueries"))
 _SCALING_THREADS = params.constant(_SCALES, "kThreads")
 _SCANNED_KEYS = 8192  # by one warp, if the queries are too few to fill the GPU
 
 
 def _fixed_bytes(dimensions: int) -> int:
-    """`Shared` in backward.cu."""
+    """`Shared` in backward_tiles.cuh."""
     return 2 * _TILE_KEYS * dimensions + 1024
 
 
@@ -42,7 +44,8 @@ def _kernel(source: str, format: Format, dimensions: int, aligned: bool = True) 
 
 def kernels() -> Iterator[Kernel]:
     for shape in itertools.product((formats.BFLOAT16, formats.FLOAT16), DIMENSIONS):
-        yield from (_kernel(_SCALES, *shape), _kernel(_MAIN, *shape), _kernel(_MAIN, *shape, False))
+        yield from (_kernel(source, *shape) for source in (_SCALES, _SM80, _SM90))
+        yield _kernel(_SM80, *shape, aligned=False)
 
 
 def _padded(dimensions: int) -> int:
@@ -54,15 +57,28 @@ def key_bytes(dimensions: int) -> int:
     return 4 * _padded(dimensions) + 8 + VECTOR_BYTES
 
 
-def _block(heads: int, indexed: bool, dimensions: int, most_bytes: int) -> tuple[int, int, int]:
-    """A block's rows, threads and shared memory: as many rows as fit."""
-    most = min(_MOST_ROWS, heads * (1 if indexed else _MOST_QUERIES - 1))
-    for rows in (min(most, each) for each in (128, 64)):
-        warps, queries = divide_up(rows, 16), 1 if indexed else divide_up(rows, heads) + 1
-        size = _fixed_bytes(dimensions) + 32 * warps * (dimensions + _TILE_KEYS)
-        if (size := size + 4 * (_TILE_KEYS + 8) * queries) <= most_bytes:
+def _tiles(scoring: Scoring, limits: Limits) -> tuple[Launch, dict[str, int]]:
+    """The launch of backward_tiles.cuh, and its own fields. A block has as many rows as fit."""
+    (sequences, queries, heads, items), indexed = scoring.q.shape, scoring.indexed
+    aligned = tma.can_read(scoring.q) and tma.can_read(scoring.k) and bool(items % 8 == 0)
+    wgmma = aligned and limits.capability == tensor_plan.WGMMA_CAPABILITY
+    heads, dimensions = int(heads), _padded(items)
+    for most in (_MOST_ROWS, _MOST_ROWS // 2):
+        rows = min(most, heads * (1 if indexed else _MOST_QUERIES - 1))
+        padded, sharing = (
+            round_up(rows, 64 if wgmma else 16),
+            1 if indexed else divide_up(rows, heads) + 1,
+        )
+        size = _fixed_bytes(dimensions) + 2 * padded * (dimensions + _TILE_KEYS)
+        if (size := size + 4 * (_TILE_KEYS + 8) * sharing) <= limits.shared_bytes:
             break
-    return rows, 32 * warps, size
+    groups, each = (sequences * queries, heads) if indexed else (sequences, queries * heads)
+    blocks = divide_up(each, rows)
+    kernel = _kernel(_SM90 if wgmma else _SM80, scoring.format, dimensions, aligned)
+    return Launch(kernel, groups * blocks, 2 * padded, size), {
+        "group_blocks": blocks,
+        "block_rows": rows,
+    }
 
 
 def _scratch(call: Call, sequences: int, keys: int, each: int) -> Tensor:
@@ -96,12 +112,6 @@ def backward(call: Call, upstream: Upstream, gradients: Gradients) -> None:
         splits = apply(max, 1, apply(min, idle, upstream.grad.shape[2] // _SCANNED_KEYS))
         scale(_MAXIMA, by_queries, splits)
         scale(_BOUNDS, by_queries, splits)
-        rows, threads, size = _block(int(heads), scoring.indexed, dimensions, limits.shared_bytes)
-        groups, shared = (sequences * queries, 1) if scoring.indexed else (sequences, queries)
-        blocks = divide_up(shared * heads, rows)
-        aligned = tma.can_read(scoring.q) and tma.can_read(scoring.k) and bool(items % 8 == 0)
-        made = Launch(
-            _kernel(_MAIN, scoring.format, dimensions, aligned), groups * blocks, threads, size
-        )
-        launch(made, group_blocks=blocks, block_rows=rows)
+        made, own = _tiles(scoring, limits)
+        launch(made, **own)
     scale(_CONVERT, by_keys)

@@ -67,6 +67,12 @@ def assert_same_bits(got, wanted):
     assert [a.tobytes() for a in got] == [a.tobytes() for a in wanted]
 
 
+@pytest.fixture
+def backend(scorer):
+    """The host, and each generation's tensor cores on each backend that runs them."""
+    return scorer
+
+
 both_ways = pytest.mark.parametrize("listed", [0, 70], ids=["dense", "indexed"])
 
 
