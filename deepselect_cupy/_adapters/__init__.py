@@ -1,0 +1,1 @@
+"""Puts the package in place of other libraries' own code, through its public API alone."""
