@@ -17,7 +17,7 @@ def table(results: list[Result]) -> str:
         lines.append(
             [str(r[name]) for name in head[:5]]
             + [
-                "exact" if r["right"] else "WRONG",
+                ("close" if r["workload"] == "training" else "exact") if r["right"] else "WRONG",
                 f"{time:.1f}",
                 f"{r['gigabytes_per_second']:.1f}",
             ]

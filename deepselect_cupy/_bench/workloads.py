@@ -48,7 +48,7 @@ def fetch(array: Any) -> np.ndarray:
     return array if isinstance(array, np.ndarray) else np.asarray(array.get())
 
 
-def _normal(xp: Any, shape: tuple[int, ...], dtype: str, seed: int) -> Any:
+def normal(xp: Any, shape: tuple[int, ...], dtype: str, seed: int) -> Any:
     """Standard normal, in sixteenths, so that a dot product is exact in float32.
 
     Each element is a hash of its place, since CuPy's generators need cuRAND. float8 comes as bytes.
@@ -70,13 +70,13 @@ def ragged_lengths(rows: int, mean: int) -> np.ndarray:
     return (mean * (0.5 + (np.random.default_rng(0).permutation(rows) + 0.5) / rows)).astype("i4")
 
 
-def _indexer_operands(xp: Any, shape: Shape, keys: int) -> tuple[Any, ...]:
+def indexer_operands(xp: Any, shape: Shape, keys: int) -> tuple[Any, ...]:
     """The queries, the keys, the weights and the keys' scales."""
     return (
-        _normal(xp, (shape.rows, shape.heads, HEAD_DIMENSION), shape.dtype, 1),
-        _normal(xp, (keys, HEAD_DIMENSION), shape.dtype, 2),
-        _normal(xp, (shape.rows, shape.heads), "float32", 3),
-        1 + _normal(xp, (keys,), "float32", 4) / 6,
+        normal(xp, (shape.rows, shape.heads, HEAD_DIMENSION), shape.dtype, 1),
+        normal(xp, (keys, HEAD_DIMENSION), shape.dtype, 2),
+        normal(xp, (shape.rows, shape.heads), "float32", 3),
+        1 + normal(xp, (keys,), "float32", 4) / 6,
     )
 
 
@@ -85,13 +85,13 @@ def paged_operands(xp: Any, shape: Shape, lengths: np.ndarray) -> tuple[Any, ...
     used = np.arange(0, shape.length, PAGE_KEYS) < lengths[:, None]
     pages, table = int(used.sum()), np.zeros(used.shape, "int32")
     table[used] = np.random.default_rng(0).permutation(pages)
-    q, k, weights, scale = _indexer_operands(xp, shape, pages * PAGE_KEYS)
+    q, k, weights, scale = indexer_operands(xp, shape, pages * PAGE_KEYS)
     return q, k.reshape(pages, PAGE_KEYS, -1), weights, scale.reshape(pages, -1), xp.asarray(table)
 
 
 def prefill(xp: Any, shape: Shape) -> Job:
     """With `live`, requests of so many keys are packed end to end, and share the queries evenly."""
-    q, k, weights, scale = _indexer_operands(xp, shape, shape.length)
+    q, k, weights, scale = indexer_operands(xp, shape, shape.length)
     begin = xp.arange(shape.rows) * (shape.length // (shape.live or 1)) // shape.rows * shape.live
     bounds = (
         {"begin": begin.astype("i4"), "end": (begin + shape.live).astype("i4")}
@@ -148,7 +148,7 @@ def decode(xp: Any, shape: Shape) -> Job:
 
 def search(xp: Any, shape: Shape) -> Job:
     queries, corpus = (
-        _normal(xp, (count, shape.dimension), shape.dtype, seed)
+        normal(xp, (count, shape.dimension), shape.dtype, seed)
         for seed, count in enumerate((shape.rows, shape.length), 1)
     )
     values, indices = (xp.empty((shape.rows, shape.k), kind) for kind in ("float32", "int64"))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._bench import decode_step, report, scores, timing, workloads
+from .._bench import decode_step, report, scores, timing, training, workloads
 from .._bench.workloads import Job, Shape
 from .._core.checks import FLOATS
 from .._runtime import cuda, driver
@@ -44,6 +44,13 @@ WORKLOADS = {
     ),
     "decode": _Workload(
         (_FLOAT8,), 2048, ((1, 16), (1 << 17,)), ((2,), (1 << 12,)), workloads.decode
+    ),
+    "training": _Workload(
+        ("bfloat16", "float16"),
+        2048,
+        ((8192,), (1 << 13, 1 << 17)),
+        ((4,), (1 << 12,)),
+        training.job,
     ),
     "knn": _Workload(
         ("float16", "bfloat16", "float32"),

@@ -11,7 +11,7 @@ from conftest import NO_GPU
 from indexers import Case
 
 import deepselect_cupy as ds
-from deepselect_cupy._bench import decode_step, rivals, scores, workloads
+from deepselect_cupy._bench import decode_step, rivals, scores, training, workloads
 from deepselect_cupy._cli import bench
 from deepselect_cupy._cli.main import main
 from deepselect_cupy._runtime import compiler
@@ -64,19 +64,29 @@ def test_distributions(deepselect, alone, distribution):
 
 def test_every_workload_with_its_peak_memory(deepselect):
     status, table, _ = deepselect("bench", "--workload", "all", *SMALL, "--json", "out.json")
-    assert status == 0 and table.count("exact") == len(bench.WORKLOADS) and "peak MB" in table
+    assert status == 0 and table.count("exact") == len(bench.WORKLOADS) - 1 and "peak MB" in table
     with open("out.json") as file:
         peaks = {r["workload"]: r["peak_bytes"] for r in json.load(file)["results"]}
     assert all(3 * 2048 * 4 <= peaks[name] < 512e6 for name in ("prefill", "decode", "knn"))
 
 
+def test_training_on_all_keys(deepselect):
+    sizes = "--batch", "5", "--length", "64", "-k", "64"
+    status, table, _ = deepselect("bench", "--workload", "training", *sizes)
+    assert status == 0 and table.count("close") == 1
+
+
 def test_a_wrong_result_fails_the_benchmark(deepselect, alone, monkeypatch):
     for name, fault in {
         **{name: {"largest": False} for name in ("topk", "indexer_topk", "paged_indexer_topk")},
-        "knn": {"metric": "l2"},
         "sample": {"temperature": 0},
     }.items():
         monkeypatch.setattr(workloads, name, functools.partial(getattr(workloads, name), **fault))
+    monkeypatch.setattr(workloads, "knn", lambda q, c, k, **o: ds.knn(q[::-1], c, k, **o))
+    backward = training.indexer_scores_backward
+    monkeypatch.setattr(
+        training, "indexer_scores_backward", lambda g, *a, **k: backward(-g, *a, **k)
+    )
     monkeypatch.setattr(decode_step, "paged_indexer_topk", workloads.paged_indexer_topk)
     status, table, _ = deepselect("bench", "--workload", "all", *SMALL)
     assert status == 1 and table.count("WRONG") == len(bench.WORKLOADS)
