@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import reference
 from backends import PATH_COLUMNS, PATHS
+from gradients import Problem
 from indexers import Case, within
 from reference import assert_same
 from sampling import mixed_batch
@@ -90,6 +91,18 @@ def test_every_scorer(scorer, format, heads, dimension):
     top = scorer.call(ds.paged_indexer_topk, *case.paged(32), lengths, 32, **case.options)
     wanted = reference.topk(case.scores.astype("float32"), 32, end=lengths[:, None] + [-1, 0])
     np.testing.assert_array_equal(top.indices.ravel(), wanted[1].ravel())
+
+
+@pytest.mark.parametrize(("heads", "dimension"), [(64, 128), (3, 20)])
+@pytest.mark.parametrize("listed", [0, 70])
+def test_every_backward(kernels, heads, dimension, listed):
+    """The second shape is not aligned, so it takes `mma.sync` on any GPU."""
+    problem = Problem(heads, dimension, 3, 150, listed)
+    problem.options["key_mask"] = np.arange(300).reshape(2, 150) % 7 > 0
+    problem.check(kernels)
+    operands = problem.q, problem.k, problem.weights
+    scores = kernels.call(ds.indexer_scores, *operands, **problem.options)
+    assert (np.isfinite(scores) == problem.elements()[1]).all()
 
 
 @pytest.mark.parametrize("how", ["sized", "starved"])
