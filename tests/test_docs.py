@@ -15,6 +15,6 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_example(code):
-    for module in re.findall(r"^import (torch|jax)", code, re.MULTILINE):
+    for module in re.findall(r"^(?:import|from) (torch|jax|transformers)", code, re.MULTILINE):
         pytest.importorskip(module)
     exec(code, {})
