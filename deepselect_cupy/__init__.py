@@ -8,7 +8,8 @@ from ._runtime.warmup import warmup
 from ._sample.api import Logprobs, filter_logits, logprobs, sample
 from ._score.backward import IndexerGrads, indexer_scores_backward
 from ._score.indexer import indexer_scores, indexer_topk, paged_indexer_scores, paged_indexer_topk
-from ._search.api import Index, knn
+from ._search.api import knn
+from ._search.index import Index
 from ._topk import TopK
 from ._topk.api import get_stride_requirement, topk
 from ._topk.merge import merge_topk
