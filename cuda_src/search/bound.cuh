@@ -84,7 +84,7 @@ template <Dtype kType>
 class Framing {
  public:
   DEVICE void place(const Vec& raw, float scale, const Vec* shifts, float (&x)[kElements<kType>]) {
-    for_each(raw.word, [&](u32 word) { bits_ |= word; });
+    for_each(raw.word, [&](u32 word) { bits_ |= word & ~kSigns; });
 #pragma unroll
     for (u32 i = 0; i < kElements<kType>; ++i) {
       x[i] = ptx::fused(element_of<kType>(raw, i), scale, ptx::as_float(shifts[i / 4].word[i % 4]));
@@ -99,6 +99,11 @@ class Framing {
   }
 
  private:
+  // The sign bits of a word's floats, since -0 is zero too.
+  static constexpr u32 kSigns = bytes_of(kType) == 4   ? 0x80000000
+                                : bytes_of(kType) == 2 ? 0x80008000
+                                                       : 0;
+
   float squares_ = 0;
   u32 bits_ = 0;
 };

@@ -152,12 +152,14 @@ def test_the_same_in_any_batch_and_workspace(backend, kind, metric):
 
 @NEEDS_COMPILER
 @pytest.mark.parametrize(
-    ("kind", "metric"), [("normal", "ip"), ("normal", "cosine"), ("offset", "l2"), ("nan", "l2")]
+    ("kind", "metric"),
+    [("normal", "ip"), ("normal", "cosine"), ("offset", "l2"), ("nan", "l2"), ("padded", "cosine")],
 )
 def test_a_search_reads_the_corpus_once_and_an_index_half(kind, metric):
     random = np.random.default_rng(0)
     corpus = np.float32(KINDS.get(kind, KINDS["normal"])(random, random.normal(size=(4000, 128))))
     corpus[7::50] *= np.nan if kind == "nan" else 1
+    corpus[1000:] *= kind != "padded"  # which leaves -0 in half of the elements
     backend = backends.Emulator(device := emulator.Device(SMALL_GPU))
     with backends.fused("sized"):
         backend.call(ds.knn, corpus[:4], corpus, 10, metric=metric, nan_rank="skip")
