@@ -85,7 +85,7 @@ struct Params {
   i64 base;                // the offset of rows without their own
   Strided<1> origin;       // [rows], int32 or int64: the column from which indices count
   Strided<1> page_rows;    // [rows], int32 or int64
-  Strided<2> page_table;   // [tables, table_width], int32
+  Strided<2> page_table;   // [tables, table_width], int32; or int64, for an Index's ids
   i64 tables, table_width, page_size;
   i64 first_row, row_step;  // this launch's row r is the caller's first_row + r * row_step
 

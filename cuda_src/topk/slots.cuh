@@ -128,7 +128,7 @@ class Slots {
     const u64 page = size & (size - 1) ? u64(index) / size : u64(index) >> ptx::highest_bit(size);
     const u64 table = header().table;
     if (index < 0 || table >= u64(p_.tables) || page >= u64(p_.table_width)) return p_.index_fill;
-    return index + (ptx::load(p_.page_table.at<i32>(table, page)) - i64(page)) * size;
+    return index + (p_.page_table.integer(0, table, page) - i64(page)) * size;
   }
 
   const Params& p_;
