@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..._core import dlpack
-from ..._core.layout import HOST, Layout, Shape, View
+from ..._core.layout import HOST, Layout, Shape, View, contiguous_strides
 from .. import cuda, driver
 
 # Makes an array of a shape and of strides in elements, on the current stream: address, array.
@@ -98,6 +98,38 @@ class Library:
     def result(self, made: Any, like: Any) -> Any:
         """What the caller gets for an array from `allocator`."""
         return made
+
+    def version(self, array: Any) -> int | None:
+        """A number that changes whenever the array is written, if the library keeps one."""
+        return None
+
+    def download(self, array: Any) -> np.ndarray:
+        """The array's elements on the host. They may share its memory."""
+        if self.device(array) == HOST:
+            return np.from_dlpack(array)
+        return np.asarray(cuda.require_cupy().from_dlpack(array).get())
+
+    def upload(self, target: Any, array: np.ndarray) -> None:
+        """Fills a contiguous array from `allocator`, or some rows of one."""
+        if isinstance(target, np.ndarray):
+            target[...] = array
+        else:
+            with target.device:
+                target.set(np.ascontiguousarray(array))
+                target.device.synchronize()
+
+    def placed(self, array: np.ndarray, like: Any) -> Any:
+        """A copy of a NumPy array, in the library and on the device of `like`."""
+        allocate = self.allocator(array.dtype.name, self.device(like))
+        _, made = allocate(array.shape, contiguous_strides(array.shape, 1))
+        self.upload(made, array)
+        return self.result(made, like)
+
+    def move_rows(self, buffer: Any, first: int, rows: Any) -> None:
+        """Moves these rows to the places from `first` on. Both arrays are from `allocator`."""
+        bits = buffer.view(f"u{buffer.itemsize}")
+        with contextlib.nullcontext() if isinstance(bits, np.ndarray) else bits.device:
+            bits[first : first + len(rows)] = bits[rows]
 
     @contextlib.contextmanager
     def on_stream(self, device: int, stream: int) -> Iterator[None]:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from ..._core.layout import View
 from .base import Library, numpy_layout
 
@@ -11,6 +13,9 @@ class CuPy(Library):
 
     def device(self, array: Any) -> int:
         return int(array.data.device_id)
+
+    def download(self, array: Any) -> np.ndarray:
+        return np.asarray(array.get())
 
     def view(self, array: Any, stream: int | None) -> View:
         data = array.data

@@ -39,6 +39,12 @@ class Jax(Library):
         """XLA reuses and donates memory in its stream's order."""
         gpu.order(stream, view[2])
 
+    def download(self, array: Any) -> np.ndarray:
+        return np.asarray(array)
+
+    def placed(self, array: np.ndarray, like: Any) -> Any:
+        return self.result(np.array(array), like)  # JAX may share the memory that it is given
+
     def has_int64(self) -> bool:
         return bool(self._jax.config.jax_enable_x64)
 

@@ -12,6 +12,9 @@ class NumPy(Library):
     def device(self, array: Any) -> int:
         return HOST
 
+    def download(self, array: Any) -> np.ndarray:
+        return np.asarray(array)
+
     def view(self, array: Any, stream: int | None) -> View:
         if np.ma.is_masked(array):
             raise BufferError("it has masked elements; replace them first, with its `filled`")

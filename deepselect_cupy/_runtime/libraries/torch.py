@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from ..._core.layout import HOST, Layout, Shape, View
 from .. import driver
 from .base import Allocator, Library, require_version
@@ -98,6 +100,26 @@ class Torch(Library):
             return array.data_ptr(), array
 
         return allocate
+
+    def version(self, array: Any) -> int | None:
+        return None if array.is_inference() else int(array._version)
+
+    def download(self, array: Any) -> np.ndarray:
+        """NumPy's bfloat16 is unknown to torch, so it goes as bits."""
+        if array.dtype != self._torch.bfloat16:
+            return np.asarray(array.numpy(force=True))
+        return self.download(array.detach().view(self._torch.int16)).view("bfloat16")
+
+    def upload(self, target: Any, array: np.ndarray) -> None:
+        bits = self._torch.from_numpy(
+            np.require(array, None, ["C", "W"]).view(f"i{array.itemsize}")
+        )
+        with self._torch.inference_mode():  # in which the target may have been made
+            target.view(bits.dtype).copy_(bits)
+
+    def move_rows(self, buffer: Any, first: int, rows: Any) -> None:
+        with self._torch.inference_mode():
+            buffer[first : first + len(rows)] = buffer[rows]
 
     @contextlib.contextmanager
     def on_stream(self, device: int, stream: int) -> Iterator[None]:
