@@ -228,8 +228,8 @@ class Emulator(Host):
             library, *_, view = first(*given)
             return library, self.device, 0, None, None, view
 
-        def poisoned(*shape_and_dtype):
-            array = empty(*shape_and_dtype)
+        def poisoned(*arguments, **options):
+            array = empty(*arguments, **options)
             array.reshape(-1).view(np.uint8)[:] = 0xFB
             return allow(array, True)
 

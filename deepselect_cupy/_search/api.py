@@ -1,10 +1,12 @@
 """`knn`."""
 
+import contextlib
 import math
 from typing import Any, Literal, Unpack
 
-from .._core.checks import choice
+from .._core.checks import choice, shaped
 from .._core.layout import Layout, Tensor
+from .._runtime.call import first
 from .._runtime.trace import Call
 from .._topk import TopK
 from .._topk.api import rows, run_selection, selection
@@ -13,10 +15,31 @@ from .._topk.options import ARRAYS, KnnOptions
 from .._topk.request import Operands, Request
 from .._topk.select import with_outputs
 from . import operands
-from .operands import METRICS
+from .operands import METRICS, Search
 from .scorer import find_nearest
 
 Metric = Literal["ip", "cosine", "l2"]
+
+
+# The addresses of the corpora that CUDA graphs have captured. An Index does not free those.
+captured: set[int] = set()
+
+
+def _note_capture(gpu: Any, stream: int, address: int) -> None:
+    if gpu.is_capturing(stream):
+        captured.add(address)
+
+
+def _labelled(call: Call, search: Search, request: Request) -> Request:
+    """An Index's ids are a page table with pages of one column, which all queries share."""
+    for name in ("output_idx_offset", "page_table"):
+        if name in call.arrays:
+            raise ValueError(
+                f"{name} was given, but this Index returns ids, which are not its rows"
+            )
+    labels = shaped("labels", call.arrays["labels"], ("int32",), search.columns, 2)
+    ids = Layout((search.rows, search.columns), (0, 8), "int64", 8, call.device)
+    return request._replace(page_table=Tensor(labels.address, ids), page_size=1)
 
 
 def _knn(call: Call, topk: Any, workspace_bytes: Any, metric: str, **options: Any) -> TopK:
@@ -28,6 +51,10 @@ def _knn(call: Call, topk: Any, workspace_bytes: Any, metric: str, **options: An
     )
     request = checked(call, Role(k_name="k"), arrays, topk, options)
     call.workspace.limit(workspace_bytes)
+    if "labels" in call.arrays:
+        request = _labelled(call, search, request)
+    if call.gpu:
+        call.do(_note_capture, call.gpu, call.stream, search.corpus.address)
 
     def fill(_: Call, request: Request) -> None:
         outputs = request.operands
@@ -46,11 +73,22 @@ _KNN = selection(
     name="knn",
     operation=_knn,
     by_row=("queries",),
-    shared=("corpus", "mask", "prepared"),
+    shared=("corpus", "mask", "prepared", "labels"),
+    added=("labels",),
     numbers=("workspace_bytes",),
     strings=("metric",),
     can_batch=lambda arrays, _: "mask" not in arrays or len(arrays["mask"].shape) == 1,
 )
+
+
+def as_float32(array: Any, stream: Any, name: str = "corpus") -> Any:
+    """Has an array's own library round float64, on the call's stream."""
+    dtype = getattr(array, "dtype", None)
+    if getattr(dtype, "itemsize", 0) != 8 or not str(dtype).endswith("float64"):
+        return array
+    scope = None if stream is None else first(name, array, stream)[4]
+    with scope or contextlib.nullcontext():
+        return array.astype("float32") if hasattr(array, "astype") else array.float()
 
 
 def run_search(
@@ -58,9 +96,10 @@ def run_search(
 ) -> TopK:
     largest = choice("metric", metric, METRICS) != "l2"
     options = options if largest else {"value_oob_fill_value": math.inf, **options}
+    rounded = {n: as_float32(arrays[n], options.get("stream"), n) for n in ("queries", "corpus")}
     return run_selection(
-        _KNN, arrays, options, KnnOptions, topk=k, sorted=sorted, largest=largest, metric=metric,
-        workspace_bytes=workspace_bytes,
+        _KNN, arrays | rounded, options, KnnOptions, topk=k, sorted=sorted, largest=largest,
+        metric=metric, workspace_bytes=workspace_bytes,
     )  # fmt: skip
 
 
@@ -80,6 +119,7 @@ def knn(
     Args:
         queries: `[Q, D]`, or `[D]` for one; float32, or of the corpus's dtype.
         corpus: `[N, D]` float32, float16, bfloat16, int8 or uint8.
+            Either array may be float64, which is rounded to float32 in a copy.
         k: How many to find for each query.
         metric: "ip" (inner product) and "cosine" are largest first; "l2" is the squared distance,
             smallest first. The cosine with a vector of zeros is 0.

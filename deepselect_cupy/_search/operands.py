@@ -6,11 +6,12 @@ from .._core import checks as check
 from .._core.layout import Layout, Tensor
 from .._core.sizes import round_up
 from .._runtime.params import constant
-from .._runtime.workspace import row_bytes
+from .._runtime.workspace import LINE, row_bytes
 
 METRICS = ("ip", "cosine", "l2")
 DTYPES = (*check.FLOATS, "int8", "uint8")
 PADDING = constant("search/params.cuh", "kPadding")
+CAPACITY_STEP = LINE // 4  # vectors whose terms fill a line
 
 
 def frame_bytes(dimensions: int) -> int:
@@ -41,11 +42,16 @@ class Prepared(NamedTuple):
         return frame_bytes(dimensions) + row_bytes(count) + count * half_row_bytes(dimensions)
 
     @classmethod
-    def at(cls, address: int, corpus: Tensor) -> "Prepared":
-        count, dimensions = corpus.shape
-        terms = address + frame_bytes(dimensions)
-        halves = halves_at(terms + row_bytes(count), count, dimensions, corpus.layout.device)
-        return cls(address, terms, halves)
+    def within(cls, packed: Tensor, corpus: Tensor) -> "Prepared":
+        """`packed` has room for just the corpus, or for a greater multiple of CAPACITY_STEP."""
+        capacity, dimensions = count, _ = corpus.shape
+        (size,) = check.shaped("prepared", packed, ("uint8",), "bytes").shape
+        if size > cls.size(count, dimensions):
+            capacity = (size - frame_bytes(dimensions)) // (4 + half_row_bytes(dimensions))
+        check.shaped("prepared", packed, ("uint8",), cls.size(capacity, dimensions))
+        terms = packed.address + frame_bytes(dimensions)
+        halves = halves_at(terms + row_bytes(capacity), count, dimensions, corpus.layout.device)
+        return cls(packed.address, terms, halves)
 
 
 class Search(NamedTuple):
@@ -118,7 +124,5 @@ def checked(given: dict[str, Tensor], metric: str) -> Search:
             "queries must have the corpus's dtype, or float32"
         )
     mask, packed = given.get("mask"), given.get("prepared")
-    if packed:
-        check.shaped("prepared", packed, ("uint8",), Prepared.size(columns, dimensions))
-    prepared = packed and Prepared.at(packed.address, corpus)
+    prepared = packed and Prepared.within(packed, corpus)
     return Search(queries, corpus, metric, mask and _mask(mask, rows, columns), prepared)

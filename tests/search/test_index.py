@@ -46,8 +46,8 @@ def test_bad_arguments():
     corpus = np.zeros((4, 8), np.float32)
     with pytest.raises(ValueError, match="metric is 'dot'"):
         ds.Index(corpus, metric="dot")
-    with pytest.raises(TypeError, match="corpus has dtype float64"):
-        ds.Index(corpus.astype("f8"))
+    with pytest.raises(TypeError, match="corpus has dtype int64"):
+        ds.Index(corpus.astype("i8"))
     with pytest.raises(ValueError, match=r"corpus has shape \(8,\)"):
         ds.Index(corpus[0])
     with pytest.raises(ValueError, match="nan_rank is 'last'"):

@@ -147,7 +147,7 @@ VECTORS = np.zeros((4, 8), np.float32)
             TypeError,
             "queries has dtype float16, and corpus float32",
         ),
-        ({"queries": VECTORS.astype("f8")}, TypeError, "queries has dtype float64"),
+        ({"queries": VECTORS.astype("i8")}, TypeError, "queries has dtype int64"),
         ({"k": -1}, ValueError, "k is -1"),
         ({"metric": "dot"}, ValueError, """metric is 'dot'; it must be "ip", "cosine" or "l2\""""),
         ({"largest": False}, TypeError, "largest is no option"),
