@@ -19,7 +19,7 @@ TILE_POINTS = constant("search/candidate_buffer.cuh", "kTilePoints")
 _WGMMA_SHARED_BYTES = 225 << 10
 _HALVES = ("bfloat16", "float16")
 # For each number of queries in a block: threads, and blocks on a multiprocessor.
-_MMA_BLOCKS = {16: (256, 2), 64: (384, 1), 128: (384, 1)}
+_MMA_BLOCKS = {8: (512, 1), 16: (256, 2), 64: (384, 1), 128: (384, 1)}
 _DIRECT_RESIDENT = {1: 3, 4: 3, 16: 2, 64: 2}
 _MOST_DIMENSIONS = 1 << 16  # for which the bound holds
 
@@ -141,7 +141,9 @@ def _mma_bytes(queries: int, dimensions: int) -> int:
 
 
 def _mma_sizes(dimensions: int, limits: Limits) -> list[int]:
-    return [n for n in _MMA_BLOCKS if _mma_bytes(n, dimensions) <= limits.shared_bytes]
+    """The smallest block of queries serves only the vectors that are too long for any other."""
+    fitting = [n for n in _MMA_BLOCKS if _mma_bytes(n, dimensions) <= limits.shared_bytes]
+    return fitting[1:] or fitting
 
 
 def mma_filter(search: Search, count: int, limits: Limits) -> SearchPlan:

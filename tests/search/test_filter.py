@@ -88,6 +88,17 @@ def test_any_dimension(filtering, dimension):
         assert_filtered_rightly(filtering, queries[:9], corpus[: 300_000 // dimension], 3, metric)
 
 
+@pytest.mark.parametrize("count", [3, 17])
+def test_vectors_too_long_for_sixteen_queries_in_a_block(kernels, count):
+    """More than sixteen queries go to wgmma on Hopper."""
+    assert _plan._mma_sizes(8200, backends.H100) == [8]
+    x = np.float32(
+        np.random.default_rng(0).standard_normal((900 if kernels.name == "gpu" else 300, 8200))
+    )
+    with backends.fused("sized"):
+        assert_filtered_rightly(kernels, x[:count], x, 3, "l2")
+
+
 def test_cosine_at_any_finite_scale(filtering):
     random, (queries, corpus) = np.random.default_rng(1), vectors(filtering, "normal")
     scaled = (np.float32(scales(random, x, 30)) for x in (queries, corpus))
