@@ -30,6 +30,10 @@ def top_k(
         axis: The axis to select along. With None, the array is flattened.
         mode: "largest" or "smallest".
         sorted: Return them best first.
+
+    Example:
+        >>> ds.array_api.top_k(np.array([5, 1, 7, 3]), 2, mode="smallest").values.tolist()
+        [1, 3]
     """
     largest = choice("mode", mode, ("largest", "smallest")) == "largest"
     scalars = {"k": k, "axis": axis, "largest": largest, "sorted": sorted, "nan_rank": "last"}

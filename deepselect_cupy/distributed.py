@@ -155,6 +155,13 @@ def topk(
         begin, end: One integer a row: use only the shard's own columns `[begin, end)`.
         options: Those of `topk`, other than `hint`, `keep_*` and `block_size`. Indices are columns
             of the whole rows.
+
+    Example:
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> ds.distributed.topk(np.float32([1, 9, 4]), 2, first_column=100).indices.tolist()
+        [101, 102]
+        >>> dist.destroy_process_group()
     """
     if is_traced("shard", shard):
         return _traced(shard, topk, first_column, group, {"begin": begin, "end": end}, options)

@@ -51,6 +51,12 @@ def top_k(operand: Any, k: int, *, axis: int = -1) -> tuple[Any, Any]:
     """The `k` largest along an axis, best first, and their int32 indices.
 
     Equal values rank by lowest index. Every NaN is the largest value, and -0 equals +0.
+
+    Example:
+        >>> import jax
+        >>> from deepselect_cupy.jax import top_k
+        >>> jax.jit(lambda x: top_k(x, 2)[1])(jax.numpy.array([5, 1, 7])).tolist()
+        [2, 0]
     """
     operand = jax.numpy.asarray(operand)
     array("operand", Layout.contiguous((), operand.dtype.name, HOST), REALS)

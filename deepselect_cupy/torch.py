@@ -108,6 +108,12 @@ def topk(
 
     Returns:
         A `torch.return_types.topk` of `values` and int64 `indices`.
+
+    Example:
+        >>> import torch
+        >>> from deepselect_cupy.torch import topk
+        >>> topk(torch.tensor([5, 1, 7]), 2).indices
+        tensor([2, 0])
     """
     if type(k) is not int and isinstance(k, torch.Tensor) and not torch.jit.is_tracing():
         k = k.item()

@@ -100,6 +100,15 @@ def patch(model: Any) -> list[str]:
         ValueError: The model has no indexer of a known kind.
         RuntimeError: The version of transformers, or an indexer, is not as expected. The model is
             then unchanged.
+
+    Example:
+        >>> import torch
+        >>> from transformers import DeepseekV32Config, DeepseekV32Model
+        >>> from deepselect_cupy.transformers import patch
+        >>> with torch.device("meta"):
+        ...     model = DeepseekV32Model(DeepseekV32Config(num_hidden_layers=1))
+        >>> patch(model)
+        ['layers.0.self_attn.indexer']
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
@@ -115,7 +124,17 @@ def patch(model: Any) -> list[str]:
 
 
 def unpatch(model: Any) -> None:
-    """Gives the model's indexers their stock code back. It does nothing to an unpatched model."""
+    """Gives the model's indexers their stock code back. It does nothing to an unpatched model.
+
+    Example:
+        >>> import torch
+        >>> from transformers import DeepseekV32Config, DeepseekV32Model
+        >>> from deepselect_cupy.transformers import patch, unpatch
+        >>> with torch.device("meta"):
+        ...     model = DeepseekV32Model(DeepseekV32Config(num_hidden_layers=1))
+        >>> names = patch(model)
+        >>> unpatch(model)
+    """
     for module in model.modules():
         if isinstance(vars(module).get(slot := _slot(module)), _Forward):
             delattr(module, slot)

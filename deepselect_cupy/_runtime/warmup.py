@@ -53,6 +53,11 @@ def warmup(call: Callable[..., Any], /, **sizes: Iterable[int]) -> int:
 
     Returns:
         How many kernels are ready. On the host, 0.
+
+    Example:
+        >>> scores = np.empty((64, 1000), np.float32)  # on a GPU, its kernels would be compiled
+        >>> ds.warmup(lambda rows: ds.topk(scores[:rows], 8, nan_rank="last"), rows=range(1, 65))
+        0
     """
     if not callable(call):
         raise TypeError(f"call is a {type(call).__name__}; it must be a function of the sizes")

@@ -70,6 +70,11 @@ def sample(
 
     Returns:
         int32 `[...]`: each row's token, or -1 if it has a NaN or nothing above -inf.
+
+    Example:
+        >>> logits = np.log(np.float32([[0.1, 0.6, 0.3], [0.1, 0.6, 0.3]]))
+        >>> ds.sample(logits, top_k=2, uniform=np.float32([0.5, 0.9])).tolist()
+        [1, 2]
     """
     settings = {
         "top_k": top_k,
@@ -150,6 +155,10 @@ def filter_logits(
     Returns:
         float32 `[..., n]`: `logits / temperature`, or the logits at 0, with -inf for the tokens
         that the filters drop. A row that `sample` answers with -1 is all NaN.
+
+    Example:
+        >>> ds.filter_logits(np.float32([1, 4, 2]), top_k=2, temperature=0.5).tolist()
+        [-inf, 8.0, 4.0]
     """
     settings = {"top_k": top_k, "top_p": top_p, "min_p": min_p, "temperature": temperature}
     arrays, scalars = _split(logits, settings)
@@ -187,6 +196,11 @@ def logprobs(
         Log-probabilities in float32, and ranks and tokens in int32. The best token has rank 1, and
         one outside the row NaN and rank 0. A row with a NaN, or with nothing above -inf, has NaN,
         rank 0 and the tokens -1.
+
+    Example:
+        >>> found = ds.logprobs(np.log(np.float32([[0.25, 0.5, 0.25]])), np.int32([2]), 1)
+        >>> f"{np.exp(found.logprob[0]):.2f}", found.rank.tolist(), found.top_tokens.tolist()
+        ('0.25', [3], [[1]])
     """
     arrays, scalars = _split(logits, {"temperature": temperature})
     arrays["tokens"], scalars["n"] = tokens, n

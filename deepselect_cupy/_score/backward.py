@@ -53,6 +53,12 @@ def indexer_scores_backward(
 
     Returns:
         The gradients of `q`, `k` and `weights`. The last is None if `weights` is.
+
+    Example:
+        >>> q, k, weights = np.float16([[[2]]]), np.float16([[3], [-5]]), np.float32([[10]])
+        >>> grads = ds.indexer_scores_backward(np.float32([[1, 1]]), q, k, weights)
+        >>> grads.q.tolist(), grads.k.tolist(), grads.weights.tolist()
+        ([[[30.0]]], [[20.0], [0.0]], [[6.0]])
     """
     arrays = {
         "grad": grad, "q": q, "k": k, "weights": weights, "indices": indices, "begin": begin,

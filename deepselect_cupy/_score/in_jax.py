@@ -58,6 +58,13 @@ def indexer_scores(q: Any, k: Any, weights: Any, **options: Any) -> Any:
     """`deepselect_cupy.indexer_scores`, which `jax.grad` and `jax.vjp` can differentiate.
 
     It takes the same arguments, and has derivatives with respect to `q`, `k` and `weights`.
+
+    Example:
+        >>> import jax
+        >>> from deepselect_cupy.jax import indexer_scores
+        >>> q, k = jax.numpy.full((1, 1, 1), 2, "float16"), jax.numpy.float16([[3], [-5]])
+        >>> jax.grad(lambda k: indexer_scores(q, k, None).sum())(k).tolist()
+        [[2.0], [0.0]]
     """
     return _differentiable(
         lambda operands, given: indexer.indexer_scores(*operands, **given),
@@ -71,6 +78,13 @@ def indexer_topk(q: Any, k: Any, weights: Any, topk: int, **options: Any) -> Top
     """`deepselect_cupy.indexer_topk`, whose `values` `jax.grad` and `jax.vjp` can differentiate.
 
     It takes the same arguments, and has derivatives with respect to `q`, `k` and `weights`.
+
+    Example:
+        >>> import jax
+        >>> from deepselect_cupy.jax import indexer_topk
+        >>> q, k = jax.numpy.full((1, 1, 1), 2, "float16"), jax.numpy.float16([[3], [5]])
+        >>> jax.grad(lambda k: indexer_topk(q, k, None, 1).values.sum())(k).tolist()
+        [[0.0], [2.0]]
     """
 
     def compute(operands: tuple[Any, Any, Any], given: Options) -> TopK:

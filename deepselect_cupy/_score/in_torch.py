@@ -64,6 +64,14 @@ def indexer_scores(q: Any, k: Any, weights: Any, **options: Any) -> Any:
     """`deepselect_cupy.indexer_scores`, with gradients for `q`, `k` and `weights`.
 
     It takes the same arguments. Under autocast, `q` and `k` are cast to its dtype.
+
+    Example:
+        >>> import torch
+        >>> from deepselect_cupy.torch import indexer_scores
+        >>> q, k = torch.tensor([[[2.0]]]), torch.tensor([[3.0], [-5.0]], requires_grad=True)
+        >>> indexer_scores(q, k, None).sum().backward()
+        >>> k.grad.tolist()
+        [[2.0], [0.0]]
     """
     operands = _operands(q, k, weights)
     is_wanted = _is_wanted(operands, options)
@@ -76,6 +84,14 @@ def indexer_topk(q: Any, k: Any, weights: Any, topk: int, **options: Any) -> Top
     """`deepselect_cupy.indexer_topk`, whose `values` carry gradients to `q`, `k` and `weights`.
 
     It takes the same arguments. Under autocast, `q` and `k` are cast to its dtype.
+
+    Example:
+        >>> import torch
+        >>> from deepselect_cupy.torch import indexer_topk
+        >>> q, k = torch.tensor([[[2.0]]]), torch.tensor([[3.0], [5.0]], requires_grad=True)
+        >>> indexer_topk(q, k, None, 1).values.sum().backward()
+        >>> k.grad.tolist()
+        [[0.0], [2.0]]
     """
     operands = _operands(q, k, weights)
     found = indexer.indexer_topk(*operands, topk, **options)

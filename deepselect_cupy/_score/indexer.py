@@ -121,6 +121,11 @@ def indexer_scores(
 
     Returns:
         `[Q, S]`, or with `indices` `[Q, m]`: an array of `q`'s library and device.
+
+    Example:
+        >>> q, k = np.float16([[[1, 0], [0, 1]]]), np.float16([[1, 2], [3, -4], [5, 6]])
+        >>> ds.indexer_scores(q, k, np.float32([[1, 10]]), end=np.int32([2])).tolist()
+        [[21.0, 3.0, -inf]]
     """
     arrays = {
         "q": q, "k": k, "weights": weights, "k_scale": k_scale, "begin": begin, "end": end,
@@ -157,6 +162,11 @@ def indexer_topk(
         workspace_bytes: The most memory to use beyond inputs and outputs. The default is 480 MiB.
         key_mask: bool `[S]`. Where it is false, a key is never selected, whatever it holds.
         options: Those of `topk`, other than `hint`.
+
+    Example:
+        >>> q, k = np.float16([[[1, 0], [0, 1]]]), np.float16([[1, 2], [3, -4], [5, 6]])
+        >>> ds.indexer_topk(q, k, np.float32([[1, 10]]), 2, sorted=True).indices.tolist()
+        [[2, 0]]
     """
     arrays = {
         "q": q, "k": k, "weights": weights, "k_scale": k_scale, "begin": begin, "end": end,
@@ -201,6 +211,12 @@ def paged_indexer_scores(
 
     Returns:
         `[B * next_n, pages * page]`, an array of `q`'s library and device.
+
+    Example:
+        >>> cache = np.float16([[[1], [2]], [[3], [4]]])  # two pages of two keys
+        >>> q, table, lengths = np.float16([[[1]]]), np.int32([[1, 0]]), np.int32([3])
+        >>> ds.paged_indexer_scores(q, cache, None, table, lengths).tolist()
+        [[3.0, 4.0, 1.0, -inf]]
     """
     arrays = {
         "q": q, "kv_cache": kv_cache, "weights": weights, "block_table": block_table,
@@ -237,6 +253,12 @@ def paged_indexer_topk(
 
     Returns:
         `values` and `indices`, both `[B * next_n, topk]`.
+
+    Example:
+        >>> cache = np.float16([[[1], [2]], [[3], [4]]])  # two pages of two keys
+        >>> q, table, lengths = np.float16([[[1]]]), np.int32([[1, 0]]), np.int32([3])
+        >>> ds.paged_indexer_topk(q, cache, None, table, lengths, 2).indices.tolist()
+        [[0, 1]]
     """
     arrays = {
         "q": q, "kv_cache": kv_cache, "weights": weights, "block_table": block_table,

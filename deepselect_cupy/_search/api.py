@@ -131,6 +131,12 @@ def knn(
 
     Returns:
         float32 scores and rows of `corpus`, both `[Q, k]` or `[k]`.
+
+    Example:
+        >>> corpus = np.float32([[0, 0], [3, 4], [1, 0]])
+        >>> distances, rows = ds.knn(np.float32([[0, 1]]), corpus, 2, metric="l2")
+        >>> distances.tolist(), rows.tolist()
+        ([[1.0, 2.0]], [[0, 2]])
     """
     arrays = {"queries": queries, "corpus": corpus, "mask": mask}
     return run_search(arrays, k, metric, sorted, workspace_bytes, options)

@@ -31,6 +31,14 @@ class Index:
         ids: One for each vector, in a list or an array: distinct, and from 0 to 2**63 - 1. By
             default, a vector's id is the number of vectors that were added before it.
         stream: As for `topk`.
+
+    Example:
+        >>> index = ds.Index(np.float32([[0, 0], [3, 4]]), metric="l2", ids=[70, 80])
+        >>> index.add(np.float32([[1, 0]]), ids=[90])
+        >>> index.remove([70])
+        1
+        >>> index.search(np.float32([0, 1]), 2).indices.tolist()
+        [90, 80]
     """
 
     def __init__(

@@ -21,6 +21,10 @@ def get_stride_requirement() -> tuple[int, int]:
     """Input and output row strides, in bytes, for code ported from DeepSelect to pad to.
 
     Nothing requires them. Input rows that start on a multiple of 16 bytes are a little faster.
+
+    Example:
+        >>> ds.get_stride_requirement()
+        (32, 32)
     """
     return 32, 32
 
@@ -89,6 +93,14 @@ def topk(
 
     Returns:
         `values` and `indices`, arrays of the input's library and device.
+
+    Example:
+        >>> scores = np.float32([[1, 3, 0, 3], [5, 2, 9, 9]])
+        >>> values, indices = ds.topk(scores, 2, sorted=True)
+        >>> values.tolist(), indices.tolist()
+        ([[3.0, 3.0], [9.0, 9.0]], [[1, 3], [2, 3]])
+        >>> ds.topk(scores, 2, end=np.int32([4, 1]), idx_oob_fill_value=-1).indices.tolist()
+        [[1, 3], [0, -1]]
     """
     if hint is not None:
         raise ValueError(f"hint is a {type(hint).__name__}; it must be None")

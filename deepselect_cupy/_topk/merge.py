@@ -31,6 +31,11 @@ def merge_topk(
         idx_oob_fill_value: A candidate with this index is skipped. It also fills short results.
         options: Those of `topk`, other than `begin`, `end`, `hint`, `keep_*` and `block_size`.
             `sorted_index` orders by these indices.
+
+    Example:
+        >>> values, indices = np.float32([9, 4, 9, 7]), np.int64([600, 610, 30, 2])
+        >>> ds.merge_topk(values, indices, 3, sorted=True).indices.tolist()
+        [30, 600, 2]
     """
     return run_selection(
         _MERGE, {"values": values, "indices": indices}, options, MergeOptions, topk=topk,
