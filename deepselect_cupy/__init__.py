@@ -16,7 +16,7 @@ from ._topk.merge import merge_topk
 
 _compiler.load(_catalog.KERNELS)
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Index",
     "IndexerGrads",
