@@ -177,7 +177,8 @@ def pooled(
             **_INDICES_ONLY,
         ).indices  # fmt: skip
         attended.scatter_(-1, chosen.minimum(last), True)
-    mask = (visible & attended.take_along_dim(ranks.clamp(min=0) // ratio, -1))[:, None]
+    block_of_token = (ranks.clamp(min=0) // ratio).expand(batch, queries, -1)
+    mask = (visible & attended.gather(-1, block_of_token))[:, None]
     if is_boolean:
         return mask
     return attention_mask.new_zeros(mask.shape).masked_fill_(
