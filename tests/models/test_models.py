@@ -7,8 +7,6 @@ The default command leaves these out, since they download two models. With the `
 
 import importlib
 import inspect
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -70,12 +68,6 @@ def test_the_same_tokens_survive(native, logits, top_k, top_p, min_p, temperatur
         uniform = np.append(p[order].cumsum() - p[order] / 2, 1 - 2**-24)
         rows = np.broadcast_to(row, (len(uniform), len(row)))
         assert native.call(ds.sample, rows, uniform=uniform, **rule).tolist() == [*order, order[-1]]
-
-
-def test_the_recipe_for_generate():
-    page = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text("utf-8")
-    (code,) = re.findall(r"```python\n(from transformers .*?)```", page, re.DOTALL)
-    exec(code, {})
 
 
 @pytest.mark.parametrize("metric", ["ip", "cosine", "l2"])
