@@ -2,7 +2,7 @@
 
     python -m benchmarks.evidence [NAME...]
 
-The comment beside each number quotes its line of this output.
+Quote a number's line of the output in the comment beside that number.
 """
 
 import argparse

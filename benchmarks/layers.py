@@ -57,7 +57,7 @@ def _prefill(model: Any, length: int) -> tuple[float, float] | None:
     torch.cuda.reset_peak_memory_stats()
     held = torch.cuda.memory_allocated()
     try:
-        for _ in range(2):
+        for _ in range(5 if length == _SHORTEST else 2):  # the first may wait for the compiler
             start = time.perf_counter()
             model(tokens, use_cache=True)
             torch.cuda.synchronize()

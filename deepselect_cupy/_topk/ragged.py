@@ -35,7 +35,9 @@ _OUTLIER_COLUMNS = 32768  # one block is done with fewer before a second launch 
 _MOST_OUTLIERS = 4  # an idle launch for four adds 0.1 more than one for a single outlier
 _MOST_HELPED_ROWS = 2048
 _MOST_COUNTED_ROWS = 5  # of a cluster; with more, a block for each row is as fast
-_COUNTED_COLUMNS = 1024  # a counted row gains from one more block for every so many
+# A counted row gains from one more block for every so many columns. A decode step of 8 x 8000 takes
+# 10.5, and 10.9 with 8192.
+_COUNTED_COLUMNS = 1024
 
 
 def ragged_tuning(
