@@ -8,6 +8,7 @@
 #include "arch/sm90.cuh"
 
 DEVICE float minus_infinity() { return ptx::as_float(0xff800000); }
+DEVICE u32 magnitude_bits(float x) { return ptx::as_bits(x) << 1 >> 1; }
 DEVICE float flipped(float x, u32 flip) { return ptx::as_float(ptx::as_bits(x) ^ flip); }
 
 // The greater a score, the better.
@@ -19,7 +20,7 @@ struct Threshold {
   DEVICE void reach(u32 column) {
     if (column <= last_tie) return;
     last_tie = ~0u;
-    const u32 bits = ptx::as_bits(value), magnitude = bits << 1 >> 1;
+    const u32 bits = ptx::as_bits(value), magnitude = magnitude_bits(value);
     if (bits == 0x7f800000 || magnitude > 0x7f800000) return;
     value = ptx::as_float(magnitude == 0 ? 1 : bits == magnitude ? bits + 1 : bits - 1);
   }

@@ -6,8 +6,6 @@ enum Stage : u32 { kClear, kMaxima, kBounds, kConvert };
 
 constexpr u32 kThreads = 256, kWarps = kThreads / 32;
 
-DEVICE u32 magnitude_bits(float x) { return ptx::as_bits(x) << 1 >> 1; }
-
 // Calls f(sequence, key) for the slab's keys, a warp for each.
 template <class F>
 DEVICE void each_key(const BackwardParams& p, F f) {

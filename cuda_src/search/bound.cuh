@@ -19,8 +19,6 @@ struct alignas(16) Frame {
   DEVICE float* shifts() { return reinterpret_cast<float*>(this + 1); }
 };
 
-DEVICE u32 magnitude_bits(float x) { return ptx::as_bits(x) << 1 >> 1; }
-
 // The power of two, from 2^-100 to 2^100, that takes a magnitude to between 4 and 8.
 DEVICE float scale_for(u32 magnitude_bits) {
   return ptx::as_float((256 - lesser(greater(magnitude_bits >> 23, 29u), 229u)) << 23);

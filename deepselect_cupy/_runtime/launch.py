@@ -9,6 +9,7 @@ from .._core.sizes import divide_up
 from .sources import Kernel
 
 VECTOR_BYTES = 16
+WGMMA_CAPABILITY = 90  # no later GPU has that instruction
 
 
 class Limits(NamedTuple):

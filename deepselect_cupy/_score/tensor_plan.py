@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._core.sizes import divide_up, round_up
-from .._runtime.launch import Launch, Limits
+from .._runtime.launch import WGMMA_CAPABILITY, Launch, Limits
 from .._runtime.params import constant
 from .._runtime.sources import Kernel
 from .._topk.plan import HISTOGRAM_BYTES
@@ -17,7 +17,6 @@ from .formats import Format
 
 FORMATS = (formats.FLOAT8, formats.BFLOAT16, formats.FLOAT16, *formats.BY_NAME.values())
 MAX_HEADS, MAX_DIMENSION = 128, 256
-WGMMA_CAPABILITY = 90
 MAX_UNITS = constant("score/schedule.cuh", "kMaxUnits")
 _SCHEDULE_BYTES = 12 * MAX_UNITS + 256
 _RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each block

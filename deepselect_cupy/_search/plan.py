@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 from .._core.sizes import INT32_MAX, above_mean, divide_up, round_up
 from .._core.symbols import apply
-from .._runtime.launch import VECTOR_BYTES, Blocks, Launch, Limits, best_splits
+from .._runtime.launch import VECTOR_BYTES, WGMMA_CAPABILITY, Blocks, Launch, Limits, best_splits
 from .._runtime.params import constant
 from .._runtime.sources import Kernel, specialised
 from .._topk import fusion
 from .._topk.plan import HEADER_BYTES, MAX_K, MAX_LIST
 from .operands import DTYPES, METRICS, PADDING, Search
 
-WGMMA_CAPABILITY = 90
 GROUP_QUERIES = constant("search/sm90_filter.cu", "kGroupQueries")
 TILE_POINTS = constant("search/candidate_buffer.cuh", "kTilePoints")
 _WGMMA_SHARED_BYTES = 225 << 10
