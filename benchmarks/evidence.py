@@ -128,6 +128,7 @@ TRIALS: list[Trial] = [
     ("_search.plan", "_WGMMA_QUERIES", 65, _index, (64, 1 << 20)),
     ("_search.plan", "_PREPARING_READS", 8, _knn, (1024, 1 << 20)),
     ("_search.plan", "PREPARED_BYTES", 32 << 20, _knn, (1024, 1 << 20)),
+    ("_search.plan", "_WARP_QUERIES", _NEVER, _knn, (4096, 8192)),
     ("_search.plan", "_LONELY_LISTED", 40, _index, (1, 1 << 20)),
     ("_sample.plan", "_SELECTED_K", 4096, _sample, (256, 129280, 50)),
 ]  # fmt: skip

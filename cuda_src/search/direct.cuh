@@ -1,7 +1,7 @@
 // The scores that a search returns: float32 sums over the dimensions, in their order.
 //
-// A block multiplies 256 points by its queries, 32 dimensions at a time. A score's bits depend on
-// its two vectors alone.
+// A block multiplies a point for each thread by its queries, 32 dimensions at a time. A score's
+// bits depend on its two vectors alone.
 #pragma once
 
 #include "common/block.cuh"
@@ -10,7 +10,7 @@
 constexpr Dtype kPoints = Dtype::POINTS;
 constexpr Metric kMetric = Metric::METRIC;
 constexpr u32 kQueries = QUERIES;  // in a block
-constexpr u32 kThreads = 256, kTilePoints = kThreads, kSlab = 32;
+constexpr u32 kThreads = THREADS, kTilePoints = kThreads, kSlab = 32;
 
 class DirectTile {
  public:
@@ -112,7 +112,7 @@ class DirectTile {
     });
     const bool goes_on = first + kSlab < p_.points.dimensions;
     const u32 next = ptx::thread() + (goes_on ? 0 : kTilePoints);
-    if (kQueries > 4 && next < count) {
+    if (kQueries != 4 && next < count) {
       ptx::prefetch_line(p_.points.row(number(next)) +
                          (goes_on ? first + kSlab : 0) * p_.points.step);
     }

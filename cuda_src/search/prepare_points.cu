@@ -52,16 +52,21 @@ BOUNDED_KERNEL(prepare_points, SearchParams, 256, 4) {
     }
   };
 
+  // Only the cosine scales a usual point by its length. For the others, one pass is enough.
+  const bool is_unscaled = p.metric != Metric::cosine;
   Framing<kPoints> framing;
   u32 first = member;
 #pragma unroll 1
   for (; first < vectors; first += kHeld * lanes) {
     load(first);
-    each(first, framing, [](u32, const auto&) {});
+    each(first, framing, [&](u32 at, const auto& x) {
+      if (is_unscaled) put(p, point, at, x, 1);
+    });
   }
   Bound::Point framed = framing.point(Bound(p), p.lane_shift, true);
   if (!allowed) framed = {minus_infinity(), 0};
   if (vectors && member == 0) ptx::store(p.term(p.column(point)), framed.term);
+  if (is_unscaled && framed.factor == 1) return;
   // Backwards, since the last part is still held.
 #pragma unroll 1
   for (bool is_held = true; first > member; is_held = false) {

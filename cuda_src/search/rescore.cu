@@ -7,7 +7,8 @@
 #include "search/bound.cuh"
 #include "search/direct.cuh"
 
-constexpr u32 kLeadShift = 19, kLeadBins = 1 << (31 - kLeadShift);  // by a float's first bits
+// A lead's bin is its first bits. A single warp makes do with coarser bins.
+constexpr u32 kLeadShift = kThreads == 32 ? 22 : 19, kLeadBins = 1 << (31 - kLeadShift);
 
 struct Shared {
   union {
@@ -89,7 +90,9 @@ class BoundList {
 // The whole block scores some vectors, and adds them to the query's list.
 DEVICE void list_scores(const SearchParams& p, u32 query, const u32* columns, u32 count,
                         Block& block) {
-  p.points.prefetch(count, [&](u32 i) { return columns[i]; });
+  constexpr u32 kMostPrefetched = 1 << 17;  // elements; more would evict each other from L2
+  if (count * p.points.dimensions <= kMostPrefetched)
+    p.points.prefetch(count, [&](u32 i) { return columns[i]; });
   DirectTile tile(p, shared().tile, query, ptx::cache_policy(false));
   tile.multiply(count, [&](u32 i) { return columns[i]; }, block);
   const float score = tile.score(0, 0);

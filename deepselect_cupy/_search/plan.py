@@ -30,6 +30,7 @@ _WGMMA_QUERIES = 33  # from here on, it filters a prepared copy faster than mma.
 _PREPARING_READS = 2  # mma.sync reads the corpus for each block of queries; a copy costs this many
 PREPARED_BYTES, MOST_PIECES = 256 << 20, 512  # such a copy is made a piece at a time
 _LEAST_CANDIDATES = 8192
+_WARP_QUERIES = 1024  # from here on, one warp rescores a short list
 _READ, _LONELY_LISTED = 0.35, 1200  # picoseconds for a byte, and to list a score on an idle GPU
 
 
@@ -42,16 +43,17 @@ def _kernel(name: str, **settings: int | str) -> Kernel:
     return specialised(f"search/{name}.cu", **settings)
 
 
-def _direct_bytes(queries: int) -> int:
+def _direct_bytes(queries: int, threads: int = TILE_POINTS) -> int:
     """`Shared` in search/direct_scores.cu and search/rescore.cu."""
-    return HEADER_BYTES + round_up((TILE_POINTS + queries + 8) * 148, 16) + 2048
+    return HEADER_BYTES + round_up((threads + queries + 8) * 148, 16) + 8 * threads
 
 
-def _direct_kernel(points: str, metric: str, queries: int) -> Kernel:
+def _direct_kernel(points: str, metric: str, queries: int, threads: int = TILE_POINTS) -> Kernel:
     return _kernel(
         "rescore" if queries == 1 else "direct_scores", points=points, metric=metric,
-        queries=queries, resident=_DIRECT_RESIDENT[queries], shared_bytes=_direct_bytes(queries),
-        header_bytes=HEADER_BYTES, dtype="float32", nan_last=False,
+        queries=queries, threads=threads, shared_bytes=_direct_bytes(queries, threads),
+        resident=_DIRECT_RESIDENT[queries] * TILE_POINTS // threads, header_bytes=HEADER_BYTES,
+        dtype="float32", nan_last=False,
     )  # fmt: skip
 
 
@@ -74,9 +76,9 @@ def kernels() -> Iterator[Kernel]:
     for dtype in DTYPES:
         yield from (_kernel(name, points=dtype) for name in ("frame", "prepare_points"))
         yield _kernel("prepare_queries", queries=dtype)
-    yield from itertools.starmap(
-        _direct_kernel, itertools.product(DTYPES, METRICS, _DIRECT_RESIDENT)
-    )
+    for points, metric in itertools.product(DTYPES, METRICS):
+        yield from (_direct_kernel(points, metric, queries) for queries in _DIRECT_RESIDENT)
+        yield _direct_kernel(points, metric, 1, 32)
     for queries in _MMA_BLOCKS:
         yield from (_mma_kernel(points, False, queries) for points in DTYPES)
         yield _mma_kernel("float16", True, queries)
@@ -130,8 +132,10 @@ def direct(search: Search, count: int, limits: Limits) -> SearchPlan:
 def rescore(search: Search, expected: int, limits: Limits) -> SearchPlan:
     """The launch that scores lists of candidates, which are about as long as `expected`."""
     splits = apply(max, 1, apply(min, 2 * limits.multiprocessors // search.rows, expected // 256))
-    kernel = _direct_kernel(search.corpus.dtype, search.metric, 1)
-    return SearchPlan(Launch(kernel, search.rows * splits, 256, _direct_bytes(1)), splits)
+    threads = 32 if search.rows >= _WARP_QUERIES and expected <= TILE_POINTS else TILE_POINTS
+    kernel = _direct_kernel(search.corpus.dtype, search.metric, 1, threads)
+    launch = Launch(kernel, search.rows * splits, threads, _direct_bytes(1, threads))
+    return SearchPlan(launch, splits)
 
 
 def _mma_bytes(queries: int, dimensions: int) -> int:
@@ -216,12 +220,18 @@ def fused(search: Search, k: int, limits: Limits) -> fusion.Fusion | None:
 
 
 def candidates(capacity: int, k: int, columns: int) -> int:
-    """The slots in a list of upper bounds, of which more pass than scores would."""
-    wanted = max(_LEAST_CANDIDATES, 2 * capacity)
+    """The slots in a list of upper bounds, of which more pass than scores would.
+
+    A query that would list over a quarter of the corpus might as well score all of it directly.
+    """
+    wanted = max(min(_LEAST_CANDIDATES, round_up(columns // 4, 32)), 2 * capacity)
     return min(wanted if k > MAX_K else min(wanted, MAX_LIST), round_up(columns, 32))
 
 
 def overflow_rank(capacity: int, step: int, columns: int) -> int:
-    """If so many of a sample pass, all but surely more than `capacity` of the corpus do; or 0."""
+    """If so many of a sample pass, all but surely more than `capacity` of the corpus do.
+
+    It is 0 where ranking so much of the sample would cost more than knowing that could save.
+    """
     rank = round(above_mean(capacity / step, 4)) + 4
-    return rank if rank <= min(MAX_K, columns // step) else 0
+    return rank if rank <= min(MAX_K, columns // step // 4) else 0

@@ -15,6 +15,7 @@ from scoring import assert_exact, integers
 
 import deepselect_cupy as ds
 from benchmarks import adversary
+from deepselect_cupy._search import plan as _search_plan
 from deepselect_cupy._topk import general as _general
 from deepselect_cupy._topk import plan as _plan
 from deepselect_cupy._topk import request as _request
@@ -118,9 +119,11 @@ def test_every_search(kernels, how, dtype, queries):
 
 @pytest.mark.parametrize("indexed", [False, True])
 def test_every_filter(filtering, indexed):
+    """The search of the index also has a single warp rescore each list."""
     queries, corpus = integers(9, 72, "float32", 2), integers(1501, 72, "float32", 1)
     got = filtering.call(ds.knn, queries, corpus, 20, metric="l2")
-    got = filtering.search(corpus, "l2", queries, 20) if indexed else got
+    with backends.replaced(_search_plan, _WARP_QUERIES=0):
+        got = filtering.search(corpus, "l2", queries, 20) if indexed else got
     assert_same(got, ds.knn(queries, corpus, 20, metric="l2"))
 
 

@@ -99,6 +99,20 @@ def test_vectors_too_long_for_sixteen_queries_in_a_block(kernels, count):
         assert_filtered_rightly(kernels, x[:count], x, 3, "l2")
 
 
+@METRICS
+@pytest.mark.parametrize("kind", ["normal", "duplicates", "outliers"])
+def test_one_warp_rescores_a_short_list(kernels, kind, metric):
+    with backends.fused("sized"), backends.replaced(_plan, _WARP_QUERIES=0):
+        assert_filtered_rightly(kernels, *vectors(kernels, kind, 70), 10, metric)
+
+
+@pytest.mark.gpu
+@METRICS
+def test_many_queries_on_few_vectors_as_in_k_means(metric):
+    x = np.float16(np.random.default_rng(0).standard_normal((3000, 72)))
+    assert_filtered_rightly(backends.Gpu(), x, np.resize(x[::2], (4500, 72)), 1, metric)
+
+
 def test_cosine_at_any_finite_scale(filtering):
     random, (queries, corpus) = np.random.default_rng(1), vectors(filtering, "normal")
     scaled = (np.float32(scales(random, x, 30)) for x in (queries, corpus))
@@ -189,7 +203,7 @@ def test_a_search_reads_the_corpus_once_and_an_index_half(kind, metric):
 def test_data_that_defeats_the_bounds_is_read_once_too(metric):
     """The sample shows that they would not help, and one pass of direct scores answers."""
     random = np.random.default_rng(0)
-    corpus = np.float32(100 + random.normal(size=(4000, 128)))
+    corpus = np.float32(100 + random.normal(size=(10_000, 128)))
     backend = backends.Emulator(device := emulator.Device(SMALL_GPU))
     with backends.fused("sized"), backends.replaced(_plan, _LEAST_CANDIDATES=0):
         got = backend.call(ds.knn, corpus[:4], corpus, 10, metric=metric)
