@@ -35,6 +35,22 @@ static_assert(sizeof(Shared) <= FIXED_BYTES);
 
 DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memory()); }
 
+// The parameters, with constants in place of those that `_is_usual` in _score/gpu.py has checked.
+// That layout is DeepSeek's, as the engines keep it. The compiler then drops a third of the
+// instructions, and a step of 8 x 8000 takes 9.5 microseconds on an H100, not 10.2.
+DEVICE ScoreParams with_constants(ScoreParams p) {
+  if constexpr (USUAL) {
+    p.sequence_units = 1, p.heads = p.padded_heads = HEAD_STEP, p.dimensions = KEY_BYTES;
+    p.page_keys = kTileKeys, p.page_fraction = ~0u / kTileKeys, p.run_shift = kTileShift;
+    p.end.item_size = p.weights.item_size = p.scale.item_size = 4, p.table_rows.item_size = 0;
+    p.weights.strides[2] = p.scale.strides[1] = p.table.strides[1] = 4;
+    p.q.strides[2] = p.k.strides[1] = KEY_BYTES, p.q.strides[3] = 1;
+  }
+  if constexpr (ONE_QUERY) p.queries = p.unit_queries = 1, p.causal = false;
+  p.rebase_mask = 0;  // every window starts at 0
+  return p;
+}
+
 // Has L2 fetch the first lines of the tables. It needs no lengths, and so travels beside them.
 DEVICE void prefetch_tables(const ScoreParams& p) {
   constexpr u32 kMostLines = 1024, kMostEntries = 2560;  // in all, and of one table
@@ -72,7 +88,7 @@ class Producer {
     scale_bytes_ = p.scale.strides[1];
   }
 
-  DEVICE void copy_keys() {
+  DEVICE void copy_keys(const TensorMap* key_map) {
     const u64 policy = ptx::cache_policy(p_.reads_keys_once());
     items_ = shared().schedule.count();
     next_item();
@@ -91,7 +107,7 @@ class Producer {
         if (copies) {
 #pragma unroll
           for (u32 slab = 0; slab < kSlabs; ++slab) {
-            ptx::tma_load(shared().keys[group_][turn % kStages].slabs[slab][key_], &p_.key_map,
+            ptx::tma_load(shared().keys[group_][turn % kStages].slabs[slab][key_], key_map,
                           128 * slab, place.key(p_), place.page, full, p_.reads_keys_once());
           }
           if (scale_bytes_) {
@@ -184,14 +200,14 @@ DEVICE void consume(const ScoreParams& p, u32 group) {
   }
 }
 
-// The bound of 1024 threads leaves registers for a block of the select. Other keys need them all.
-BOUNDED_KERNEL(sm90_paged, ScoreParams, kKeysInPlace&& kSlabs <= 2 ? 1024 : kThreads, 1) {
+// TMA takes its map from the kernel's own parameters, and not from a copy.
+DEVICE void score_pages(const ScoreParams& p, const TensorMap* key_map) {
   ptx::check_shared_memory();
   const u32 warp_number = uniform(warp());
   const bool produces = warp_number >= kConsumers / 32;
   const u32 group = produces ? warp_number - kConsumers / 32 : warp_number / 4;
   if (produces && group == 0) {
-    if (lane() == 0) ptx::prefetch_map(&p.key_map);
+    if (lane() == 0) ptx::prefetch_map(key_map);
     if (lane() < kWarpgroups) shared().rings[lane()].open(1, 4);
   }
   if (produces && group == 1) prefetch_tables(p);
@@ -207,7 +223,7 @@ BOUNDED_KERNEL(sm90_paged, ScoreParams, kKeysInPlace&& kSlabs <= 2 ? 1024 : kThr
     } else {
       await_schedule();
     }
-    producer.copy_keys();
+    producer.copy_keys(key_map);
   } else {
     const u32 units = p.sequences * p.sequence_units, planners = divide_up(units, 32) * 32;
     const u32 length = shared().schedule.unit_length(p);
@@ -224,4 +240,9 @@ BOUNDED_KERNEL(sm90_paged, ScoreParams, kKeysInPlace&& kSlabs <= 2 ? 1024 : kThr
     consume(p, group);
   }
   note_windows(p);
+}
+
+// The bound of 1024 threads leaves registers for a block of the select. Other keys need them all.
+BOUNDED_KERNEL(sm90_paged, ScoreParams, kKeysInPlace&& kSlabs <= 2 ? 1024 : kThreads, 1) {
+  score_pages(with_constants(p), &p.key_map);
 }

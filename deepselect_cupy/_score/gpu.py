@@ -1,6 +1,7 @@
 """The launches of the scoring kernels."""
 
 import math
+import operator
 from typing import Any
 
 from .._core.layout import Tensor
@@ -14,7 +15,7 @@ from .._topk.pipeline import in_parts
 from .._topk.plan import HISTOGRAM_BYTES
 from . import plan
 from .scoring import Masking, Scoring, Target
-from .tensor_plan import RUN_KEYS, SM90_PAGED, ScoreProblem, StreamKernel, padded_heads
+from .tensor_plan import RUN_KEYS, SM90_PAGED, USUAL, ScoreProblem, StreamKernel, padded_heads
 
 _FILL_THREADS, _FILL_COLUMNS = 256, 8192  # for a block
 _SINGLE_PAGE = 1 << 31  # keys, so that every column is in page 0
@@ -29,6 +30,22 @@ def _run_keys(scoring: Scoring) -> int:
     run = min(page & -page, RUN_KEYS[-1], *[scoring.candidate_size] * bool(scoring.candidates))
     whole = not scale or (scale.address | run * scale.strides[1]) % VECTOR_BYTES == 0
     return run if whole and run in RUN_KEYS else 0
+
+
+def _is_usual(scoring: Scoring, heads: int) -> bool:
+    """Whether a paged cache's operands are as `with_constants` in score/sm90_paged.cu has them."""
+    q, k, weights, scale, table = (
+        scoring.q,
+        scoring.k,
+        scoring.weights,
+        scoring.scale,
+        scoring.table,
+    )
+    if not (weights and scale and table and scoring.end) or scoring.table_rows:
+        return False
+    sizes = *q.shape[2:], k.shape[1], _run_keys(scoring), weights.item_size, scoring.end.item_size
+    strides = q.strides[2], weights.strides[2], scale.strides[1], table.strides[1]
+    return all(map(operator.eq, (*sizes, *strides), (heads, 128, 64, 64, 4, 4, 128, 4, 4, 4)))
 
 
 def problem_of(scoring: Scoring, thresholded: bool = False, counts: bool = False) -> ScoreProblem:
@@ -99,6 +116,9 @@ def score(call: Call, scoring: Scoring, target: Target) -> None:
         fields["key_map"] = tma.tensor_map(call, keys.k, kernel.stage_keys)
     elif kernel.source == SM90_PAGED:
         fields["key_map"] = tma.tensor_map(call, keys.k, _run_keys(keys), ahead=False)
+        if kernel in USUAL and each == 1 and _is_usual(scoring, kernel.head_step):
+            one_query = bool(problem.queries == 1 and not scoring.lag)
+            launch = launch._replace(kernel=kernel._replace(usual=True, one_query=one_query))
     call.launch(launch, params.of(kernel.source).pack(fields))
 
 

@@ -107,6 +107,8 @@ class GatherKernel(NamedTuple):
     aligned: bool = True
     head_step: int = 32  # the heads that are multiplied at once, and so padded to
     paging: str = "unknown"  # `Paging` in score/scoring.cuh
+    usual: bool = False  # it takes only the usual layout: see `with_constants` in sm90_paged.cu
+    one_query: bool = False  # and only one query in each sequence
 
     @property
     def _has_wgmma(self) -> bool:
@@ -197,7 +199,13 @@ def _key_bytes(problem: ScoreProblem) -> int:
     return next(each for each in _key_classes(problem.format) if size <= each)
 
 
+# The kernels that also come in a form for the usual layout.
+USUAL = [GatherKernel(SM90_PAGED, formats.FLOAT8, 128, True, step, "pages") for step in (32, 64)]
+
+
 def kernels() -> Iterator[Kernel]:
+    for usual, one_query in itertools.product(USUAL, (False, True)):
+        yield usual._replace(usual=True, one_query=one_query)
     for format in FORMATS:
         for size in _key_classes(format):
             for source in (_SM80_GATHER, _SM90_GATHER):

@@ -89,7 +89,7 @@ def test_every_scorer(scorer, format, heads, dimension):
         assert (top.indices == np.arange(32)).all()
 
     case, lengths = Case(format, 3, 2, n, heads, dimension), np.int32([n, 9, n // 2 + 1])
-    top = scorer.call(ds.paged_indexer_topk, *case.paged(32), lengths, 32, **case.options)
+    top = scorer.call(ds.paged_indexer_topk, *case.paged(64), lengths, 32, **case.options)
     wanted = reference.topk(case.scores.astype("float32"), 32, end=lengths[:, None] + [-1, 0])
     np.testing.assert_array_equal(top.indices.ravel(), wanted[1].ravel())
 

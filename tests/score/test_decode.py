@@ -1,5 +1,6 @@
 """Decode steps, whose scorer keeps the rows' histograms for the select on Hopper."""
 
+import backends
 import numpy as np
 import pytest
 import reference
@@ -7,6 +8,7 @@ from indexers import Case
 from reference import assert_same
 
 import deepselect_cupy as ds
+from deepselect_cupy._score import gpu as _gpu
 
 AS_ENGINES_DO = {
     "return_value": False,
@@ -88,6 +90,40 @@ def test_any_workspace(format, heads, rows):
     room = {"workspace_bytes": int(rows * (4 * 20_032 + 512))}
     got = ds.paged_indexer_topk(*arguments, 4096, **operands, **room)
     assert_same_on_gpu(got, wanted(arguments, 4096, operands))
+
+
+def _apart(x, axis):
+    """The same values, twice as far apart along an axis."""
+    return x.repeat(2, axis)[(slice(None),) * axis + (slice(None, None, 2),)]
+
+
+# Each changes one thing about the usual layout, for which the scorer has a kernel of its own.
+UNUSUAL = {
+    "usual": lambda a: {},
+    "two queries": lambda a: {"q": a["q"].repeat(2, 1), "weights": a["weights"].repeat(2, 0)},
+    "many queries": lambda a: {"q": a["q"].repeat(40, 1), "weights": a["weights"].repeat(40, 0)},
+    "fewer heads": lambda a: {"q": a["q"][:, :, :29], "weights": a["weights"][:, :29]},
+    "heads apart": lambda a: {"q": _apart(a["q"], 2)},
+    "weights apart": lambda a: {"weights": _apart(a["weights"], 1)},
+    "half weights": lambda a: {"weights": _apart(a["weights"].astype("float16"), 1)},
+    "no weights": lambda a: {"weights": None},
+    "no scales": lambda a: {"kv_cache": (a["kv_cache"][..., :128] % 64).copy()},
+    "table apart": lambda a: {"block_table": _apart(a["block_table"], 1)},
+    "table rows": lambda a: {"sequences": a["context_lens"] % 5},
+    "wide lengths": lambda a: {"context_lens": a["context_lens"].astype("int64") << 32},
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [32, 64])
+@pytest.mark.parametrize("change", UNUSUAL)
+def test_the_kernel_for_the_usual_layout_agrees_with_the_general_one(change, heads):
+    names = "q", "kv_cache", "weights", "block_table", "context_lens"
+    arguments = dict(zip(names, step(5, 1, 9024, heads=heads)[0], strict=True))
+    arguments |= UNUSUAL[change](arguments)
+    got = ds.paged_indexer_topk(**arguments, topk=512)
+    with backends.replaced(_gpu, USUAL=[]):
+        assert_same_on_gpu(got, ds.paged_indexer_topk(**arguments, topk=512))
 
 
 @pytest.mark.gpu
