@@ -230,11 +230,11 @@ DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" 
 
 // A batch over the first kSteps * 32 bytes of two matrices' rows.
 template <Dtype kType, u32 kSteps = 4, u32 kSums>
-DEVICE void multiply(float (&d)[kSums], const void* a, const void* b, u32 add) {
+DEVICE void multiply(float (&d)[kSums], u64 a, u64 b, u32 add) {
   open_products();
 #pragma unroll
   for (u32 step = 0; step < kSteps; ++step) {
-    product<kType>(d, matrix(a) + 2 * step, matrix(b) + 2 * step, add | step);
+    product<kType>(d, moved(a, 2 * step), moved(b, 2 * step), add | step);
   }
   commit_products();
 }

@@ -273,19 +273,24 @@ DEVICE void consume(const ScoreParams& p, u32 set) {
 #pragma unroll 1
     for (u32 column = item.first; column < item.stop; column += STAGE_KEYS) {
       shared().ring.await_full(stage, parity);
+      const u64 keys =
+          ptx::moved(ptx::matrix(shared().keys), stage * (sizeof shared().keys[0] / sizeof(Vec)));
+      const float* stage_scales = shared().scales[0] + ptx::computed_now(stage * STAGE_KEYS + key);
+      const u32 left = item.stop - column;
 #pragma unroll
       for (u32 tile = 0; tile < kStageTiles; ++tile) {
-        if (tile > 0 && column + tile * kTileKeys >= item.stop) break;
+        if (tile > 0 && tile * kTileKeys >= left) break;
         epilogue.prepare(column, tile);
 #pragma unroll
         for (u32 slab = 0; slab < kSlabs; ++slab) {
-          ptx::multiply<kOperand, kSteps>(dots, shared().keys[stage][slab][tile * kTileKeys],
-                                          shared().heads[set][slab], slab);
+          ptx::multiply<kOperand, kSteps>(
+              dots, ptx::moved(keys, 8 * (slab * STAGE_KEYS + tile * kTileKeys)),
+              ptx::matrix(shared().heads[set][slab]), slab);
         }
         float scales[kThreadKeys], sums[kThreadQueries][2];
 #pragma unroll
         for (u32 h = 0; h < kThreadKeys; ++h) {
-          scales[h] = shared().scales[stage][tile * kTileKeys + 8 * h + key];
+          scales[h] = stage_scales[tile * kTileKeys + 8 * h];
         }
         ptx::await_products<0>(dots);
         weigh(dots, weights, sums);

@@ -92,8 +92,8 @@ DEVICE void consume(const SearchParams& p, const BlockShare& share, u32 warpgrou
     for (u32 slab = 0; slab < slabs; ++slab, ++turn) {
       const u32 stage = turn % kStages;
       shared().ring.await_full(stage, turn / kStages & 1);
-      ptx::multiply<kOperand>(dots, shared().queries[stage][warpgroup], shared().points[stage],
-                              slab);
+      ptx::multiply<kOperand>(dots, ptx::matrix(shared().queries[stage][warpgroup]),
+                              ptx::matrix(shared().points[stage]), slab);
       ptx::await_products<1>();
       if (slab) shared().ring.release((turn - 1) % kStages, arrivals);
     }
