@@ -106,12 +106,19 @@ def _compressed_keys(module: Any, states: Any, cache: Any) -> Any:
     values = _with_window_before(values, before[0], 0)
     keys = module.kv_norm((values * shares.to(values.dtype)).sum(2))
     positions = start + rate * torch.arange(count, device=keys.device).expand(len(keys), -1)
-    return _rotated(module, keys[:, None], positions)[:, 0]
+    return _rotated(module, keys[:, :, None], positions)[:, :, 0]
 
 
 def _rotated(module: Any, heads: Any, positions: Any) -> Any:
+    """Rotates the last channels of `[B, S, H, D]` heads in place, in neighbouring pairs.
+
+    The model's own function gives the same values, but passes over the heads nine times.
+    """
     angles = module.rotary_emb(heads, position_ids=positions, layer_type=module.rope_layer_type)
-    return _family(module).apply_rotary_pos_emb(heads, *angles)
+    cos, sin = (x.float()[:, :, None, :, None] for x in angles)
+    pairs = torch.unflatten(heads[..., -2 * cos.shape[3] :], -1, (-1, 2))
+    pairs.copy_((pairs * cos).addcmul_(pairs.flip(-1), torch.cat([-sin, sin], -1)))
+    return heads
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
@@ -127,7 +134,7 @@ def compressed(
     if not k.shape[1]:
         return position_ids.new_empty((*hidden_states.shape[:2], 0), dtype=torch.int64)
     q = torch.unflatten(module.q_b_proj(q_residual), -1, (-1, module.head_dim))
-    q = _rotated(module, q.transpose(1, 2), position_ids).transpose(1, 2)
+    q = _rotated(module, q, position_ids)
     scorer, dtype = module.scorer, hidden_states.dtype
     weights = scorer.weights_proj(hidden_states).float()
     return ds.indexer_topk(
