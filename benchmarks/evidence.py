@@ -78,8 +78,8 @@ def _backward(make: Arrays, queries: int, keys: int) -> Any:
     return functools.partial(ds.indexer_scores_backward, grad, q, k, None)
 
 
-def _knn(make: Arrays, queries: int, points: int, dtype: str = "float32") -> Any:
-    vectors = make.normal((queries, 128), dtype), make.normal((points, 128), dtype)
+def _knn(make: Arrays, queries: int, points: int, dtype: str = "float32", size: int = 128) -> Any:
+    vectors = make.normal((queries, size), dtype), make.normal((points, size), dtype)
     return functools.partial(ds.knn, *vectors, 10)
 
 
@@ -129,6 +129,7 @@ TRIALS: list[Trial] = [
     ("_search.plan", "_PREPARING_READS", 8, _knn, (1024, 1 << 20)),
     ("_search.plan", "PREPARED_BYTES", 32 << 20, _knn, (1024, 1 << 20)),
     ("_search.plan", "_WARP_QUERIES", _NEVER, _knn, (4096, 8192)),
+    ("_search.plan", "_SPLIT_DIMENSIONS", _NEVER, _knn, (256, 32768, "float32", 8192)),
     ("_search.plan", "_LONELY_LISTED", 40, _index, (1, 1 << 20)),
     ("_sample.plan", "_SELECTED_K", 4096, _sample, (256, 129280, 50)),
 ]  # fmt: skip

@@ -11,6 +11,9 @@ constexpr Dtype kPoints = Dtype::POINTS;
 constexpr Metric kMetric = Metric::METRIC;
 constexpr u32 kQueries = QUERIES;  // in a block
 constexpr u32 kThreads = THREADS, kTilePoints = kThreads, kSlab = 32;
+// rescore.cu has L2 fetch whole points up to this length. Longer ones would evict each other, and
+// are fetched a step ahead.
+constexpr u32 kWholeDimensions = 2048;
 
 class DirectTile {
  public:
@@ -112,9 +115,15 @@ class DirectTile {
     });
     const bool goes_on = first + kSlab < p_.points.dimensions;
     const u32 next = ptx::thread() + (goes_on ? 0 : kTilePoints);
-    if (kQueries != 4 && next < count) {
+    if (kQueries > 4 && next < count) {
       ptx::prefetch_line(p_.points.row(number(next)) +
                          (goes_on ? first + kSlab : 0) * p_.points.step);
+    }
+    if (kQueries == 1 && p_.points.dimensions > kWholeDimensions) {
+      const u32 point = point_of(ptx::thread());
+      const u32 ahead = first + ((kTilePoints >> point_shift_) + slab_of(ptx::thread())) * kSlab;
+      if (point < count && ahead < p_.points.dimensions)
+        ptx::prefetch_line(p_.points.row(number(point)) + ahead * p_.points.step);
     }
     float theirs[kQueryRounds];
     const auto query = [](u32 i) { return kQueries == 1 ? 0 : warp() * kQueryRounds + i; };

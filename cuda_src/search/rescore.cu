@@ -90,8 +90,7 @@ class BoundList {
 // The whole block scores some vectors, and adds them to the query's list.
 DEVICE void list_scores(const SearchParams& p, u32 query, const u32* columns, u32 count,
                         Block& block) {
-  constexpr u32 kMostPrefetched = 1 << 17;  // elements; more would evict each other from L2
-  if (count * p.points.dimensions <= kMostPrefetched)
+  if (p.points.dimensions <= kWholeDimensions)
     p.points.prefetch(count, [&](u32 i) { return columns[i]; });
   DirectTile tile(p, shared().tile, query, ptx::cache_policy(false));
   tile.multiply(count, [&](u32 i) { return columns[i]; }, block);

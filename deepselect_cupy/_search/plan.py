@@ -30,6 +30,7 @@ _WGMMA_QUERIES = 33  # from here on, it filters a prepared copy faster than mma.
 _PREPARING_READS = 2  # mma.sync reads the corpus for each block of queries; a copy costs this many
 PREPARED_BYTES, MOST_PIECES = 256 << 20, 512  # such a copy is made a piece at a time
 _LEAST_CANDIDATES = 8192
+_SPLIT_DIMENSIONS = 1024  # for each block that shares a query's list of long vectors
 _WARP_QUERIES = 1024  # from here on, one warp rescores a short list
 _READ, _LONELY_LISTED = 0.35, 1200  # picoseconds for a byte, and to list a score on an idle GPU
 
@@ -132,6 +133,7 @@ def direct(search: Search, count: int, limits: Limits) -> SearchPlan:
 def rescore(search: Search, expected: int, limits: Limits) -> SearchPlan:
     """The launch that scores lists of candidates, which are about as long as `expected`."""
     splits = apply(max, 1, apply(min, 2 * limits.multiprocessors // search.rows, expected // 256))
+    splits = apply(max, splits, search.dimensions // _SPLIT_DIMENSIONS)
     threads = 32 if search.rows >= _WARP_QUERIES and expected <= TILE_POINTS else TILE_POINTS
     kernel = _direct_kernel(search.corpus.dtype, search.metric, 1, threads)
     launch = Launch(kernel, search.rows * splits, threads, _direct_bytes(1, threads))
@@ -158,8 +160,12 @@ def mma_filter(search: Search, count: int, limits: Limits) -> SearchPlan:
     (threads, resident), shared_bytes = _MMA_BLOCKS[each], _mma_bytes(each, dimensions)
     if resident * (shared_bytes + 1024) > limits.shared_bytes:
         resident = 1
+    groups = divide_up(search.rows, each)
+    if each == min(_MMA_BLOCKS):  # a few long vectors, such as a sample, are spread over the GPU
+        warps = divide_up(count, 16 * apply(max, 1, limits.multiprocessors // groups))
+        threads = 32 * int(max(warps, 4)) if 32 * warps < threads else threads
     blocks = Blocks(threads, resident, threads // 2, 1, INT32_MAX)
-    return _split(kernel, divide_up(search.rows, each), count, blocks, shared_bytes, limits)
+    return _split(kernel, groups, count, blocks, shared_bytes, limits)
 
 
 def wgmma_filter(

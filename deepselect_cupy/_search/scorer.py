@@ -137,8 +137,11 @@ def _search_slab(call: Call, search: Searcher, wanted: Request) -> None:
     if call.gpu and (how := plan.fused(search, wanted.k, call.gpu.limits)):
         more, shared_bytes = Buffers(), 0
         if not search.is_exact:
+            # The sample's k-th is no threshold. It may be the corpus's k-th too, and then fall
+            # short of itself, since the two filters round differently.
+            rank = how.rank + bool(how.rank == wanted.k)
             capacity = apply(plan.candidates, how.capacity, wanted.k, search.columns)
-            more = _bound_buffers(search, how := how._replace(capacity=capacity))
+            more = _bound_buffers(search, how := Fusion(how.step, rank, capacity))
             shared_bytes = frame_bytes(search.dimensions) + row_bytes(search.columns)
         if parts := pipeline.fused_parts(call, search, wanted, how, more, shared_bytes):
             unit = 2 * plan.GROUP_QUERIES

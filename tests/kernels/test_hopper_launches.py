@@ -49,6 +49,30 @@ def test_a_decode_step_counts_into_the_rows_that_it_selects_from(h100):
     assert scoring["histograms"]["address"] == selecting["histograms"]["address"]
 
 
+@pytest.mark.parametrize(
+    ("queries", "heads", "page", "form"),
+    [
+        (1, 64, 64, (True, True)),
+        (2, 32, 64, (True, False)),
+        (40, 64, 64, (False, False)),
+        (1, 128, 64, (False, False)),
+        (1, 64, 128, (False, False)),
+    ],
+)
+def test_only_the_usual_layout_gets_its_own_scorer(h100, queries, heads, page, form):
+    q, cache = array(0, (8, queries, heads, 128), "uint8"), array(1, (900, page, 1, 132), "uint8")
+    weights, table = array(2, (8 * queries, heads), "float32"), array(3, (8, 100), "int32")
+    records = h100.call(ds.paged_indexer_topk, q, cache, weights, table, array(4, (8,), "int32"), 9)
+    assert (records[0].launch.kernel.usual, records[0].launch.kernel.one_query) == form
+
+
+def test_the_threshold_of_a_search_for_one_vector_is_the_second_of_the_sample(h100):
+    """With the first, one query in thirteen would be scored directly."""
+    queries, corpus = array(0, (4096, 128), "float16"), array(1, (4096, 128), "float16")
+    records = {r.name: r for r in h100.call(ds.knn, queries, corpus, 1, metric="l2")}
+    assert records["tiny_rows"].fields["k"] == 2 and records["rescore"].launch.threads == 32
+
+
 def test_prefill_samples_through_a_strided_map_and_then_lists(h100):
     q, keys = array(0, (512, 64, 128), "uint8"), array(1, (1 << 17, 128), "uint8")
     sample, rank, listing, select, *_ = h100.call(ds.indexer_topk, q, keys, None, 2048)
