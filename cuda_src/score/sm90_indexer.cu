@@ -118,23 +118,25 @@ DEVICE u32 lane_key() {
 }
 DEVICE bool is_twin() { return kSetQueries == 1 && lane() % 4 >= 2; }  // of a lane with its sums
 
+// The chains advance side by side. One after another, they would compile to longer stalls.
 DEVICE void weigh(const float (&dots)[2 * kThreadHeads], const float (&weights)[kThreadHeads],
                   float (&sums)[kThreadQueries][2]) {
   constexpr u32 kChain = Chains(kHeads).heads, kChains = kThreadHeads / kThreadQueries / kChain;
 #pragma unroll
-  for (u32 i = 0; i < 2 * kThreadQueries; ++i) {
-    const auto chain = [&](u32 number) {
-      float sum = 0;
+  for (u32 query = 0; query < kThreadQueries; ++query) {
+    float chains[2][kChains] = {};
 #pragma unroll
-      for (u32 place = 0; place < kChain; ++place) {
-        const u32 head = (i / 2 * kChains + number) * kChain + place;
-        sum += weights[head] * ptx::relu(dots[head / 2 * 4 + i % 2 * 2 + head % 2]);
-      }
-      return sum;
-    };
-    float& sum = sums[i / 2][i % 2] = chain(0);
-    if constexpr (kChains > 1) sum += chain(1);
-    if constexpr (kChains > 2) sum += chain(2) + chain(3);
+    for (u32 i = 0; i < 2 * kChains * kChain; ++i) {
+      const u32 key = i % 2, chain = i / 2 % kChains;
+      const u32 head = (query * kChains + chain) * kChain + i / 2 / kChains;
+      chains[key][chain] += weights[head] * ptx::relu(dots[head / 2 * 4 + key * 2 + head % 2]);
+    }
+#pragma unroll
+    for (u32 key = 0; key < 2; ++key) {
+      float& sum = sums[query][key] = chains[key][0];
+      if constexpr (kChains > 1) sum += chains[key][1];
+      if constexpr (kChains > 2) sum += chains[key][2] + chains[key][3];
+    }
   }
   if constexpr (kThreadKeys == 1) sums[0][0] = add_across(sums[0][0], sums[0][1], 1);
   if constexpr (kSetQueries == 1) sums[0][0] += ptx::across_lanes(sums[0][0], 2);
