@@ -6,12 +6,9 @@ constexpr u32 kGroup = 8, kSampled = 3 * kGroup;
 
 DEVICE float finite_or_zero(float x) { return magnitude_bits(x) < 0x7f800000 ? x : 0; }
 
-DEVICE u32 sampled_point(const SearchParams& p, u32 which) {
-  return u64(2 * which + 1) * p.points.count / (2 * kSampled);
-}
-
 DEVICE float sampled(const SearchParams& p, u32 which, u32 dimension) {
-  return finite_or_zero(p.points.element<Dtype::POINTS>(sampled_point(p, which), dimension));
+  return finite_or_zero(p.points.element<Dtype::POINTS>(
+      u64(2 * which + 1) * p.points.count / (2 * kSampled), dimension));
 }
 
 // The median of three means.
@@ -25,7 +22,6 @@ DEVICE float centre(const SearchParams& p, u32 dimension) {
 BOUNDED_KERNEL(frame, SearchParams, 32 * kSampled, 1) {
   ptx::check_shared_memory();
   await_inputs();
-  p.points.prefetch(kSampled, [&](u32 which) { return sampled_point(p, which); });
   u32* extents = reinterpret_cast<u32*>(ptx::shared_memory());
   float* centres = reinterpret_cast<float*>(extents + 32);
   const u32 dimensions = p.points.dimensions;

@@ -15,8 +15,7 @@ DEVICE u32 extent_of(const SearchParams& p, u32 query) {
 
 KERNEL(prepare_queries, SearchParams) {
   await_inputs();
-  const u32 warps = ptx::threads() / 32, first = ptx::block() * warps, query = first + warp();
-  p.queries.prefetch(lesser(warps, p.queries.count - first), [&](u32 i) { return first + i; });
+  const u32 query = ptx::block() * (ptx::threads() / 32) + warp();
   if (query >= p.queries.count) return;
   for (u32 d = 32 * lane(); d < p.padded(); d += 32 * 32)
     ptx::prefetch_line(reinterpret_cast<u8*>(Frame::of(p)->shifts() + d));

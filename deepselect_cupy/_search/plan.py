@@ -160,12 +160,8 @@ def mma_filter(search: Search, count: int, limits: Limits) -> SearchPlan:
     (threads, resident), shared_bytes = _MMA_BLOCKS[each], _mma_bytes(each, dimensions)
     if resident * (shared_bytes + 1024) > limits.shared_bytes:
         resident = 1
-    groups = divide_up(search.rows, each)
-    if each == min(_MMA_BLOCKS):  # a few long vectors, such as a sample, are spread over the GPU
-        warps = divide_up(count, 16 * apply(max, 1, limits.multiprocessors // groups))
-        threads = 32 * int(max(warps, 4)) if 32 * warps < threads else threads
     blocks = Blocks(threads, resident, threads // 2, 1, INT32_MAX)
-    return _split(kernel, groups, count, blocks, shared_bytes, limits)
+    return _split(kernel, divide_up(search.rows, each), count, blocks, shared_bytes, limits)
 
 
 def wgmma_filter(
