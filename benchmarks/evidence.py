@@ -45,8 +45,8 @@ def _ragged(make: Arrays, rows: int, columns: int, live: int, *longest: int) -> 
     return functools.partial(_topk(make, rows, columns, 2048), end=end)
 
 
-def _general(make: Arrays, rows: int, columns: int, k: int) -> Any:
-    return functools.partial(ds.array_api.top_k, make.normal((rows, columns), "float32"), k)
+def _general(make: Arrays, rows: int, columns: int, k: int, dtype: str = "float32") -> Any:
+    return functools.partial(ds.array_api.top_k, make.normal((rows, columns), dtype), k)
 
 
 def _sample(make: Arrays, rows: int, columns: int, top_k: int) -> Any:
@@ -68,7 +68,7 @@ def _decode(make: Arrays, sequences: int, keys: int, queries: int = 1) -> Any:
     return functools.partial(
         ds.paged_indexer_topk, make.normal((sequences, queries, 64, 128), _FLOAT8),
         make.normal((sequences * pages, _PAGE, 128), _FLOAT8), None, make.of(table),
-        make.of(np.full(sequences, keys, "int32")), 2048, **_INDICES,
+        make.of(np.full((sequences, queries), keys, "int32")), 2048, **_INDICES,
     )  # fmt: skip
 
 
@@ -95,8 +95,8 @@ TRIALS: list[Trial] = [
     ("_topk.ragged", "_BORROWING_COLUMNS", 50000, _ragged, (32, _WIDE, 4000, 140000)),
     ("_topk.ragged", "_OUTLIER_COLUMNS", 131072, _ragged, (128, 1 << 20, 4000, 120000)),
     ("_topk.ragged", "_MOST_OUTLIERS", 1, _ragged, (128, 1 << 20, 4000, *[1 << 20] * 4)),
-    ("_topk.ragged", "_MOST_HELPED_ROWS", 1024, _ragged, (2048, _WIDE, 3000, _WIDE)),
-    ("_topk.ragged", "_MOST_COUNTED_ROWS", 4, _decode, (64, 8000)),
+    ("_topk.ragged", "_MOST_HELPED_ROWS", 1024, _ragged, (2048, 1 << 20, 3000, 1 << 20)),
+    ("_topk.ragged", "_MOST_COUNTED_ROWS", 2, _decode, (36, 40000)),
     ("_topk.ragged", "_COUNTED_COLUMNS", 8192, _decode, (8, 8000)),
     ("_topk.tuning", "_SHORT_VECTORS", (), _topk, (256, 2048, 512, "bfloat16")),
     ("_topk.tuning", "_ONE_BLOCK", 2048, _topk, (256, 32768, 512, "bfloat16")),
@@ -112,13 +112,17 @@ TRIALS: list[Trial] = [
     ("_topk.general", "_LEAST_SPREAD_BYTES", _NEVER, _general, (1, 1 << 24, 512)),
     ("_topk.general", "_BUSY_SHARE", 0, _general, (4, 1 << 23, 512)),
     ("_topk.general_filter", "_LEAST_NARROWING", _NEVER, _general, (256, 131072, 5000)),
+    ("_topk.general_filter", "_LEAST_ELEMENTS", 0, _general, (4, 30000, 100, "float64")),
+    ("_topk.general_filter", "_MANY_ROWS", _NEVER, _general, (1024, 30000, 100, "float64")),
+    ("_topk.general_filter", "_LEAST_PART", 65536, _general, (4, 131072, 5000)),
     ("_topk.general_filter", "_BLOCKS", 2, _general, (256, 131072, 5000)),
     ("_topk.fusion", "_LEAST_KEYS_A_SLOT", 2, _prefill, (2048, 32768, 2048)),
     ("_topk.fusion", "LISTED", 400, _prefill, (2048, 131072, 2048)),
     ("_topk.fusion", "PRODUCT", 0.018, _prefill, (2048, 131072, 2048)),
     ("_score.scorer", "_LEAST_FUSED", 0, _prefill, (32, 131072, 2048)),
     ("_score.scorer", "_LEAST_NARROW", _NEVER, _prefill, (8192, 262144, 2048, 4096)),
-    ("_score.plan", "_MOST_COUNTED_QUERIES", 4, _decode, (8, 8000, 8)),
+    ("_score.plan", "_MOST_COUNTED_QUERIES", 8, _decode, (8, 8000, 8)),
+    ("_score.plan", "_MOST_COUNTED_QUERIES", 2, _decode, (8, 40000, 4)),
     ("_score.backward_gpu", "_MOST_ROWS", 64, _backward, (2048, 4096)),
     ("_score.backward_gpu", "_SCANNED_KEYS", _NEVER, _backward, (8, 131072)),
     ("_search.plan", "_STREAMED_QUERIES", 0, _knn, (4, 1 << 21)),
@@ -128,6 +132,7 @@ TRIALS: list[Trial] = [
     ("_search.plan", "_WGMMA_QUERIES", 65, _index, (64, 1 << 20)),
     ("_search.plan", "_PREPARING_READS", 8, _knn, (1024, 1 << 20)),
     ("_search.plan", "PREPARED_BYTES", 32 << 20, _knn, (1024, 1 << 20)),
+    ("_search.plan", "_LEAST_CANDIDATES", 0, _knn, (256, 32768, "float32", 8192)),
     ("_search.plan", "_WARP_QUERIES", _NEVER, _knn, (4096, 8192)),
     ("_search.plan", "_SPLIT_DIMENSIONS", _NEVER, _knn, (256, 32768, "float32", 8192)),
     ("_search.plan", "_LONELY_LISTED", 40, _index, (1, 1 << 20)),
