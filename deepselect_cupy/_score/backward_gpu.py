@@ -61,7 +61,7 @@ def _tiles(scoring: Scoring, limits: Limits) -> tuple[Launch, dict[str, int]]:
     """The launch of backward_tiles.cuh, and its own fields. A block has as many rows as fit."""
     (sequences, queries, heads, items), indexed = scoring.q.shape, scoring.indexed
     aligned = tma.can_read(scoring.q) and tma.can_read(scoring.k) and bool(items % 8 == 0)
-    wgmma = aligned and limits.capability == tensor_plan.WGMMA_CAPABILITY
+    wgmma = aligned and tensor_plan.has_wgmma(limits)
     heads, dimensions = int(heads), _padded(items)
     for most in (_MOST_ROWS, _MOST_ROWS // 2):
         rows = min(most, heads * (1 if indexed else _MOST_QUERIES - 1))

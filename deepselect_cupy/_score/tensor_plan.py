@@ -224,6 +224,10 @@ def padded_heads(heads: int) -> int:
     return next((each for each in _SET_QUERIES if heads <= each), heads)
 
 
+def has_wgmma(limits: Limits) -> bool:
+    return limits.capability == WGMMA_CAPABILITY
+
+
 def serves(problem: ScoreProblem) -> bool:
     dimension = problem.items * problem.format.per_item
     return 0 < problem.heads <= MAX_HEADS and 0 < dimension <= MAX_DIMENSION
@@ -237,18 +241,18 @@ def streams(problem: ScoreProblem, limits: Limits) -> bool:
     """Whether it is for the StreamKernel."""
     if problem.paged or problem.candidates or problem.format.block_scaled:
         return False
-    hopper = limits.capability == WGMMA_CAPABILITY
-    return hopper and _in_vectors(problem) and _key_bytes(problem) <= _MOST_STREAMED_BYTES
+    fits = _key_bytes(problem) <= _MOST_STREAMED_BYTES
+    return has_wgmma(limits) and _in_vectors(problem) and fits
 
 
 def reads_pages(problem: ScoreProblem, limits: Limits) -> bool:
     """Whether it is for score/sm90_paged.cu."""
-    return limits.capability == WGMMA_CAPABILITY and _in_vectors(problem) and problem.in_runs
+    return has_wgmma(limits) and _in_vectors(problem) and problem.in_runs
 
 
 def _gathering(problem: ScoreProblem, limits: Limits) -> tuple[Launch, int]:
     aligned = _in_vectors(problem)
-    wgmma = aligned and limits.capability == WGMMA_CAPABILITY
+    wgmma = aligned and has_wgmma(limits)
     source = _SM80_GATHER if not wgmma else SM90_PAGED if problem.in_runs else _SM90_GATHER
     step = 32 if wgmma or (aligned and problem.heads % 32 == 0) else 8
     kernel = GatherKernel(source, problem.format, _key_bytes(problem), aligned, step)
