@@ -148,10 +148,13 @@ def topk(
 
     Args:
         shard: `[..., n]` bfloat16, float16 or float32. `n` may differ between ranks, and be 0.
+            It must be on a device that the group serves: a GPU for NCCL.
         topk: How many to select from each whole row.
-        first_column: The column of the whole rows at which this shard starts.
+        first_column: The column of the whole rows at which this shard starts. Shards may be in any
+            order, but must not overlap.
         group: A `torch.distributed` group, by default the world, or a `cupyx.distributed`
-            communicator. Inside JAX's `shard_map`, the name of the axis.
+            communicator, whose first use waits for its ranks to count themselves. Inside JAX's
+            `shard_map`, it is the name of the axis.
         begin, end: One integer a row: use only the shard's own columns `[begin, end)`.
         options: Those of `topk`, other than `hint`, `keep_*` and `block_size`. Indices are columns
             of the whole rows.

@@ -58,7 +58,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--heads", type=_count, default=64, help="for prefill, decode and step; default: 64")
     add("--dimension", type=_count, default=128, help="for knn; default: 128")
     add("--distribution", choices=list(scores.DISTRIBUTIONS), help="default: normal")
-    add("--scores", type=Path, metavar="FILE", help="your own scores: a .npy of shape [..., n]")
+    add(
+        "--scores",
+        type=Path,
+        metavar="FILE",
+        help="your own scores: a .npy of shape [..., n]; any other dtype than those needs --dtype",
+    )
     add(
         "--json",
         nargs="?",

@@ -48,24 +48,31 @@ def sample(
 ) -> Any:
     """Draws a token from each row of `logits`, among those that pass all three filters.
 
-    Each argument from `top_k` to `position` is a number, or an array with one for each row.
+    Each argument from `top_k` to `position` is a number, or an array on the logits' device with one
+    entry for each row. The arrays of `top_k`, `seed` and `position` are int32 or int64. The others
+    are float32, or float64 that counts as float32. A number out of range is an error. An entry out
+    of range counts as the nearest value in range, and affects no other row.
 
     Args:
         logits: `[..., n]` float32, bfloat16 or float16.
         top_k: Keeps exactly so many tokens, equal ones by lowest index. None or <= 0 keeps all.
-        top_p: Keeps the fewest best tokens whose probability reaches this.
-        min_p: Drops tokens less than this times as likely as the best.
-        temperature: Divides the logits, before the filters. 0 takes the best token.
+        top_p: From 0 to 1. Keeps the fewest best tokens whose probability reaches this, and at
+            least one. A NaN entry counts as 1.
+        min_p: From 0 to 1. Drops tokens less than this times as likely as the best. A NaN entry
+            counts as 0.
+        temperature: Finite, and 0 or more. It divides the logits, before the filters, and 0 takes
+            the best token. A NaN entry counts as 0. An infinite one makes all finite tokens
+            equally likely.
         uniform: In [0, 1). The token is the first, best first, whose cumulative probability
-            exceeds it.
-        seed, position: With a seed for each row, or with a position, a token depends on its own
-            row's arguments alone. A lone seed gives each row other numbers. With neither `seed`
-            nor `uniform`, they come from torch's generator for a tensor, and else from fresh
-            entropy.
+            exceeds it. A NaN entry counts as 0.
+        seed, position: 64 bits, signed or not. With a seed for each row, or with a position, a
+            token depends on its own row's arguments alone. A lone seed gives each row other
+            numbers. With neither `seed` nor `uniform`, they come from torch's generator for a
+            tensor, and else from fresh entropy.
         filter_order: Whose mass `top_p` is a share of: what `top_k` keeps (transformers), what
             `top_k` and `min_p` keep ("min_p_first", vLLM), or the whole row ("joint", SGLang).
         requests: One integer a row: its entry in the arrays from `top_k` to `temperature` and in
-            `seed`, which then have one for each request.
+            `seed`, which then have one for each request. An integer out of range names the nearest.
         stream: As for `topk`.
 
     Returns:
@@ -150,7 +157,7 @@ def filter_logits(
 
     Args:
         probs: Return the distribution that `sample` draws from, in place of logits.
-        out: A float32 buffer to write and return. It may be `logits` itself.
+        out: A float32 buffer with a contiguous last axis, to write and return. It may be `logits`.
 
     Returns:
         float32 `[..., n]`: `logits / temperature`, or the logits at 0, with -inf for the tokens
@@ -188,14 +195,14 @@ def logprobs(
     Args:
         logits: `[..., vocabulary]` float32, bfloat16 or float16.
         tokens: One int32 or int64 for each row.
-        n: How many of each row's best tokens to return, best first.
+        n: How many of each row's best tokens to return, best first; at most the vocabulary.
         temperature: Divides the logits: a number, or an array with one for each row. 0 counts as 1.
         stream: As for `topk`.
 
     Returns:
         Log-probabilities in float32, and ranks and tokens in int32. The best token has rank 1, and
-        one outside the row NaN and rank 0. A row with a NaN, or with nothing above -inf, has NaN,
-        rank 0 and the tokens -1.
+        equal logits rank by lowest index. A token outside the row, such as -1, has NaN and rank 0.
+        A row with a NaN, or with nothing above -inf, has NaN, rank 0 and the tokens -1.
 
     Example:
         >>> found = ds.logprobs(np.log(np.float32([[0.25, 0.5, 0.25]])), np.int32([2]), 1)

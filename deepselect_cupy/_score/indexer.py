@@ -95,7 +95,8 @@ def indexer_scores(
 ) -> Any:
     """`score[i, j] = k_scale[j] * sum_h(weights[i, h] * relu(dot(q[i, h], k[j])))`, in float32.
 
-    Every array may have a leading batch axis, if all have. The windows may go without it.
+    Every array may have a leading batch axis, if all have. The windows may go without it. No
+    operand is copied, whatever its strides.
 
     Args:
         q: `[Q, H, D]` float8_e4m3fn, bfloat16 or float16; on the host also float32. uint8 is read
@@ -106,11 +107,14 @@ def indexer_scores(
         begin, end: One integer a query, or an array that broadcasts to that. Outside
             `[begin, end)`, the query's scores are -inf.
         format: "mxfp8" for e4m3 elements, or "mxfp4" for two e2m1 codes a byte, the first in the
-            low half. Each 32 elements of `q` and `k` then have a scale.
+            low half. The latter are uint8 or int8 `[..., D / 2]`. In both, each 32 elements of `q`
+            and `k` have a scale.
         q_scale: With a `format`, UE8M0 bytes: uint8 `[Q, H, D / 32]`, or the same bytes as int32.
-            With "mxfp8", None stands for scales of 1.
-        candidate_blocks: int32 `[Q, m]`: distinct block numbers, counted from each window's start.
-            Only their keys are scored. A number that is negative or outside the window is ignored.
+            A byte is worth 2**(byte - 127), and 255 is NaN. With "mxfp8", None stands for scales
+            of 1. "mxfp4" needs both arrays of scales.
+        candidate_blocks: int32 `[Q, m]`: distinct block numbers in any order, counted from each
+            window's start. Only their keys are scored. A number that is negative or outside the
+            window is ignored.
         candidate_block_size: The keys in such a block: a power of two, up to 128.
         out: A float32 array for the result, whose last axis is contiguous.
         fill: If false, what would be -inf for lack of a score is unspecified, and costs nothing.
@@ -159,6 +163,7 @@ def indexer_topk(
         q, k, weights, k_scale, begin, end, format, q_scale: As for `indexer_scores`.
         topk: How many keys to select for each query.
         candidate_blocks, candidate_block_size: As for `indexer_scores`. No other key competes.
+            They do not combine with `keep_first`, `keep_last` or `block_size`.
         workspace_bytes: The most memory to use beyond inputs and outputs. The default is 480 MiB.
         key_mask: bool `[S]`. Where it is false, a key is never selected, whatever it holds.
         options: Those of `topk`, other than `hint`.
@@ -199,13 +204,14 @@ def paged_indexer_scores(
     Args:
         q: `[B, next_n, H, D]`, or `[B, H, D]` for one query each.
         kv_cache: `[blocks, page, 1, n]` or `[blocks, page, n]`, with any number of keys a page. As
-            bytes, a page holds its keys and then their scales: a float32 each, or with a `format`,
-            UE8M0 bytes. With `n` = `D` and `q`'s dtype, it has no scales.
+            bytes, a page is contiguous, and holds its keys and then their scales: a float32 each,
+            or with a `format`, UE8M0 bytes. With `n` = `D` and `q`'s dtype, it has no scales.
         weights: `[B * next_n, H]` floats, or None for all ones.
         block_table: int32 `[B, pages]`. The keys of a page outside the cache score -inf.
         context_lens: `[B, next_n]` integers: how many keys each query sees. Or `[B]`: how many a
             sequence's last query sees, with one fewer for each before it.
-        sequences: `[B]` integers: which row of `block_table` each uses, in place of its own.
+        sequences: `[B]` integers: which row of `block_table` each uses, in place of its own. With
+            it, `q [T, H, D]` may hold any number of tokens of each sequence.
         format, q_scale, candidate_blocks, candidate_block_size, out, fill, stream: As for
             `indexer_scores`.
 

@@ -118,12 +118,13 @@ def knn(
 
     Args:
         queries: `[Q, D]`, or `[D]` for one; float32, or of the corpus's dtype.
-        corpus: `[N, D]` float32, float16, bfloat16, int8 or uint8.
-            Either array may be float64, which is rounded to float32 in a copy.
+        corpus: `[N, D]` float32, float16, bfloat16, int8 or uint8, with any strides. Either array
+            may be float64, which is rounded to float32 in a copy outside the workspace.
         k: How many to find for each query.
         metric: "ip" (inner product) and "cosine" are largest first; "l2" is the squared distance,
             smallest first. The cosine with a vector of zeros is 0.
-        mask: `[N]` or `[Q, N]` bool. A vector is not found where it is false.
+        mask: `[N]` or `[Q, N]` bool. A vector is not found where it is false. If fewer than `k`
+            remain, the rest is fill.
         sorted: Return them nearest first. It must be false to pass `sorted_index`.
         workspace_bytes: The most memory to use beyond inputs and outputs. The default is 480 MiB.
         options: Those of `topk`, other than `begin`, `end`, `hint`, `largest`, `keep_*` and

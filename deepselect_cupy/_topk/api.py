@@ -61,38 +61,57 @@ def topk(
 ) -> TopK:
     """Selects the `topk` best elements of each row, exactly. Equal values rank by lowest column.
 
+    -0 equals +0, denormals are kept, and values come back bit for bit. An argument with one integer
+    for each row is an int32 or int64 array on the input's device. It is flat, with the rows in C
+    order, or shaped like the input's leading axes. A bad argument raises a TypeError or a
+    ValueError before anything is launched.
+
     Args:
         input: `[..., n]` bfloat16, float16 or float32, from CuPy, torch, JAX, NumPy or any DLPack
-            producer. It is not copied if its last axis is contiguous.
-        topk: How many to select from each row.
+            producer. `n` must be under 2**31, though the whole array may be larger or empty. It is
+            not copied if its last axis is contiguous.
+        topk: How many to select from each row: 0 or more. Above 4096, a slower path selects them.
         sorted: Return them best first.
-        begin, end: One integer a row: select from the columns `[begin, end)` only.
-        indices_type: int32 or int64. The default is that of `output_idx`, else int64.
-        sorted_index: Return them by ascending column, as happens anyway without `sorted`.
-        hint: Must be None.
-        output_idx, output_val: Buffers to write and return, of any row stride.
-        output_idx_offset: One integer a row, added to its indices.
-        idx_oob_fill_value, value_oob_fill_value: What follows a window shorter than `topk`.
+        begin, end: One integer for each row. Only the row's window, the columns `[begin, end)`,
+            competes. Both are clamped to `[0, n]`, and the window is empty if `end <= begin`.
+        indices_type: int32 or int64, as any library's dtype or its name. The default is that of
+            `output_idx`, and else int64, or int32 in JAX without 64-bit mode.
+        sorted_index: Return them by ascending column, as happens anyway without `sorted`. Passing
+            both is an error.
+        hint: Must be None. It holds its place in DeepSelect's signature.
+        output_idx, output_val: Buffers to write and return. They may have any row stride, but their
+            last axis must be contiguous. They must be writable, which JAX's arrays are not, and
+            share no byte with another argument. Nothing outside their `topk` columns is touched.
+        output_idx_offset: One integer for each row, which is added to its indices, but not to its
+            fill.
+        idx_oob_fill_value, value_oob_fill_value: The fill, which follows the elements of a window
+            that is shorter than `topk`. An index also becomes the fill if it lies outside the page
+            table or does not fit `indices_type`. Its slot then keeps the element's value.
         return_value: If false, `values` is None.
-        abort_when_nan_found: If false, a row with NaN gets the first index 0x3F3F3F3F and the
-            first value NaN. If true, NaN aborts the kernel, or on the host raises ValueError.
+        abort_when_nan_found: If true, a NaN in a window aborts the kernel, or on the host raises a
+            ValueError. If false, that row's first index is 0x3F3F3F3F, its first value is NaN, and
+            the rest is fill.
         largest: If false, select the smallest.
-        nan_rank: "first" or "last": NaN is no error, and ranks ahead of or behind every number.
-            "skip": NaN is no element, and a row that is left short gets the fill.
-        page_table, page_size, page_rows: Map each index `p` to
-            `page_table[t, p // page_size] * page_size + p % page_size`, where `t` is
-            `page_rows[row]`, or the row.
-        output_raw_idx: A buffer like `output_idx`, for the indices before the page table.
+        nan_rank: With "first" or "last", NaN is no error, and ranks ahead of or behind every
+            number. With "skip", NaN is never selected, and a row that is left short gets the fill.
+        page_table, page_size, page_rows: The table is int32 `[tables, pages]`. After its offset,
+            each index `p` becomes `page_table[t, p // page_size] * page_size + p % page_size`.
+            There `t` is `page_rows[row]`, or without that, the row's own number.
+        output_raw_idx: A buffer like `output_idx`. It gets the indices after the offset, and before
+            the page table.
         keep_first, keep_last: So many of the window's first and last columns rank ahead of the
-            other numbers, among themselves by column. Together they may not exceed `topk`.
-        block_size: A power of two up to 128. Above 1, selects blocks of so many columns, each
-            worth its best. Indices and `keep_*` then count blocks, from the window's start.
-        lengths: In place of `end`: each window's length, from its start.
+            others, and among themselves by column. They count toward `topk`, so their sum may not
+            exceed it. They keep their values, and a NaN among them is treated as any other.
+        block_size: A power of two up to 128. Above 1, the call selects blocks of so many columns,
+            each worth its best element. The last block may be short. Indices and `keep_*` then
+            count blocks, from the window's start.
+        lengths: In place of `end`: each window's length, counted from its clamped `begin`.
         relative: Indices count from the window's start, before any offset.
-        stream: The CUDA stream to run on. The default is the input library's current stream.
+        stream: A CuPy or torch stream, anything with `__cuda_stream__`, or a raw handle. The
+            default is the current stream of the input's library.
 
     Returns:
-        `values` and `indices`, arrays of the input's library and device.
+        `values` and `indices`, both `[..., topk]`, in the input's library and on its device.
 
     Example:
         >>> scores = np.float32([[1, 3, 0, 3], [5, 2, 9, 9]])

@@ -25,7 +25,8 @@ def merge_topk(
 
     Args:
         values: `[..., m]` bfloat16, float16 or float32.
-        indices: int32 or int64 of the same shape: each candidate's index in the whole row.
+        indices: int32 or int64 of the same shape: each candidate's index in the whole row. They
+            may come in any order. Repeated indices are not removed.
         topk: How many to select from each row.
         largest: If false, select the smallest.
         idx_oob_fill_value: A candidate with this index is skipped. It also fills short results.
