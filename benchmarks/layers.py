@@ -52,12 +52,12 @@ def build(family: str, dtype: Any, kind: Any = transformers.AutoModel, **setting
 
 def _prefill(model: Any, length: int) -> tuple[float, float] | None:
     """Milliseconds, and the peak in GB beyond the weights. None if that does not fit."""
-    tokens, spans = torch.randint(3, VOCABULARY, (1, length)), []
+    tokens, spans = torch.randint(3, VOCABULARY, (1, length)), list[float]()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     held = torch.cuda.memory_allocated()
     try:
-        for _ in range(5 if length == _SHORTEST else 2):  # the first may wait for the compiler
+        while len(spans) < 5 and sum(spans[1:]) < 0.2:  # the first may wait for the compiler
             start = time.perf_counter()
             model(tokens, use_cache=True)
             torch.cuda.synchronize()
