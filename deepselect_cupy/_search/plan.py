@@ -22,17 +22,33 @@ _MMA_BLOCKS = {8: (512, 1), 16: (256, 2), 64: (384, 1), 128: (384, 1)}
 _DIRECT_RESIDENT = {1: 3, 4: 3, 16: 2, 64: 2}
 _MOST_DIMENSIONS = 1 << 16  # for which the bound holds
 
-# These affect only speed. Direct scores keep up with memory for so many queries; beyond that, the
-# filter's launches pay off from so many multiplications, or from a prepared copy of so many bytes.
-_STREAMED_QUERIES, _LEAST_PRODUCTS, _LEAST_PREPARED_BYTES = 4, 1 << 29, 100 << 20
-_LEAST_EXACT_SCORES = 1 << 22
-_WGMMA_QUERIES = 33  # from here on, it filters a prepared copy faster than mma.sync
-_PREPARING_READS = 2  # mma.sync reads the corpus for each block of queries; a copy costs this many
-PREPARED_BYTES, MOST_PIECES = 256 << 20, 512  # such a copy is made a piece at a time
+# These affect only speed. Times are microseconds on an H100, for float32 vectors of 128 dimensions
+# unless a comment says otherwise.
+# Direct scores nearly keep up with memory for so many queries. 4 on 2M vectors take 430, and 392
+# filtered, but direct scores take as long on any data.
+_STREAMED_QUERIES = 4
+# The filter's launches pay off from so many multiplications: 16 queries on 128K vectors take 45
+# directly, and 65 filtered. They also do from a prepared copy of so many bytes: one query on an
+# index of 200,000 takes 48 either way.
+_LEAST_PRODUCTS, _LEAST_PREPARED_BYTES = 1 << 29, 100 << 20
+_LEAST_EXACT_SCORES = 1 << 22  # 8 queries on 256K float16 vectors take 38 stored, and 43 listed
+# From so many queries on, wgmma filters a prepared copy. 64 on 1M take 144, and 159 with mma.sync.
+_WGMMA_QUERIES = 33
+# mma.sync reads the corpus for each block of queries, and a copy costs this many reads. 1024
+# queries on 1M take 1036 with a copy, and 1922 without.
+_PREPARING_READS = 2
+# Such a copy is made a piece at a time. That search takes 1135 in pieces of 32 MiB.
+PREPARED_BYTES, MOST_PIECES = 256 << 20, 512
 _LEAST_CANDIDATES = 8192
-_SPLIT_DIMENSIONS = 1024  # for each block that shares a query's list of long vectors
-_WARP_QUERIES = 1024  # from here on, one warp rescores a short list
-_READ, _LONELY_LISTED = 0.35, 1200  # picoseconds for a byte, and to list a score on an idle GPU
+# A block shares a query's list for every so many dimensions. 256 queries on 32K vectors of 8192
+# take 1551, and 1721 with a block for each query.
+_SPLIT_DIMENSIONS = 1024
+# From so many queries on, one warp rescores a short list. 4096 on 8192 vectors take 150, and 187
+# with whole blocks.
+_WARP_QUERIES = 1024
+# Picoseconds for a byte, and to list a score on an idle GPU. One query on an index of 1M takes 120,
+# and 122 if listing counts as no dearer there than on a busy one.
+_READ, _LONELY_LISTED = 0.35, 1200
 
 
 class SearchPlan(NamedTuple):

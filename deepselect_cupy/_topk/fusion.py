@@ -17,9 +17,11 @@ _STEPS = (13, 19, 29, 43, 61, 89, 127, 179, 251, 359, 509, 719, 1021)
 _RISK = 1e-6  # that too few of a query's scores pass, and again that too many do
 _LATE_TIES = 256  # ties with the threshold pass until the end of its tile
 # In picoseconds on an H100: a multiply-add of one byte's width, a score's trip through memory, and
-# a listed score's way through the epilogue and the select.
+# a listed score's way through the epilogue and the select. The step that they choose matters
+# little: 2048 queries on 128K keys take 3.7 ms, as long with ten times the first, and 4.0 with ten
+# times the last.
 PRODUCT, _STORED, LISTED = 0.0018, 3, 40
-_LEAST_KEYS_A_SLOT = 8
+_LEAST_KEYS_A_SLOT = 8  # 2048 queries on 32K keys take 0.92 ms stored, and 1.03 ms listed
 _MOST_SUMMED = 400  # a Poisson distribution with a greater mean is as good as normal
 # The words of a query's counters.
 PASSED, REDO_END, DIRECT_END = (

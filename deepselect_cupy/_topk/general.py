@@ -19,12 +19,16 @@ from .request import Request, batches
 
 _ROWS, _SORT = "topk/general_rows.cu", "topk/general_sort.cu"
 _SHARE_BYTES = params.constant("topk/general.cuh", "sizeof(Scratch::Share)")
-_LEAST_SHARE = 8192  # elements for a block that shares its row
+# The least elements for a block that shares its row. On an H100, k = 32,768 of 4 rows of 131,072
+# takes 67 microseconds, and 192 with a block for each row.
+_LEAST_SHARE = 8192
+# That call takes 69 with half of the first, and 66 with half of the second.
 _SPLIT_THREADS, _MERGE_THREADS = 512, 256
 _MERGED = params.constant(_SORT, "kMerged")
 _MOST_SCRATCH = 256 << 20  # unless one row needs more
 # A multiprocessor reads so many bytes while the general path's launches go by, and so many times
-# its share of the GPU's bandwidth.
+# its share of the GPU's bandwidth. One row of 16M float32 takes 73 on this path, and else 96. Four
+# rows of 8M take 63, and else 101.
 _LEAST_SPREAD_BYTES, _BUSY_SHARE = 1500 << 10, 2.2
 
 

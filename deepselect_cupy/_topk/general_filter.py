@@ -9,11 +9,12 @@ from .._runtime.workspace import Buffers
 SOURCE = "topk/general_filter.cu"
 THREADS, _TILE = constant(SOURCE, "kThreads"), constant(SOURCE, "kTile")
 _LEAST_SAMPLE_SHIFT, _MOST_SAMPLE_SHIFT = 8, 12
-# These affect only speed.
+# These affect only speed. Times are microseconds on an H100.
 _LEAST_ELEMENTS = 1 << 15  # in a row: fewer are not worth three more launches, unless rows are many
 _MANY_ROWS = 128
-_LEAST_NARROWING = 5
-_LEAST_PART, _BLOCKS = 8 * _TILE, 16  # a multiprocessor gets up to _BLOCKS
+_LEAST_NARROWING = 5  # k = 5000 of 256 rows of 131,072 takes 245, and 447 with no filter
+_BLOCKS = 16  # for a multiprocessor, at most; that call takes 271 with 2
+_LEAST_PART = 8 * _TILE
 
 
 class Filter(NamedTuple):

@@ -30,13 +30,19 @@ from .plan import (
 # By item size, the most columns that a block bins. For 68,000 bfloat16 it would take 11.3, and
 # streaming takes 9.7. For as many float32 it takes 12.7.
 _MOST_BINNED = {2: 36864, 4: 73728}
-_BORROWING_COLUMNS = 12000  # for each block of a group: they take as long as a second selection
-_OUTLIER_COLUMNS = 32768  # one block is done with fewer before a second launch could be
-_MOST_OUTLIERS = 4  # an idle launch for four adds 0.1 more than one for a single outlier
+# For each block of a group: so many take as long as a second selection. 31 rows of 4000 float32 and
+# one of 140,000 take 11.4, and 16.0 with 50,000.
+_BORROWING_COLUMNS = 12000
+# One block is done with fewer before a second launch could be. 127 rows of 4000 and one of 120,000
+# take 11.1, and 22.9 with 131,072.
+_OUTLIER_COLUMNS = 32768
+# 124 rows of 4000 and four of 1M take 21.5, and 136 with 1. An idle launch for four costs only 0.1
+# more than one for a single outlier.
+_MOST_OUTLIERS = 4
 _MOST_HELPED_ROWS = 2048
 _MOST_COUNTED_ROWS = 5  # of a cluster; with more, a block for each row is as fast
 # A counted row gains from one more block for every so many columns. A decode step of 8 x 8000 takes
-# 10.5, and 10.9 with 8192.
+# 10.6, and 11.7 with 8192.
 _COUNTED_COLUMNS = 1024
 
 

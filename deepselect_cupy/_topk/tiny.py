@@ -16,9 +16,13 @@ REPEATED = ("input", "indices", "values", "rows", "columns", "k", "largest", "fo
 # Vectors to a lane, or 0 for one column; and whether in two steps.
 _SHAPES = ((0, False), (1, False), (2, False), (4, False), (4, True), (8, True))
 _MOST_VECTORS = _SHAPES[-1][0]
-_THREADS, _COUNTING_THREADS = 128, 512  # counting is so brief that starting many blocks shows
+# Counting is so brief that starting many blocks shows. On an H100, 32,768 rows of 8 take 2.9
+# microseconds, and 3.4 with 128 threads.
+_THREADS, _COUNTING_THREADS = 128, 512
 _LEAST_COUNTED = constant(SOURCE, "kLeastCounted")
-_BUSY_THREADS = 512  # to a multiprocessor: up to here, more lanes only shorten a row's time
+# Up to so many threads on a multiprocessor, more lanes only shorten a row's time. 256 rows of 256
+# take 2.3, and 3.4 with the fewest lanes.
+_BUSY_THREADS = 512
 
 
 def _kernel(dtype: str, vectors: int, two_steps: bool, nan_last: bool) -> Kernel:

@@ -30,7 +30,8 @@ from .plan import (
 _ANY = 1 << 62
 # Up to so many rows: blocks to a row, if each block has a multiprocessor to itself.
 _BINNED_CLUSTERS = ((7, 16), (15, 8), (17, 6), (30, 4), (39, 3), (66, 2), (_ANY, 1))
-# Vectors to a thread, up to so many threads in a block.
+# Vectors to a thread, up to so many threads in a block. 256 rows of 2048 bfloat16 take 3.7 in
+# registers, and else 5.3.
 _SHORT_VECTORS = ((1, 256), (2, 512), (4, 1024))
 # Up to so many rows: blocks to a row, and threads.
 _LONG_SHAPES = (
@@ -55,13 +56,18 @@ _MOST_BINNED = {2: 57344, 4: 81920}
 # The sampler takes 22.6 to bin 64 rows of 129,280 float32, and 20.8 to stream them.
 _MOST_BINNED_FOR_DRAWS = {2: 32768, 4: 32768}
 _LARGE_COLUMNS = 12288  # 1024 threads take 4.3 for 8192 against 4.0, but 5.3 for 16,384 against 5.8
-_ONE_BLOCK = 4096 + 64  # vectors that 512 threads or so hold, with room for a row's ragged ends
+# The vectors that 512 threads or so hold, with room for a row's ragged ends. This bound is not
+# sharp: 256 rows of 32,768 bfloat16 take 10.1, and 9.9 with half of it.
+_ONE_BLOCK = 4096 + 64
+# Nor is this one: 256 rows of 131,072 bfloat16 take 25.8, and 25.4 with 8.
 LEAST_SAMPLE_STRIDE = 32
 _RESIDENT_THREADS = 1024  # to a multiprocessor, at the kernels' 64 registers
 _MAX_CAPACITY = 8192  # a 16-bit handle must be able to name each of its elements
-# For a multiprocessor's blocks together. Any more leaves L1 too small for the loads in flight.
+# For a multiprocessor's blocks together; the rest is L1, for the loads in flight. 256 windows of
+# 200,000 float32 take 81.7, and 82.0 with 226 KiB.
 _SHARED_BUDGET = 194 << 10
-PREFETCH_VECTORS = (18 << 20) // VECTOR_BYTES  # about a third of L2
+# About a third of L2. 256 rows of 131,072 bfloat16 take 25.7, and 27.8 without it.
+PREFETCH_VECTORS = (18 << 20) // VECTOR_BYTES
 
 
 def _blocks_each(problem: SelectProblem, limits: Limits, cluster: int) -> int:
