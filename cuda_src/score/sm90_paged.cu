@@ -13,8 +13,10 @@ constexpr u32 kWarpgroups = WARPGROUPS, kConsumers = 128 * kWarpgroups,
               kThreads = kConsumers + 32 * kWarpgroups;
 constexpr u32 kTileShift = 6, kTileKeys = 1 << kTileShift, kStride = kWarpgroups * kTileKeys;
 constexpr u32 kStages = STAGES, kMostRuns = 16;
-constexpr u32 kStartTiles = 6;  // that a block scores in the time that it takes to change units
-constexpr u32 kEarlyKeys = 128;
+// The tiles that a block scores in the time that it takes to change units. On an H200, a step of
+// 8 x 8000 takes 10.3 microseconds, and 11.2 with 0.
+constexpr u32 kStartTiles = 6;
+constexpr u32 kEarlyKeys = 128;  // that a block prefetches; 64 x 8000 takes 24.0, and 24.6 with 0
 static_assert(kTileKeys == 4 * kWarpKeys);
 
 // What comes with a tile of keys. A warp releases a stage once its products are done, but an
@@ -39,13 +41,11 @@ DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(ptx::shared_memory()
 // That layout is DeepSeek's, as the engines keep it. The compiler then drops a third of the
 // instructions, and a step of 8 x 8000 takes 9.5 microseconds on an H100, not 10.2.
 DEVICE ScoreParams with_constants(ScoreParams p) {
-  if constexpr (USUAL) {
-    p.sequence_units = 1, p.heads = p.padded_heads = HEAD_STEP, p.dimensions = KEY_BYTES;
-    p.page_keys = kTileKeys, p.page_fraction = ~0u / kTileKeys, p.run_shift = kTileShift;
-    p.end.item_size = p.weights.item_size = p.scale.item_size = 4, p.table_rows.item_size = 0;
-    p.weights.strides[2] = p.scale.strides[1] = p.table.strides[1] = 4;
-    p.q.strides[2] = p.k.strides[1] = KEY_BYTES, p.q.strides[3] = 1;
-  }
+  p.sequence_units = 1, p.heads = p.padded_heads = HEAD_STEP, p.dimensions = KEY_BYTES;
+  p.page_keys = kTileKeys, p.page_fraction = ~0u / kTileKeys, p.run_shift = kTileShift;
+  p.end.item_size = p.weights.item_size = p.scale.item_size = 4, p.table_rows.item_size = 0;
+  p.weights.strides[2] = p.scale.strides[1] = p.table.strides[1] = 4;
+  p.q.strides[2] = p.k.strides[1] = KEY_BYTES, p.q.strides[3] = 1;
   if constexpr (ONE_QUERY) p.queries = p.unit_queries = 1, p.causal = false;
   p.rebase_mask = 0;  // every window starts at 0
   return p;
@@ -212,19 +212,7 @@ DEVICE void score_pages(const ScoreParams& p, const TensorMap* key_map) {
   }
   if (produces && group == 1) prefetch_tables(p);
   await_inputs();
-  // The warp that prefetches keys hears of the schedule apart, so that no other waits for its
-  // loads.
-  const auto await_schedule = [] { ptx::sync_warps(kScheduled, kThreads - 32); };
-  if (produces) {
-    if (group == kWarpgroups - 1) prefetch_keys(p);
-    Producer producer(p, group);
-    if (group == kWarpgroups - 1) {
-      ptx::sync_warps(kRelayed, 64);
-    } else {
-      await_schedule();
-    }
-    producer.copy_keys(key_map);
-  } else {
+  if (!produces) {
     const u32 units = p.sequences * p.sequence_units, planners = divide_up(units, 32) * 32;
     const u32 length = shared().schedule.unit_length(p);
     if (const u32 head = kConsumers - 1 - ptx::thread(); head < p.heads) {
@@ -235,7 +223,15 @@ DEVICE void score_pages(const ScoreParams& p, const TensorMap* key_map) {
     }
     if (group == 1 || group == 2) Counting<kConsumers>(p).clear<256>();
     if (32 * warp_number < planners) shared().schedule.make(p, length, planners);
-    await_schedule();
+  }
+  // The warp that prefetches keys hears of the schedule apart, so that no other waits for its
+  // loads. The others must all wait in one instruction, which is the only way that PTX defines.
+  const bool prefetches = warp_number == kThreads / 32 - 1;
+  if (!prefetches) ptx::sync_warps(kScheduled, kThreads - 32);
+  if (produces) {
+    if (prefetches) prefetch_keys(p), ptx::sync_warps(kRelayed, 64);
+    Producer(p, group).copy_keys(key_map);
+  } else {
     if (warp_number == kConsumers / 32 - 2) ptx::arrive_warps(kRelayed, 64);
     consume(p, group);
   }
@@ -244,5 +240,9 @@ DEVICE void score_pages(const ScoreParams& p, const TensorMap* key_map) {
 
 // The bound of 1024 threads leaves registers for a block of the select. Other keys need them all.
 BOUNDED_KERNEL(sm90_paged, ScoreParams, kKeysInPlace&& kSlabs <= 2 ? 1024 : kThreads, 1) {
-  score_pages(with_constants(p), &p.key_map);
+  if constexpr (USUAL) {
+    score_pages(with_constants(p), &p.key_map);
+  } else {
+    score_pages(p, &p.key_map);
+  }
 }
