@@ -13,7 +13,7 @@ from .formats import Format
 from .tensor_plan import ScoreProblem
 
 _MOST_LISTED_COLUMNS = 1 << 30  # `Candidate` in score/sm90_indexer.cu
-_MOST_COUNTED_QUERIES = 4  # of a sequence: their histograms take the room of as many heads
+_MOST_COUNTED_QUERIES = 2  # of a sequence
 _SIMT = Blocks(threads=256, resident=4, tile_keys=256, start=0.1, most_tiles=16)
 _SIMT_SHARED_BYTES = 8 << 10
 

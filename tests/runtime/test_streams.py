@@ -161,7 +161,7 @@ def work(_):
     return ds.topk(x, 2).indices.tolist()
 print(*ThreadPoolExecutor(8).map(work, range(8)))
 """
-    run = run_python(program, CUPY_CACHE_DIR=str(tmp_path))
+    run = run_python(program, CUPY_CACHE_DIR=str(tmp_path), DEEPSELECT_KERNELS="")
     assert run.stdout.split() == ["[49998,", "49999]"] * 8, run.stderr
     assert list(tmp_path.glob("*.cubin"))
 
