@@ -1,7 +1,6 @@
 """The launches of the scoring kernels."""
 
 import math
-import operator
 from typing import Any
 
 from .._core.layout import Tensor
@@ -34,18 +33,17 @@ def _run_keys(scoring: Scoring) -> int:
 
 def _is_usual(scoring: Scoring, heads: int) -> bool:
     """Whether a paged cache's operands are as `with_constants` in score/sm90_paged.cu has them."""
-    q, k, weights, scale, table = (
-        scoring.q,
-        scoring.k,
-        scoring.weights,
-        scoring.scale,
-        scoring.table,
-    )
+    q, weights, scale, table = scoring.q, scoring.weights, scoring.scale, scoring.table
     if not (weights and scale and table and scoring.end) or scoring.table_rows:
         return False
-    sizes = *q.shape[2:], k.shape[1], _run_keys(scoring), weights.item_size, scoring.end.item_size
-    strides = q.strides[2], weights.strides[2], scale.strides[1], table.strides[1]
-    return all(map(operator.eq, (*sizes, *strides), (heads, 128, 64, 64, 4, 4, 128, 4, 4, 4)))
+    words = weights.item_size, scoring.end.item_size
+    steps = weights.strides[2], scale.strides[1], table.strides[1]
+    return bool(
+        q.shape[2] == heads
+        and q.shape[3] == q.strides[2] == 128
+        and scoring.k.shape[1] == _run_keys(scoring) == 64
+        and all(size == 4 for size in (*words, *steps))
+    )
 
 
 def problem_of(scoring: Scoring, thresholded: bool = False, counts: bool = False) -> ScoreProblem:
