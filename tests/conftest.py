@@ -5,7 +5,6 @@ import emulator
 import pytest
 
 from deepselect_cupy._runtime import cuda as _cuda
-from deepselect_cupy._runtime import sources as _sources
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # for shard_map
@@ -15,18 +14,6 @@ _MARKS = {"host": (), "emulator": NEEDS_COMPILER, "gpu": pytest.mark.gpu}
 
 if os.environ.get("DEEPSELECT_TEST_UNPOOLED"):  # so that a sanitizer sees where each array ends
     _cuda.require_cupy().cuda.set_allocator(None)
-
-# racecheck can miss a named barrier or an mbarrier if a warp reads just after passing it, and then
-# reports a race. A pause there orders nothing, so racecheck still finds the true races.
-if os.environ.get("DEEPSELECT_TEST_PAUSED"):
-    for wait in (
-        '"r"(1 + number), "r"(threads) : "memory");',
-        "ptx::mbarrier_wait_phase(&full_[stage], lap_parity);",
-    ):
-        before, found, after = _sources.TEXTS["arch/sm90a.cuh"].partition(wait)
-        assert found, wait
-        _sources.TEXTS["arch/sm90a.cuh"] = f"{before}{wait} __nanosleep(200000);{after}"
-    _sources.whole.cache_clear()
 
 
 def pytest_runtest_setup(item):
