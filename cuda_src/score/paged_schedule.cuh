@@ -5,7 +5,7 @@
 #include "arch/sm90a.cuh"
 #include "score/schedule.cuh"
 
-enum NamedBarrier : u32 { kConsuming, kPlanning, kScheduled, kRelayed };
+enum NamedBarrier : u32 { kConsuming, kPlanning, kScheduled, kRelayed, kRepeated };
 
 // The schedule lies in shared memory. There are at most kThreads units, and starting on one costs a
 // block as much as kStartTiles tiles.

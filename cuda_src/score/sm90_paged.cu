@@ -13,10 +13,10 @@ constexpr u32 kWarpgroups = WARPGROUPS, kConsumers = 128 * kWarpgroups,
               kThreads = kConsumers + 32 * kWarpgroups;
 constexpr u32 kTileShift = 6, kTileKeys = 1 << kTileShift, kStride = kWarpgroups * kTileKeys;
 constexpr u32 kStages = STAGES, kMostRuns = 16;
-// The tiles that a block scores in the time that it takes to change units. On an H200, a step of
-// 8 x 8000 takes 10.3 microseconds, and 11.2 with 0.
+// The tiles that a block scores in the time that it takes to change units. On an H100, a step of
+// 8 x 8000 takes 10.5 microseconds, and 11.3 with 0.
 constexpr u32 kStartTiles = 6;
-constexpr u32 kEarlyKeys = 128;  // that a block prefetches; 64 x 8000 takes 24.0, and 24.6 with 0
+constexpr u32 kEarlyKeys = 128;  // that a block prefetches; 64 x 8000 takes 30.4, and 31.2 with 0
 static_assert(kTileKeys == 4 * kWarpKeys);
 
 // What comes with a tile of keys. A warp releases a stage once its products are done, but an
@@ -227,7 +227,10 @@ DEVICE void score_pages(const ScoreParams& p, const TensorMap* key_map) {
   // The warp that prefetches keys hears of the schedule apart, so that no other waits for its
   // loads. The others must all wait in one instruction, which is the only way that PTX defines.
   const bool prefetches = warp_number == kThreads / 32 - 1;
-  if (!prefetches) ptx::sync_warps(kScheduled, kThreads - 32);
+  if (!prefetches) {
+    ptx::sync_warps(kScheduled, kThreads - 32);
+    ptx::sync_warps(kRepeated, kThreads - 32);  // with only one, racecheck reports the schedule
+  }
   if (produces) {
     if (prefetches) prefetch_keys(p), ptx::sync_warps(kRelayed, 64);
     Producer(p, group).copy_keys(key_map);
