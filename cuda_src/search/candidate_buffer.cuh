@@ -12,7 +12,9 @@ constexpr bool kListsNan = LISTS_NAN;
 constexpr u32 kTilePoints = 256;
 constexpr u32 kRun = 8, kRuns = 64 / kRun;  // a thread's products of one query, tested together
 constexpr u32 kCandidateRuns = 64;          // runs that a warp can put aside
-constexpr u32 kWorthListing = 26;           // runs: nearly one for each lane
+// Nearly a run for each lane. On an H100, 1024 queries on an index of 1M x 128 take 782
+// microseconds, and 860 with 1.
+constexpr u32 kWorthListing = 26;
 
 struct alignas(16) Query {
   Threshold threshold;

@@ -62,7 +62,9 @@ COLD void select_afresh(SharedParams<AllParams> p, Row row, Cluster::State state
 
 template <class Epilogue, class AllParams>
 DEVICE void select_counted(const AllParams& p, const Row& row) {
-  constexpr u32 kMostRanked = 256;  // more than usual, since these bins are not centred
+  // This is more than usual, since these bins are not centred. On an H100, a step of 1 x 131,072
+  // takes 16.4 microseconds, and 16.5 with 128.
+  constexpr u32 kMostRanked = 256;
   const BlockGroup& group = row.group;
   Cluster cluster(p, group);
   const auto* histogram = p.histograms.template at<ScoreHistogram>(group.row);

@@ -13,7 +13,10 @@ from .formats import Format
 from .tensor_plan import ScoreProblem
 
 _MOST_LISTED_COLUMNS = 1 << 30  # `Candidate` in score/sm90_indexer.cu
-_MOST_COUNTED_QUERIES = 2  # of a sequence
+# The queries of a sequence. With more, arithmetic bounds the scorer, and counting adds to that. On
+# an H100, 8 x 40,000 with four queries takes 39 microseconds, and 45 counted. Two are near the
+# bound: 32 x 20,000 in an unusual layout takes 43 counted, and 40 not.
+_MOST_COUNTED_QUERIES = 2
 _SIMT = Blocks(threads=256, resident=4, tile_keys=256, start=0.1, most_tiles=16)
 _SIMT_SHARED_BYTES = 8 << 10
 

@@ -24,7 +24,7 @@ _RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each block
 _SET_QUERIES = {4: 16, 8: 8, 16: 8, 32: 4, 48: 2, 64: 2, 96: 1, 128: 1}
 _MOST_STREAMED_BYTES = 256  # of a key
 _MOST_GATHERED_QUERIES = constant("score/unit_heads.cuh", "kMaxQueries")
-# On an H200, a decode step of 64 x 8000 takes 24.1 microseconds, and 27.2 with 96 KiB.
+# On an H100, a decode step of 64 x 8000 takes 30.5 microseconds, and 33.5 with 96 KiB.
 _RING_BYTES = 64 << 10
 _PAGED_SCHEDULE_BYTES, _NOTE_BYTES = 8704, 1344  # `Shared` in score/sm90_paged.cu, and for a stage
 _WIDE_STEP = 64  # heads, if the keys take no registers

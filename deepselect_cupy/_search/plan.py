@@ -39,6 +39,8 @@ _WGMMA_QUERIES = 33
 _PREPARING_READS = 2
 # Such a copy is made a piece at a time. That search takes 1135 in pieces of 32 MiB.
 PREPARED_BYTES, MOST_PIECES = 256 << 20, 512
+# The room lets data that the bounds hardly separate stay on the filter. It costs other data
+# nothing: 256 queries on 32K vectors of 8192 take 1587, and 1594 with the least room.
 _LEAST_CANDIDATES = 8192
 # A block shares a query's list for every so many dimensions. 256 queries on 32K vectors of 8192
 # take 1551, and 1721 with a block for each query.

@@ -10,11 +10,13 @@ SOURCE = "topk/general_filter.cu"
 THREADS, _TILE = constant(SOURCE, "kThreads"), constant(SOURCE, "kTile")
 _LEAST_SAMPLE_SHIFT, _MOST_SAMPLE_SHIFT = 8, 12
 # These affect only speed. Times are microseconds on an H100.
-_LEAST_ELEMENTS = 1 << 15  # in a row: fewer are not worth three more launches, unless rows are many
-_MANY_ROWS = 128
+# A shorter row gets no filter, unless the rows are many. For int8, that loses nothing: 4 rows of
+# 30,000 take 23, and 22 filtered. In float64 they take 90, and would take 34.
+_LEAST_ELEMENTS = 1 << 15
+_MANY_ROWS = 128  # 1024 such rows of float64 take 191, and 786 with no filter
 _LEAST_NARROWING = 5  # k = 5000 of 256 rows of 131,072 takes 245, and 447 with no filter
 _BLOCKS = 16  # for a multiprocessor, at most; that call takes 271 with 2
-_LEAST_PART = 8 * _TILE
+_LEAST_PART = 8 * _TILE  # 4 rows of that call take 54, and 72 with eight times as much
 
 
 class Filter(NamedTuple):

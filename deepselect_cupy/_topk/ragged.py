@@ -39,10 +39,10 @@ _OUTLIER_COLUMNS = 32768
 # 124 rows of 4000 and four of 1M take 21.5, and 136 with 1. An idle launch for four costs only 0.1
 # more than one for a single outlier.
 _MOST_OUTLIERS = 4
-# On an H200, 2047 rows of 3000 and one of 1M take 52, and 138 with no launch for outliers.
+# 2047 rows of 3000 and one of 1M take 54, and 141 with no launch for outliers.
 _MOST_HELPED_ROWS = 2048
-# The rows of a cluster. With more, a block for each row is as fast. On an H200, a decode step of
-# 36 x 40,000 takes 55, and 61 with 2.
+# The rows of a cluster. With more, a block for each row is as fast. A decode step of 36 x 40,000
+# takes 75, and 80 with 2.
 _MOST_COUNTED_ROWS = 5
 # A counted row gains from one more block for every so many columns. A decode step of 8 x 8000 takes
 # 10.6, and 11.7 with 8192.
