@@ -3,15 +3,19 @@
 import doctest
 import inspect
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 from conftest import NO_GPU
 
 import deepselect_cupy as ds
+from deepselect_cupy._cli import main as _main
+from deepselect_cupy._cli import warmup as _warmup
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -19,6 +23,11 @@ BLOCKS = [
     pytest.param(code, id=page.name, marks=[pytest.mark.gpu] * ('"cuda"' in code))
     for page in PAGES
     for code in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+]
+COMMANDS = [
+    line
+    for page in PAGES
+    for line in re.findall(r"^deepselect (.*)", page.read_text("utf-8"), re.M)
 ]
 MODULES = ["", ".array_api", ".distributed", ".torch", ".jax", ".transformers"]
 
@@ -32,6 +41,17 @@ def _needs_its_frameworks(code):
 def test_code_block(code):
     _needs_its_frameworks(code)
     exec(code, {})
+
+
+@pytest.mark.parametrize("line", COMMANDS)
+def test_command(line, tmp_path, monkeypatch):
+    """`warmup` would compile for minutes, so only its flags are checked."""
+    monkeypatch.chdir(tmp_path)
+    np.save("mine.npy", np.random.default_rng(0).standard_normal((2, 5000), np.float32))
+    if "--plot" in line:
+        pytest.importorskip("matplotlib")
+    with mock.patch.object(_warmup, "run", return_value=0):
+        assert _main.main(shlex.split(line, comments=True)) == 0
 
 
 @pytest.mark.parametrize("name", MODULES)
