@@ -1,6 +1,7 @@
 """An Index's file: a NumPy `.npz`, which is a zip archive of arrays with checksums."""
 
 import os
+import shutil
 import uuid
 import zipfile
 import zlib
@@ -29,6 +30,8 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
     partial = target.with_name(f"{target.name}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:
+            if target.is_file():
+                shutil.copymode(target, partial)
             np.savez(file, **arrays)
             file.flush()
             os.fsync(file.fileno())

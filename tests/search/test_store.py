@@ -249,6 +249,14 @@ def test_a_save_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
     assert [p.read_bytes() for p in tmp_path.iterdir()] == [b"old"]
 
 
+def test_a_save_keeps_the_old_files_permissions(tmp_path):
+    for mode in (0o600, 0o664):
+        (path := tmp_path / "index").touch()
+        path.chmod(mode)
+        ds.Index(np.eye(2)).save(path)
+        assert path.stat().st_mode & 0o777 == mode and len(ds.Index.load(path)) == 2
+
+
 def test_compiled_searches_follow_the_changes():
     torch, jax = pytest.importorskip("torch"), pytest.importorskip("jax")
     search = lambda index, queries: index.search(queries, 1).indices  # noqa: E731
