@@ -7,7 +7,7 @@ import numpy as np
 from .._runtime.libraries import library_of
 
 
-def on_host(ids: Any) -> np.ndarray:
+def on_host(ids: Any, *, are_new: bool) -> np.ndarray:
     """Checks a list or an array of ids, and gives a copy of it in int64."""
     is_array = hasattr(type(ids), "__dlpack__")
     found = library_of("ids", ids).download(ids) if is_array else np.asarray(ids)
@@ -15,7 +15,9 @@ def on_host(ids: Any) -> np.ndarray:
         raise TypeError(f"ids has dtype {found.dtype}; it must hold integers below 2**63")
     if found.ndim != 1:
         raise ValueError(f"ids has shape {found.shape}; it must be [vectors]")
-    return found.astype(np.int64)  # an id of 2**63 or more turns negative
+    if are_new and (largest := int(found.max(initial=0))) >= 2**63:
+        raise ValueError(f"ids holds {largest}; an id must be below 2**63")
+    return found.astype(np.int64)  # a larger id turns negative, which no index has either
 
 
 def _holds(ascending: np.ndarray, ids: np.ndarray) -> np.ndarray:
@@ -45,14 +47,16 @@ class Ids:
                 f"ids has {len(ids)} entries; it must have {count}, one for each vector"
             )
         ascending = np.sort(ids)
-        faults = (
-            (ascending[(ascending < 0) | (ascending > most)], f"; an id must be from 0 to {most}"),
-            (ascending[1:][ascending[1:] == ascending[:-1]], " twice"),
-            *((ascending[_holds(run, ascending)], ", which the index has") for run in self._runs),
-        )
-        for found, fault in faults:
-            if len(found):
-                raise ValueError(f"ids holds {found[0]}{fault}")
+        if len(found := ascending[(ascending < 0) | (ascending > most)]):
+            raise ValueError(f"ids holds {found[0]}; an id must be from 0 to {most}")
+        if len(found := ascending[1:][ascending[1:] == ascending[:-1]]):
+            raise ValueError(f"ids holds {found[0]} twice")
+        for run in self._runs:
+            if len(found := ascending[_holds(run, ascending)]):
+                raise ValueError(
+                    f"a new vector would get the id {found[0]}, which the index has; pass ids "
+                    "that it does not have"
+                )
 
     def extend(self, ids: np.ndarray) -> None:
         self._parts.append(run := ids)

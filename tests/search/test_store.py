@@ -141,14 +141,15 @@ def test_float64_is_rounded_to_float32(put):
 @pytest.mark.parametrize(
     ("vectors", "ids", "error", "message"),
     [
-        (np.ones((2, 4)), [7, 1], ValueError, "ids holds 1, which the index has"),
+        (np.ones((2, 4)), [7, 1], ValueError, "would get the id 1, which the index has"),
         (np.ones((2, 4)), [8, 8], ValueError, "ids holds 8 twice"),
         (np.ones((2, 4)), [8, -3], ValueError, "ids holds -3; an id must be from 0"),
         (np.ones((2, 4)), [8], ValueError, "ids has 1 entries; it must have 2"),
         (np.ones((2, 4)), [[8, 9]], ValueError, "ids has shape (1, 2)"),
         (np.ones((2, 4)), [8.0, 9.0], TypeError, "ids has dtype float64"),
         (np.ones((1, 4)), [2**64], TypeError, "integers below 2**63"),
-        (np.ones((2, 4)), None, ValueError, "ids holds 5, which the index has"),
+        (np.ones((2, 4)), None, ValueError, "would get the id 5, which the index has; pass ids"),
+        (np.ones((1, 4)), np.uint64([2**63]), ValueError, f"ids holds {2**63}; an id must be"),
         (np.ones((2, 5)), [8, 9], ValueError, "vectors has shape (2, 5); it must be [n, 4]"),
         (np.ones((2, 4), "f2"), [8, 9], TypeError, "vectors has dtype float16; it must be float32"),
         ([[1.0] * 4], [8], TypeError, "vectors is a list"),
@@ -159,6 +160,12 @@ def test_a_refused_add_changes_nothing(vectors, ids, error, message):
     with pytest.raises(error, match=re.escape(message)):
         index.add(vectors, ids=ids)
     assert index.search(np.arange(4.0), 4).indices.tolist() == [3, 5, 1, 0] and len(index) == 4
+
+
+def test_uint64_ids():
+    index = ds.Index(np.eye(2), ids=np.uint64([2**63 - 1, 0]))
+    assert index.remove(np.uint64([2**64 - 1, 2**63])) == 0
+    assert index.ids.tolist() == [2**63 - 1, 0]
 
 
 def test_a_corpus_that_torch_has_written_is_refused(tmp_path):
