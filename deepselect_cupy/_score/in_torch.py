@@ -9,6 +9,9 @@ from .._runtime.libraries.torch import records_gradient
 from .._topk import TopK
 from . import autodiff, indexer
 
+# The arguments that autograd saves or returns, and that no other library's array can therefore be.
+_IN_AUTOGRAD = ("k", "weights", *autodiff.SAVED, "out", "output_val", "output_idx")
+
 
 def _take(array: Any, indices: Any, axis: int) -> Any:
     return torch.take_along_dim(array, indices.long(), axis)
@@ -35,11 +38,16 @@ class _Gradient(torch.autograd.Function):  # type: ignore[misc]
         return None, None, None, *grads, *[None] * len(rest)
 
 
+def _check_tensor(name: str, array: Any) -> None:
+    if not isinstance(array, torch.Tensor):
+        raise TypeError(f"{name} is a {type(array).__name__}; it must be a torch tensor")
+
+
 def _operands(q: Any, k: Any, weights: Any) -> tuple[Any, Any, Any]:
     """Under autocast, `q` and `k` are cast as those of a matrix product are."""
-    if not isinstance(q, torch.Tensor):
-        raise TypeError(f"q is a {type(q).__name__}; it must be a torch tensor")
+    _check_tensor("q", q)
     if torch.is_autocast_enabled(q.device.type) and q.dtype.itemsize > 1:
+        _check_tensor("k", k)
         dtype = torch.get_autocast_dtype(q.device.type)
         return q.to(dtype), k.to(dtype), weights
     return q, k, weights
@@ -52,6 +60,10 @@ def _is_wanted(operands: tuple[Any, Any, Any], options: dict[str, Any]) -> bool:
             raise autodiff.no_derivative(name)
     if wanted := records_gradient(operands):
         autodiff.check(operands[0], options)
+        arrays = options | {"k": operands[1], "weights": operands[2]}
+        for name in _IN_AUTOGRAD:
+            if arrays.get(name) is not None:
+                _check_tensor(name, arrays[name])
     return wanted
 
 
@@ -94,8 +106,9 @@ def indexer_topk(q: Any, k: Any, weights: Any, topk: int, **options: Any) -> Top
         [[0.0], [2.0]]
     """
     operands = _operands(q, k, weights)
+    is_wanted = options.get("return_value", True) and _is_wanted(operands, options)
     found = indexer.indexer_topk(*operands, topk, **options)
-    if found.values is None or not _is_wanted(operands, options):
+    if not is_wanted:
         return found
     columns = autodiff.columns_of(found.indices, operands, topk, options)
     values = _with_gradient(found.values, operands, options | {"indices": columns})

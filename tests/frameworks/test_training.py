@@ -112,6 +112,31 @@ def test_scores_may_be_changed_in_place_but_operands_may_not(device):
         loss.backward()
 
 
+@pytest.mark.parametrize("name", ["k", "weights", "end", "key_mask", "output_val", "output_idx"])
+def test_an_array_that_autograd_cannot_hold_is_named_before_anything_is_written(name):
+    q, k, weights = _leaves(torch.float32)
+    values, indices = torch.zeros(2, QUERIES, 3), torch.zeros(2, QUERIES, 3, dtype=torch.int64)
+    arrays = {
+        "k": k, "weights": weights, "end": torch.full((QUERIES,), KEYS), "output_val": values,
+        "key_mask": torch.ones(2, KEYS, dtype=torch.bool), "output_idx": indices,
+    }  # fmt: skip
+    arrays[name] = arrays[name].detach().numpy()
+    with pytest.raises(TypeError, match=f"{name} is a ndarray; it must be a torch tensor"):
+        ours.indexer_topk(q, topk=3, **arrays)
+    assert not values.any() and not indices.any()
+    with torch.no_grad():
+        ours.indexer_topk(q, topk=3, **arrays)
+    assert values.any() and indices.any()
+
+
+def test_keys_that_autocast_cannot_cast_are_named():
+    with (
+        torch.autocast("cpu"),
+        pytest.raises(TypeError, match="k is a ndarray; it must be a torch"),
+    ):
+        ours.indexer_scores(torch.ones(2, 1, 4), np.ones((3, 4), "f4"), None)
+
+
 def test_what_has_no_derivative_raises():
     q, k, weights = _leaves()
     with pytest.raises(TypeError, match="k_scale is a scale, which has no derivative"):
