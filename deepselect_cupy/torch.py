@@ -9,6 +9,7 @@ from ._core.checks import axis_with, flag
 from ._core.layout import contiguous_strides
 from ._runtime.call import eager as _eager
 from ._runtime.operators import torch as _operators  # noqa: F401  (a saved program needs them)
+from ._score.in_torch import check_tensor as _check_tensor
 from ._score.in_torch import indexer_scores, indexer_topk
 from ._topk import any_axis as _any_axis
 
@@ -121,8 +122,7 @@ def topk(
         return _into(out, topk(input, k, dim, largest, sorted))
     if _is_unobserved(input) and input.dim():
         return torch.return_types.topk(_select(input, k, dim, flag("largest", largest), sorted))
-    if not isinstance(input, torch.Tensor):
-        raise TypeError(f"input is a {type(input).__name__}; it must be a torch tensor")
+    _check_tensor("input", input)
     source = input if input.dim() else input[None]
     # Where sizes are symbols, `_fake` checks them.
     if not torch.compiler.is_compiling() and not any(

@@ -38,16 +38,16 @@ class _Gradient(torch.autograd.Function):  # type: ignore[misc]
         return None, None, None, *grads, *[None] * len(rest)
 
 
-def _check_tensor(name: str, array: Any) -> None:
+def check_tensor(name: str, array: Any) -> None:
     if not isinstance(array, torch.Tensor):
         raise TypeError(f"{name} is a {type(array).__name__}; it must be a torch tensor")
 
 
 def _operands(q: Any, k: Any, weights: Any) -> tuple[Any, Any, Any]:
     """Under autocast, `q` and `k` are cast as those of a matrix product are."""
-    _check_tensor("q", q)
+    check_tensor("q", q)
     if torch.is_autocast_enabled(q.device.type) and q.dtype.itemsize > 1:
-        _check_tensor("k", k)
+        check_tensor("k", k)
         dtype = torch.get_autocast_dtype(q.device.type)
         return q.to(dtype), k.to(dtype), weights
     return q, k, weights
@@ -63,7 +63,7 @@ def _is_wanted(operands: tuple[Any, Any, Any], options: dict[str, Any]) -> bool:
         arrays = options | {"k": operands[1], "weights": operands[2]}
         for name in _IN_AUTOGRAD:
             if arrays.get(name) is not None:
-                _check_tensor(name, arrays[name])
+                check_tensor(name, arrays[name])
     return wanted
 
 
