@@ -7,17 +7,15 @@ import numpy as np
 from .._runtime.libraries import library_of
 
 
-def on_host(ids: Any, *, are_new: bool) -> np.ndarray:
-    """Checks a list or an array of ids, and gives a copy of it in int64."""
+def on_host(ids: Any) -> np.ndarray:
+    """Checks a list or an array of ids, and gives a copy of it in int64, or uint64 if unsigned."""
     is_array = hasattr(type(ids), "__dlpack__")
     found = library_of("ids", ids).download(ids) if is_array else np.asarray(ids)
     if found.size and found.dtype.kind not in "iu":
         raise TypeError(f"ids has dtype {found.dtype}; it must hold integers below 2**63")
     if found.ndim != 1:
         raise ValueError(f"ids has shape {found.shape}; it must be [vectors]")
-    if are_new and (largest := int(found.max(initial=0))) >= 2**63:
-        raise ValueError(f"ids holds {largest}; an id must be below 2**63")
-    return found.astype(np.int64)  # a larger id turns negative, which no index has either
+    return found.astype(np.uint64 if found.dtype.kind == "u" else np.int64)
 
 
 def _holds(ascending: np.ndarray, ids: np.ndarray) -> np.ndarray:
@@ -40,8 +38,8 @@ class Ids:
             self._parts = [np.concatenate(self._parts)]
         return self._parts[0]
 
-    def check_new(self, ids: np.ndarray, count: int, most: int) -> None:
-        """Raises unless these can be the ids of `count` more vectors. None may exceed `most`."""
+    def checked_new(self, ids: np.ndarray, count: int, most: int) -> np.ndarray:
+        """Gives these ids in int64, if they suit `count` more vectors and none exceeds `most`."""
         if len(ids) != count:
             raise ValueError(
                 f"ids has {len(ids)} entries; it must have {count}, one for each vector"
@@ -52,11 +50,12 @@ class Ids:
         if len(found := ascending[1:][ascending[1:] == ascending[:-1]]):
             raise ValueError(f"ids holds {found[0]} twice")
         for run in self._runs:
-            if len(found := ascending[_holds(run, ascending)]):
+            if len(found := ascending[_holds(run, ascending.view(np.int64))]):
                 raise ValueError(
                     f"a new vector would get the id {found[0]}, which the index has; pass ids "
                     "that it does not have"
                 )
+        return ids.view(np.int64)
 
     def extend(self, ids: np.ndarray) -> None:
         self._parts.append(run := ids)

@@ -55,7 +55,7 @@ class Index:
         elif ids is not None:
             raise TypeError("ids was given for a traced corpus; build the Index outside the trace")
         if ids is not None:
-            self._store = Store(self._arrays, metric, on_host(ids, are_new=True))
+            self._store = Store(self._arrays, metric, on_host(ids))
             self._arrays = self._store.arrays
             self._nbytes += 8 * len(self)
         if type(corpus).__module__.startswith("jax"):
@@ -110,7 +110,7 @@ class Index:
         stored, vectors = self._stored(), as_float32(vectors, None, "vectors")
         if ids is None:
             ids = self._removed + len(self) + np.arange(stored.count_new(vectors))
-        stored.add(vectors, on_host(ids, are_new=True))
+        stored.add(vectors, on_host(ids))
         self._follow(stored)
 
     def remove(self, ids: Any) -> int:
@@ -118,7 +118,7 @@ class Index:
 
         An id that is not in the index is passed over.
         """
-        count = (stored := self._stored()).remove(on_host(ids, are_new=False))
+        count = (stored := self._stored()).remove(on_host(ids))
         self._removed += count
         self._follow(stored)
         return count

@@ -108,7 +108,7 @@ class Store:
         self._changed = 0  # vectors, since the frame was chosen
         self._most_id = 2**63 - 1 if self._library.has_int64() else INT32_MAX
         if ids is not None:
-            self.ids.check_new(ids, self.count, self._most_id)
+            ids = self.ids.checked_new(ids, self.count, self._most_id)
             self.arrays = arrays._replace(labels=self.to_device(_as_labels(ids)))
         elif arrays.labels is not None:
             ids = self._library.download(arrays.labels).view(np.int64)[:, 0]
@@ -139,7 +139,7 @@ class Store:
 
     def add(self, vectors: Any, ids: np.ndarray) -> None:
         first, stop = self.count, self.count + (count := self.count_new(vectors))
-        self.ids.check_new(ids, count, self._most_id)
+        ids = self.ids.checked_new(ids, count, self._most_id)
         if stop > INT32_MAX:
             raise ValueError(f"vectors would bring the index to {stop}; it must stay under 2**31")
         if not count:
@@ -154,6 +154,7 @@ class Store:
         self._publish(buffers, stop, 0 if refits else first, is_labelled)
 
     def remove(self, ids: np.ndarray) -> int:
+        ids = ids.view(np.int64)  # an id of 2**63 or more turns negative, and so stays unknown
         is_gone = np.isin(self.ids.in_order(), ids)
         if not is_gone.any():
             return 0

@@ -166,6 +166,9 @@ def test_uint64_ids():
     index = ds.Index(np.eye(2), ids=np.uint64([2**63 - 1, 0]))
     assert index.remove(np.uint64([2**64 - 1, 2**63])) == 0
     assert index.ids.tolist() == [2**63 - 1, 0]
+    index.add(np.ones((1, 2)), ids=np.uint64([2**63 - 2]))  # float64 could not tell these apart
+    assert index.remove(np.uint64([2**63 - 1])) == 1
+    assert index.ids.tolist() == [0, 2**63 - 2] and index.ids.dtype == np.int64
 
 
 def test_a_corpus_that_torch_has_written_is_refused(tmp_path):
