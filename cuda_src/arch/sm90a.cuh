@@ -281,6 +281,10 @@ class Ring {
     if (ptx::thread() % 32 == 0) ptx::mbarrier_arrive(&empty_[stage], arrivals);
   }
 
+  // The same, for a ring whose `releases` count threads. racecheck credits only the thread that
+  // arrives, so a ring needs this if its producer writes to a stage with ordinary stores.
+  DEVICE void release_by_thread(u32 stage) { ptx::mbarrier_arrive(&empty_[stage], 1); }
+
  private:
   u64 full_[kStages], empty_[kStages];
 };

@@ -78,7 +78,8 @@ DEVICE void prefetch_keys(const ScoreParams& p) {
   if (p.scale) prefetch(p.scale);
 }
 
-// A lane has one run, so the warp looks up several of its tiles at once: a batch.
+// A lane has one run, so the warp looks up several of its tiles at once: a batch. A stage is full
+// once the lane of each of its runs has arrived.
 class Producer {
  public:
   DEVICE Producer(const ScoreParams& p, u32 group) : p_(p), group_(group) {
@@ -104,22 +105,23 @@ class Producer {
       do {
         Notes& notes = shared().notes[group_][turn % (2 * kStages)];
         u64* full = shared().rings[group_].await_empty(turn);
-        const bool copies = at == ahead_ && place.exists(p_);
-        if (copies) {
+        if (at == ahead_) {
+          if (place.exists(p_)) {
 #pragma unroll
-          for (u32 slab = 0; slab < kSlabs; ++slab) {
-            ptx::tma_load(shared().keys[group_][turn % kStages].slabs[slab][key_], key_map,
-                          128 * slab, place.key(p_), place.page, full, p_.reads_keys_once());
+            for (u32 slab = 0; slab < kSlabs; ++slab) {
+              ptx::tma_load(shared().keys[group_][turn % kStages].slabs[slab][key_], key_map,
+                            128 * slab, place.key(p_), place.page, full, p_.reads_keys_once());
+            }
+            if (scale_bytes_) {
+              ptx::copy_bulk(notes.scales + key_ * scale_bytes_, scales,
+                             scale_bytes_ << p_.run_shift, full, policy);
+            }
           }
-          if (scale_bytes_) {
-            ptx::copy_bulk(notes.scales + key_ * scale_bytes_, scales, scale_bytes_ << p_.run_shift,
-                           full, policy);
-          }
+          notes.runs[run_] = place;
+          const u32 bytes = (128 * kSlabs + scale_bytes_) << p_.run_shift;
+          ptx::mbarrier_expect(full, place.exists(p_) ? bytes : 0);
         }
-        if (at == ahead_) notes.runs[run_] = place;
-        const u32 count = ptx::popcount(ptx::ballot(copies)) << p_.run_shift;
-        ptx::sync_warp();
-        if (lane() == 0) ptx::mbarrier_expect(full, count * (128 * kSlabs + scale_bytes_));
+        ptx::sync_warp();  // or a lane could get a lap ahead, and mistake the ring's phase
         if (at == 0) {
           if ((item_.first += span_) >= item_.stop) next_item();
           look_up();
@@ -190,7 +192,7 @@ DEVICE void consume(const ScoreParams& p, u32 group) {
       place.column = p.has_candidates() ? place.column | key & ((1 << p.run_shift) - 1) : slot;
       use_tile(p, group * kStages + turn % kStages, notes, key, [&](const auto& keys, float scale) {
         heads.score(
-            keys, slot, place, scale, [&] { ring.release(turn % kStages); },
+            keys, slot, place, scale, [&] { ring.release_by_thread(turn % kStages); },
             [&](u32 query, const QueryRow& row, float score) {
               if (!p.has_candidates())
                 counting.put(query, row.scores, slot, row.window.holds(slot), score);
@@ -209,7 +211,7 @@ DEVICE void score_pages(const ScoreParams& p, const TensorMap* key_map) {
   const u32 group = produces ? warp_number - kConsumers / 32 : warp_number / 4;
   if (produces && group == 0) {
     if (lane() == 0) ptx::prefetch_map(key_map);
-    if (lane() < kWarpgroups) shared().rings[lane()].open(1, 4);
+    if (lane() < kWarpgroups) shared().rings[lane()].open(kTileKeys >> p.run_shift, 128);
   }
   if (produces && group == 1) prefetch_tables(p);
   await_inputs();
