@@ -5,7 +5,7 @@
 #include "arch/sm90a.cuh"
 #include "score/schedule.cuh"
 
-enum NamedBarrier : u32 { kConsuming, kPlanning, kScheduled, kRelayed, kRepeated };
+enum NamedBarrier : u32 { kConsuming, kPlanning, kScheduled, kRelayed };
 
 // The schedule lies in shared memory. There are at most kThreads units, and starting on one costs a
 // block as much as kStartTiles tiles.
@@ -33,7 +33,8 @@ class PagedSchedule {
     const u32 through = works ? inclusive_warp_sum(weight) : 0;
     if (lane() == 31) per_warp_[warp()] = through;
     if (ptx::thread() == 0) count_ = 0;
-    ptx::sync_warps(kPlanning, threads);
+    // After a named barrier for a single warp, racecheck loses track of the other barriers.
+    threads == 32 ? ptx::sync_warp() : ptx::sync_warps(kPlanning, threads);
     if (!works) return;
 
     const u32 theirs = lane() < threads / 32 ? per_warp_[lane()] : 0;

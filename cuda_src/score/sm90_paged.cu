@@ -230,10 +230,7 @@ DEVICE void score_pages(const ScoreParams& p, const TensorMap* key_map) {
   // The warp that prefetches keys hears of the schedule apart, so that no other waits for its
   // loads. The others must all wait in one instruction, which is the only way that PTX defines.
   const bool prefetches = warp_number == kThreads / 32 - 1;
-  if (!prefetches) {
-    ptx::sync_warps(kScheduled, kThreads - 32);
-    ptx::sync_warps(kRepeated, kThreads - 32);  // with only one, racecheck reports the schedule
-  }
+  if (!prefetches) ptx::sync_warps(kScheduled, kThreads - 32);
   if (produces) {
     if (prefetches) prefetch_keys(p), ptx::sync_warps(kRelayed, 64);
     Producer(p, group).copy_keys(key_map);
