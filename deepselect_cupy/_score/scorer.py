@@ -18,9 +18,12 @@ from .._topk.request import Request
 from . import gpu, host, plan
 from .scoring import REBASE_COLUMNS, Masking, Scoring, Target
 
-# Fewer scores are written and read again faster than more launches run. On an H100, 32 queries on
-# 128K keys take 68 microseconds so, and 98 fused.
-_LEAST_FUSED = 1 << 24
+# Fewer scores are written and read again faster than more launches run. On an H200, 256 queries of
+# four heads on 128K keys take 98 microseconds so, and 141 fused.
+_LEAST_FUSED = 1 << 26
+# Whatever its list's size, fusion costs a query as much as storing so many scores. 2048 queries of
+# four heads on 32K keys take 251 at k = 512, and 290 with 0.
+_FUSION_KEYS = 32768
 # The columns of the narrowest pass. 8192 windows of 4096 in 256K keys take 805, and 831 without it.
 _LEAST_NARROW = 16384
 _TILE_KEYS = 64  # a scorer that counts writes whole tiles of scores
@@ -142,7 +145,7 @@ def _fusion(call: Call, scoring: Indexer, wanted: Request) -> fusion.Fusion | No
         return None
     _, queries, heads, items = scoring.q.shape
     sampled = heads * items * scoring.q.item_size * fusion.PRODUCT
-    costs = fusion.Costs(sampled, fusion.LISTED, _LEAST_FUSED)
+    costs = fusion.Costs(sampled, fusion.LISTED, _LEAST_FUSED, _FUSION_KEYS)
     return fusion.choose(queries, scoring.columns, wanted.k, costs)
 
 

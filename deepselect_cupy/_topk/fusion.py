@@ -21,7 +21,7 @@ _LATE_TIES = 256  # ties with the threshold pass until the end of its tile
 # little: 2048 queries on 128K keys take 3.7 ms, as long with ten times the first, and 4.0 with ten
 # times the last.
 PRODUCT, _STORED, LISTED = 0.0018, 3, 40
-_LEAST_KEYS_A_SLOT = 8  # 2048 queries on 32K keys take 0.92 ms stored, and 1.03 ms listed
+_LEAST_KEYS_A_SLOT = 8  # 2048 queries on 64K keys take 1.88 ms stored, and 1.93 ms listed
 _MOST_SUMMED = 400  # a Poisson distribution with a greater mean is as good as normal
 # The words of a query's counters.
 PASSED, REDO_END, DIRECT_END = (
@@ -36,17 +36,19 @@ class Costs(NamedTuple):
     sampled: float  # to score a key of the sample
     listed: float  # to list a score
     least_scores: int  # of all queries together; fewer are not worth fusing
+    fixed_keys: int = 0  # its other costs, as the scores that could be stored in that time
 
 
 class Fusion(NamedTuple):
     step: int  # the sample is every step-th key
     rank: int  # the threshold is the sample's rank-th best
     capacity: int  # slots in a query's list
+    fixed_keys: int = 0  # see Costs
 
     @property
     def break_even(self) -> int:
         """The keys below which listing scores costs more than storing them all."""
-        return _LEAST_KEYS_A_SLOT * self.capacity
+        return self.fixed_keys + _LEAST_KEYS_A_SLOT * self.capacity
 
 
 def _poisson_below(count: int, mean: float) -> float:
@@ -79,6 +81,5 @@ def choose(queries: int, columns: int, k: int, costs: Costs) -> Fusion | None:
         return None
     fusion = apply(_cheapest, apply(size_class, columns), k, costs.sampled, costs.listed)
     # It is made anew, since a symbol has no _replace.
-    return (
-        Fusion(fusion.step, fusion.rank, fusion.capacity) if columns >= fusion.break_even else None
-    )
+    made = Fusion(fusion.step, fusion.rank, fusion.capacity, costs.fixed_keys)
+    return made if columns >= made.break_even else None
