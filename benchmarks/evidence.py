@@ -122,6 +122,8 @@ TRIALS: list[Trial] = [
     ("_topk.fusion", "PRODUCT", 0.018, _prefill, (2048, 131072, 2048)),
     ("_score.scorer", "_LEAST_FUSED", 0, _prefill, (256, 131072, 2048)),
     ("_score.scorer", "_FUSION_KEYS", 0, _prefill, (2048, 32768, 512)),
+    ("_score.scorer", "_LEAST_SURVEYED", _NEVER, _prefill, (8192, 262144, 2048, 4096)),
+    ("_topk.gpu", "_LIST_THREADS", _NEVER, _prefill, (8192, 262144, 2048, 4096)),
     ("_score.scorer", "_LEAST_NARROW", _NEVER, _prefill, (8192, 262144, 2048, 4096)),
     ("_score.plan", "_MOST_COUNTED_QUERIES", 1, _decode, (32, 20000, 2)),
     ("_score.plan", "_MOST_COUNTED_QUERIES", 4, _decode, (8, 40000, 4)),

@@ -9,6 +9,7 @@ import reference
 
 import deepselect_cupy as ds
 from deepselect_cupy._runtime import call as _call
+from deepselect_cupy._runtime import driver as _driver
 from deepselect_cupy._runtime.launch import H100, Limits
 from deepselect_cupy._runtime.programs import programs
 from deepselect_cupy._score import tensor_plan as _tensor_plan
@@ -109,6 +110,17 @@ def _tuning(how, problem):
 def replaced(module, **values):
     """Changes what plans depend on, and forgets those made with the other values."""
     with mock.patch.multiple(module, **values), mock.patch.dict(programs, clear=True):
+        yield
+
+
+@contextlib.contextmanager
+def two_multiprocessors(backend):
+    """Plans for so small a GPU that each block takes many turns on a small input."""
+    if backend.name == "host":
+        yield
+        return
+    gpu = _driver.current_gpu() if backend.name == "gpu" else backend.device
+    with replaced(gpu, limits=gpu.limits._replace(multiprocessors=2, max_cluster=2)):
         yield
 
 

@@ -39,6 +39,7 @@ DEVICE void gather_item(const ScoreParams& p, const Item& item) {
 
 template <class Products>
 DEVICE void gather(const ScoreParams& p) {
+  if (is_idle(p.needed)) return;
   BlockSchedule& schedule = *reinterpret_cast<BlockSchedule*>(ptx::shared_memory());
   ptx::check_shared_memory();
   await_inputs();

@@ -22,6 +22,7 @@ constexpr bool kSamples = SAMPLES;  // its `step` may be other than 1
 
 // In the order of their use, so that they share few lines of the constant cache.
 struct alignas(64) ScoreParams {
+  u8* needed;             // see is_idle
   Strided<2> begin, end;  // [sequence, query]
   u32 sequences, queries;
   u32 columns;                     // as the windows count them

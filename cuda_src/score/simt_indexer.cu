@@ -48,6 +48,7 @@ DEVICE float weighted_sum(const ScoreParams& p, u32 sequence, u32 query, Place p
 }
 
 KERNEL(simt_indexer, ScoreParams) {
+  if (is_idle(p.needed)) return;
   ptx::check_shared_memory();
   ptx::pdl_wait();
   const u32 rows = p.sequences * p.queries, row = ptx::block() % rows, split = ptx::block() / rows;

@@ -311,6 +311,7 @@ DEVICE void consume(const ScoreParams& p, u32 set) {
 }
 
 BOUNDED_KERNEL(sm90_indexer, ScoreParams, kConsumers + 128, 1) {
+  if (is_idle(p.needed)) return;
   if (ptx::thread() == 0) {
     ptx::check_shared_memory();
     ptx::prefetch_map(&p.key_map);

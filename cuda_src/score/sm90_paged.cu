@@ -245,7 +245,7 @@ DEVICE void score_pages(const ScoreParams& p, const TensorMap* key_map) {
 BOUNDED_KERNEL(sm90_paged, ScoreParams, kKeysInPlace&& kSlabs <= 2 ? 1024 : kThreads, 1) {
   if constexpr (USUAL) {
     score_pages(with_constants(p), &p.key_map);
-  } else {
+  } else if (!is_idle(p.needed)) {
     score_pages(p, &p.key_map);
   }
 }

@@ -27,19 +27,18 @@ DEVICE u32 close_gaps(const Params& p, const Row& row, List& held, const u32* co
   return block.total(count);
 }
 
-KERNEL(list_rows, ListParams) {
-  start_block();
-  const Row row = cluster_row(p);
+DEVICE void select_list(const ListParams& p, u32 number) {
+  const Row row(p, {number, 0}, p.windowed ? p.window(number) : Window{0, p.columns});
   if (row.length == 0 && p.skips_empty) return;
-  Counters* counters = p.counters.at<Counters>(ptx::block());
+  Counters* counters = p.counters.at<Counters>(number);
   const Vec noted = ptx::load_vector(reinterpret_cast<Vec*>(counters));
   const u32 passed = noted.word[0], end = noted.word[2];
   if (passed > p.columns) return;  // a list that overflowed has slots that nothing wrote
   const Codec codec(p.largest);
   List held(p, row);
-  const Slots<u32> slots(p, ptx::block());
+  const Slots<u32> slots(p, number);
   Block block;
-  const u32* columns = p.ids.at<u32>(ptx::block());
+  const u32* columns = p.ids.at<u32>(number);
   const u32 length = p.complete ? close_gaps(p, row, held, columns, block) : noted.word[1];
   const u32 need = lesser(p.k, length);
   if (passed < need) return;
@@ -77,4 +76,17 @@ KERNEL(list_rows, ListParams) {
     if (p.values) slots.put_value(slot, bits);
   }
   slots.fill_from(need);
+}
+
+// There may be fewer blocks than lists, because an idle launch must still start each of its blocks.
+KERNEL(list_rows, ListParams) {
+  if (is_idle(p.needed)) return;
+  start_block();
+#pragma unroll 1
+  for (u32 number = ptx::block();;) {
+    select_list(p, number);
+    if ((number += ptx::blocks()) >= p.rows) break;
+    ptx::sync_block();
+    clear_bins();
+  }
 }

@@ -5,7 +5,8 @@
 
 constexpr bool kExtended = EXTENDED;  // it can skip NaN, keep columns and select blocks
 
-// Rows start on a vector and have one leading axis. A window has no begin, and an int32 end.
+// Rows start on a vector and have one leading axis. A window has no begin, and an int32 end. The
+// launch has no `needed` flag.
 constexpr bool kPlain = PLAIN;
 
 enum class OnNan : u32 { abort, mark, rank, skip };
@@ -74,6 +75,7 @@ struct Params {
   u32 rebase_mask;   // a row of the input starts at column `begin & rebase_mask`
   u32 length_mask;   // all ones if `end` counts from `begin`
   u32 folds;
+  u8* needed;  // see is_idle
 
   Strided<1> values;  // [rows, k]
   i64 index_fill;

@@ -91,4 +91,6 @@ class WriteSlots {
   }
 };
 
-SELECTING_KERNEL(select_rows, Params) { METHOD<WriteSlots>(p); }
+SELECTING_KERNEL(select_rows, Params) {
+  if (kPlain || !is_idle(p.needed)) METHOD<WriteSlots>(p);
+}

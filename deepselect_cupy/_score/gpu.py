@@ -17,6 +17,7 @@ from .scoring import Masking, Scoring, Target
 from .tensor_plan import RUN_KEYS, SM90_PAGED, USUAL, ScoreProblem, StreamKernel, padded_heads
 
 _FILL_THREADS, _FILL_COLUMNS = 256, 8192  # for a block
+_SURVEY_THREADS = 1024
 _SINGLE_PAGE = 1 << 31  # keys, so that every column is in page 0
 
 
@@ -34,7 +35,7 @@ def _run_keys(scoring: Scoring) -> int:
 def _is_usual(scoring: Scoring, heads: int) -> bool:
     """Whether a paged cache's operands are as `with_constants` in score/sm90_paged.cu has them."""
     q, weights, scale, table = scoring.q, scoring.weights, scoring.scale, scoring.table
-    if not (weights and scale and table and scoring.end) or scoring.table_rows:
+    if not (weights and scale and table and scoring.end) or scoring.table_rows or scoring.needed:
         return False
     words = weights.item_size, scoring.end.item_size
     steps = weights.strides[2], scale.strides[1], table.strides[1]
@@ -68,6 +69,7 @@ def fields_of(scoring: Scoring) -> dict[str, Any]:
         | {
             "columns": scoring.columns,
             "padded_heads": padded_heads(scoring.q.shape[2]),
+            "needed": scoring.needed and scoring.needed.address,
             "causal": scoring.lag is not None,
             "lag": scoring.lag,
             "shortest": scoring.shortest,
@@ -135,3 +137,15 @@ def fill(call: Call, scoring: Scoring, scores: Tensor) -> None:
 
 def mask(call: Call, scoring: Scoring, masking: Masking) -> None:
     _by_rows(call, plan.MASK, scoring, **masking._asdict())
+
+
+def survey(call: Call, scoring: Scoring, widths: list[int]) -> Tensor:
+    """The `needed` flags of the passes after the first: a second narrow one, and the rest.
+
+    `widths` are the longest windows of the narrow passes.
+    """
+    flags = call.workspace.rows((), 2, "int32")
+    fields = fields_of(scoring._replace(needed=flags, shortest=widths[0] + 1))
+    packed = params.of(plan.SURVEY.source).pack(fields | {"longest_narrow": widths[-1]})
+    call.launch(Launch(plan.SURVEY, 1, _SURVEY_THREADS, 0), packed)
+    return flags

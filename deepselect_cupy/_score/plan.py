@@ -31,12 +31,13 @@ def _kernel(source: str, format: Format, thresholded: bool = False) -> Kernel:
 
 FILL = _kernel("score/fill_scores.cu", formats.FLOAT32)
 MASK = _kernel("score/mask_scores.cu", formats.FLOAT32)
+SURVEY = _kernel("score/survey_windows.cu", formats.FLOAT32)
 _simt = functools.partial(_kernel, "score/simt_indexer.cu")
 
 
 def kernels() -> Iterator[Kernel]:
     """Every kernel that `plan` can choose, and the small ones that go with them."""
-    yield from (FILL, MASK)
+    yield from (FILL, MASK, SURVEY)
     yield from tensor_plan.kernels()
     yield from itertools.starmap(_simt, itertools.product(tensor_plan.FORMATS, (False, True)))
 

@@ -2,7 +2,8 @@
 
 Only the GPU knows the windows. If they may be far shorter than the keys, a narrow dense pass comes
 first: it takes the short ones, many at a time, and the later passes skip those. With fusion, a
-second narrow pass takes the windows that are still too short to gain from it.
+second narrow pass takes the windows that are still too short to gain from it. A survey of the
+windows tells the later passes whether they have any.
 """
 
 import math
@@ -26,6 +27,9 @@ _LEAST_FUSED = 1 << 26
 _FUSION_KEYS = 32768
 # The columns of the narrowest pass. 8192 windows of 4096 in 256K keys take 805, and 831 without it.
 _LEAST_NARROW = 16384
+# With fewer queries, idle launches cost less than a survey. On an H200, a decode step of 256 x 8000
+# in a table 1M wide takes 83.6, and 85.5 with 0.
+_LEAST_SURVEYED = 512
 _TILE_KEYS = 64  # a scorer that counts writes whole tiles of scores
 _WINDOWS: Buffers = {"scored": (2, "int32")}  # where a scorer notes windows that are its own
 
@@ -151,7 +155,7 @@ def _fusion(call: Call, scoring: Indexer, wanted: Request) -> fusion.Fusion | No
 
 def _narrow(call: Call, scoring: Indexer, wanted: Request, how: fusion.Fusion | None) -> list[int]:
     """The longest window for each narrow pass."""
-    free = call.workspace.free
+    free = call.workspace.free - LINE  # the survey takes that
     if not (call.gpu and (scoring.begin or scoring.end)) or scoring.candidates:
         return []
     rows, each = math.prod(scoring.leading), pipeline.dense_bytes(call, scoring, wanted)
@@ -174,11 +178,15 @@ def select_keys(call: Call, scoring: Scoring, wanted: Request) -> None:
     if not (wanted.k and math.prod(scoring.leading)):
         return
     how = _fusion(call, indexer, wanted)
+    widths = _narrow(call, indexer, wanted, how)
+    surveys = widths and math.prod(scoring.leading) >= _LEAST_SURVEYED
+    flags = gpu.survey(call, indexer, widths) if surveys else None
     parts = how and pipeline.fused_parts(call, indexer, wanted, how, _WINDOWS)
-    for longest in _narrow(call, indexer, wanted, how if parts else None):
+    for flag, longest in enumerate(widths, 2 - len(widths)):
         pipeline.dense(call, _counting(call, indexer._replace(longest=longest), wanted), wanted)
-        indexer = indexer._replace(shortest=longest + 1, counts=False)
-        wanted = wanted._replace(skips_empty=True)
+        needed = flags and flags.rows(flag, 1, 0)
+        indexer = indexer._replace(shortest=longest + 1, counts=False, needed=needed)
+        wanted = wanted._replace(skips_empty=True, needed=needed)
     if parts:
         pipeline.in_parts(call, *parts, indexer.unit(call), pipeline.fused, indexer, wanted, how)
     else:

@@ -29,6 +29,7 @@ class Scoring(NamedTuple):
     candidate_size: int = 1
     indexed: bool = False  # the candidates are columns, and their scores go to their own slots
     key_mask: Tensor | None = None  # [sequence, key]
+    needed: Tensor | None = None  # see is_idle in common/start.cuh
     counts: bool = False  # the scorer keeps each row's histogram for the selection
 
     @property

@@ -12,6 +12,9 @@ from .plan import LISTS, MERGES, SLOTS, Epilogue, SelectPlan, SelectProblem
 from .request import Request, batches
 
 _EXACT_ROWS = 1024  # below this, the planner's tables have steps
+# For each multiprocessor, in a launch on lists that may be idle. On an H200, 4096 windows of 4096
+# in 256K keys take 329 microseconds, and 340 with no limit.
+_LIST_THREADS = 4096
 
 
 def fields(batch: Request) -> dict[str, Any]:
@@ -37,6 +40,7 @@ def fields(batch: Request) -> dict[str, Any]:
         "index_fill": batch.index_fill,
         "value_fill": batch.value_fill,
         "skips_empty": batch.skips_empty,
+        "needed": batch.needed and batch.needed.address,
         "bare": batch.is_bare,
         "translated": batch.is_translated,
         "raw_indices": raw,
@@ -89,7 +93,9 @@ def launch(call: Call, batch: Request, epilogue: Epilogue, **more: Any) -> None:
     )  # fmt: skip
     most = batch.most_merged if epilogue == MERGES else 1 << 31
     plan = apply(_class_plan, call.gpu.limits, most, *problem)
-    if batch.skips_empty:  # as a rule it has nothing to do, and a second launch would double that
+    # A launch that skips empty rows has nothing to do as a rule, and a second would double that.
+    # One with a flag lets its successor start before the inputs are written.
+    if batch.skips_empty or batch.needed:
         plan = apply(SelectPlan.alone, plan)
     common, pack = fields(batch) | more, params.of(epilogue.source).pack
 
@@ -100,7 +106,11 @@ def launch(call: Call, batch: Request, epilogue: Epilogue, **more: Any) -> None:
         launch = Launch(plan.kernel, *shape, overlaps=call.has_launched)
         call.launch(launch, pack(common | {"plan": plan.geometry}))
 
-    enqueue(plan, divide_up(rows, plan.geometry.ragged.rows))
+    clusters = divide_up(rows, plan.geometry.ragged.rows)
+    if epilogue == LISTS and batch.needed:
+        most = call.gpu.limits.multiprocessors * (_LIST_THREADS // plan.threads)
+        clusters = apply(min, clusters, most)
+    enqueue(plan, clusters)
     if problem.windowed and plan.helper:
         enqueue(plan.helper, plan.geometry.helping.most_outliers)
 

@@ -63,6 +63,7 @@ class Request(NamedTuple):
     base: int | None = None  # added to the indices, unless there is an output_idx_offset
     absent_id: int = 0  # among the ids, the mark of no element
     skips_empty: bool = False  # a row with an empty window keeps the output that it has
+    needed: Tensor | None = None  # see is_idle in common/start.cuh
     late_windows: bool = False  # the scorer that counts the rows also writes their windows
     complete_lists: bool = False  # see topk/list_rows.cu
     of_search: bool = False  # the rows are queries, and the columns a corpus's vectors
@@ -86,7 +87,7 @@ class Request(NamedTuple):
         on_nan = self.on_nan if self.nan_last else "first"
         return Request(
             Operands(self.operands.input, self.operands.output_idx), k=self.k, largest=self.largest,
-            on_nan=on_nan, index_fill=INT32_MAX, value_fill=worst,
+            on_nan=on_nan, index_fill=INT32_MAX, value_fill=worst, needed=self.needed,
         )  # fmt: skip
 
     @property
@@ -137,7 +138,10 @@ class Request(NamedTuple):
         """Whether its rows are as kPlain in topk/params.cuh describes."""
         operands = self.operands
         return self.is_aligned and not (
-            self.folds or operands.begin or (operands.end and operands.end.item_size > 4)
+            self.folds
+            or self.needed
+            or operands.begin
+            or (operands.end and operands.end.item_size > 4)
         )
 
     @property

@@ -52,7 +52,7 @@ FAULTS = {
     ),
     "no wait for the previous kernel": (
         "common/start.cuh",
-        "ptx::pdl_wait();",
+        "  ptx::pdl_wait();",
         "",
         "registers",
         "previous kernel",

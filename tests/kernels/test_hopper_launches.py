@@ -66,6 +66,20 @@ def test_only_the_usual_layout_gets_its_own_scorer(h100, queries, heads, page, f
     assert (records[0].launch.kernel.usual, records[0].launch.kernel.one_query) == form
 
 
+def test_each_pass_after_the_first_goes_by_its_own_flag_of_the_survey(h100):
+    q, k = array(0, (4096, 64, 128), "uint8"), array(1, (1 << 18, 128), "uint8")
+    end = array(2, (4096,), "int32")
+    survey, scorer, select, *later = h100.call(ds.indexer_topk, q, k, None, 2048, end=end)
+    assert survey.name == "survey_windows"
+    assert scorer.fields["needed"] == select.fields["needed"] == 0
+    for scorer, select in zip(later[::2], later[1::2], strict=True):
+        is_wide = scorer.fields["longest"] > survey.fields["longest_narrow"]
+        flag = survey.fields["needed"] + 4 * is_wide
+        assert scorer.fields["needed"] == select.fields["needed"] == flag
+        assert not select.launch.kernel.plain
+    assert len({record.fields["needed"] for record in later}) == 2
+
+
 def test_the_threshold_of_a_search_for_one_vector_is_the_second_of_the_sample(h100):
     """With the first, one query in thirteen would be scored directly."""
     queries, corpus = array(0, (4096, 128), "float16"), array(1, (4096, 128), "float16")

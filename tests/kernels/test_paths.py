@@ -15,8 +15,10 @@ from scoring import assert_exact, integers
 
 import deepselect_cupy as ds
 from benchmarks import adversary
+from deepselect_cupy._score import scorer as _scorer
 from deepselect_cupy._search import plan as _search_plan
 from deepselect_cupy._topk import general as _general
+from deepselect_cupy._topk import gpu as _selects
 from deepselect_cupy._topk import plan as _plan
 from deepselect_cupy._topk import request as _request
 
@@ -92,6 +94,36 @@ def test_every_scorer(scorer, format, heads, dimension):
     top = scorer.call(ds.paged_indexer_topk, *case.paged(64), lengths, 32, **case.options)
     wanted = reference.topk(case.scores.astype("float32"), 32, end=lengths[:, None] + [-1, 0])
     np.testing.assert_array_equal(top.indices.ravel(), wanted[1].ravel())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sequences", [1, 40])
+def test_every_lap_of_the_paged_ring(sequences):
+    """The producers write to stages that have been read. For 40 sequences, two warps schedule."""
+    gpu, n = backends.Gpu(), 4096 if sequences == 1 else 128
+    case, lengths = Case("fp8", sequences, 1, n, 32, 128), np.full(sequences, n, np.int32)
+    wanted = reference.topk(case.scores[:, 0].astype("float32"), 32)
+    blocks = np.tile(np.arange(n // 8, dtype=np.int32), (sequences, 1))
+    with backends.two_multiprocessors(gpu):
+        for options in (case.options, case.options | {"candidate_blocks": blocks}):
+            top = gpu.call(ds.paged_indexer_topk, *case.paged(64), lengths, 32, **options)
+            assert_same(top, wanted)
+
+
+@pytest.mark.parametrize("longest", [100, 4900])
+def test_every_surveyed_pass(kernels, longest):
+    (q, k, weights), options = Case("fp8", 1, 12, 5000, 2, 16).contiguous()
+    options["end"] = end = np.array([[0, 9, *[longest] * 10]])
+    with (
+        backends.fused("sized"),
+        backends.scored_by("wgmma" if kernels.name == "gpu" else "simt"),
+        backends.replaced(_scorer, _LEAST_SURVEYED=0),
+        backends.replaced(_selects, _LIST_THREADS=128),
+        backends.two_multiprocessors(kernels),
+    ):
+        scores = kernels.call(ds.indexer_scores, q, k, weights, **options)
+        top = kernels.call(ds.indexer_topk, q, k, weights, 2, **options)
+    assert_same(top, reference.topk(scores, 2, end=end))
 
 
 @pytest.mark.parametrize(("heads", "dimension"), [(64, 128), (3, 20)])

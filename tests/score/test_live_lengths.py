@@ -12,12 +12,13 @@ from reference import assert_same
 import deepselect_cupy as ds
 from deepselect_cupy._score import scorer as _scorer
 from deepselect_cupy._score import tensor_plan
+from deepselect_cupy._topk import gpu as _selects
 
 NARROW = 100
 
 
-def narrow():
-    return backends.replaced(_scorer, _LEAST_NARROW=NARROW)
+def narrow(**more):
+    return backends.replaced(_scorer, _LEAST_NARROW=NARROW, **more)
 
 
 @pytest.mark.parametrize(
@@ -52,6 +53,62 @@ def test_packed_requests_on_both_sides_of_the_break_even(fusing, workspace):
         assert_same(got, reference.topk(scores, 1, **window))
         got = fusing.call(ds.indexer_topk, q, k, weights, 1, **scale, **window, relative=True)
     assert_same(got, reference.topk(scores, 1, **window, output_idx_offset=-window["begin"]))
+
+
+@pytest.mark.parametrize(
+    "longest", [(), (NARROW + 1,), (256,), (257,), (4500,), (NARROW + 1, 4500), (4500,) * 9]
+)
+def test_a_survey_leaves_no_pass_idle_that_has_a_window(fusing, longest):
+    """One window must be enough, even at the edge of its pass. Lists share their blocks."""
+    (q, k, weights), scale = Case("fp8", 1, 24, 4600, 2, 16, exact=False).contiguous()
+    begin = np.arange(24)[None] * 3
+    lengths = np.array([0, *[NARROW] * (23 - len(longest)), *longest])
+    window = {"begin": begin, "end": begin + lengths}
+    scores = fusing.call(ds.indexer_scores, q, k, weights, **scale)
+    with (
+        narrow(_LEAST_SURVEYED=0),
+        backends.replaced(_selects, _LIST_THREADS=128),
+        backends.two_multiprocessors(fusing),
+    ):
+        got = fusing.call(
+            ds.indexer_topk, q, k, weights, 1, workspace_bytes=23_000, **scale, **window
+        )
+    assert_same(got, reference.topk(scores, 1, **window))
+
+
+@pytest.mark.parametrize("longest", [NARROW, NARROW + 1, 640])
+@pytest.mark.parametrize("options", [{}, {"block_size": 4}, {"sorted": True}])
+def test_a_survey_of_a_paged_cache(scorer, longest, options):
+    arguments = *Case("fp8", 3, 2, 640, 4, 128, exact=False).paged(64), np.int32([9, 0, longest])
+    scores = scorer.call(ds.paged_indexer_scores, *arguments).reshape(6, -1)
+    options = options | {"nan_rank": "last"}
+    with narrow(_LEAST_SURVEYED=0):
+        got = scorer.call(ds.paged_indexer_topk, *arguments, 8, workspace_bytes=6000, **options)
+    end = (arguments[-1][:, None] + [-1, 0]).ravel()
+    assert_same(got, reference.topk(scores, 8, end=end, **options))
+
+
+@pytest.mark.gpu
+def test_a_replay_never_goes_by_the_survey_of_the_one_before():
+    cupy = pytest.importorskip("cupy")
+    arrays, _ = Case("fp8", 1, 2048, 1 << 18, 4, 16, exact=False).contiguous()
+    operands = [cupy.asarray(x[0]) for x in arrays]
+    scores = ds.indexer_scores(*operands)
+    ends = cupy.full((4, 2048), 3000, np.int32)
+    ends[1, 77], ends[2, 1999], ends[3, ::2], ends[3, 1::4] = 30_000, 1 << 18, 200_000, 20_000
+    wanted = [ds.topk(scores, 512, end=end).indices for end in ends]
+    end, indices = ends[0].copy(), cupy.empty_like(wanted[0])
+    ds.indexer_topk(*operands, 512, end=end, output_idx=indices, return_value=False)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        ds.indexer_topk(*operands, 512, end=end, output_idx=indices, return_value=False)
+        graph, wrong = stream.end_capture(), cupy.zeros((), np.int64)
+        for which in np.random.default_rng(0).integers(4, size=300).tolist():
+            end[:], indices[:] = ends[which], -1
+            graph.launch(stream)
+            wrong += (indices != wanted[which]).sum()
+        assert wrong.get() == 0
 
 
 @pytest.mark.parametrize(("batch", "queries"), [(9, 2), (2, 150)])
