@@ -33,7 +33,7 @@ class PagedSchedule {
     const u32 through = works ? inclusive_warp_sum(weight) : 0;
     if (lane() == 31) per_warp_[warp()] = through;
     if (ptx::thread() == 0) count_ = 0;
-    // After this named barrier, racecheck loses track of the later ones. One warp can do without.
+    // After a named barrier for a single warp, racecheck loses track of the other barriers.
     threads == 32 ? ptx::sync_warp() : ptx::sync_warps(kPlanning, threads);
     if (!works) return;
 
