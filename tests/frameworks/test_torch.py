@@ -1,6 +1,9 @@
 """`deepselect_cupy.torch.topk` against `torch.topk`."""
 
+import numpy as np
 import pytest
+
+import deepselect_cupy as ds
 
 torch = pytest.importorskip("torch")
 
@@ -123,3 +126,11 @@ def test_jit_trace_follows_a_k_that_comes_from_the_shape(device, dim):
     traced = torch.jit.trace(select, distinct(10, 20, device=device))
     x = distinct(30, 25, device=device)
     assert all(map(torch.equal, traced(x), torch.topk(x, 6, dim)))
+
+
+def test_sizes_may_be_numpy_integers(device):
+    x = distinct(4, 9, device=device)
+    assert torch.equal(topk(x, np.int32(3), np.int64(0)).indices, torch.topk(x, 3, 0).indices)
+    assert torch.equal(ds.topk(x, np.int64(3), sorted=True).indices, torch.topk(x, 3).indices)
+    found = ds.knn(x, x, np.int64(2), metric="l2", workspace_bytes=np.int64(1 << 24))
+    assert found.indices[:, 0].tolist() == [0, 1, 2, 3]

@@ -92,11 +92,17 @@ class Torch(Library):
         return self._own_captures(capture_id, device)
 
     def allocator(self, dtype_name: str, device: int) -> Allocator:
-        empty, dtype = self._torch.empty_strided, getattr(self._torch, dtype_name)
-        place = self._torch.device("cpu" if device == HOST else f"cuda:{device}")
+        """Allocates as Inductor's code does, which takes half the time of `torch.empty_strided`."""
+        torch, dtype = self._torch, getattr(self._torch, dtype_name)
+        empty = getattr(
+            torch._C._dynamo.guards, f"_empty_strided_{'cpu' if device == HOST else 'cuda'}"
+        )
 
         def allocate(shape: Shape, strides: Shape) -> tuple[int, Any]:
-            array = empty(shape, strides, dtype=dtype, device=place)
+            if device != HOST and torch._C._cuda_getDevice() != device:
+                with torch.cuda.device(device):
+                    return allocate(shape, strides)
+            array = empty(shape, strides, dtype)
             return array.data_ptr(), array
 
         return allocate
