@@ -47,12 +47,12 @@ def _top_under_mask(q: Any, k: Any, weights: Any, mask: Any, topk: int) -> Any:
     indices = end.new_empty((batch, queries, topk), dtype=torch.int32)
     for first in range(0, queries, step):
         rows = slice(None), slice(first, first + step)
-        scores = ds.indexer_scores(q[rows], k, weights[rows], end=end[rows])
+        scores = ds.indexer_scores(q[rows], k, weights[rows], end=end[rows], fill=False)
         if mask.is_floating_point():
             scores += mask[rows]
         else:
             scores.masked_fill_(~mask[rows], -torch.inf)
-        window = end[rows].clamp(min=topk)
+        window = end[rows].clamp(min=topk)  # one that reaches unscored keys is selected whole
         ds.topk(scores, topk, end=window, output_idx=indices[rows], **_INDICES_ONLY)
     return indices
 
