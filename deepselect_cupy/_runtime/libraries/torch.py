@@ -25,11 +25,10 @@ def _torch_layout(shape: Shape, strides: Shape, dtype: Any, device: int) -> Layo
 def records_gradient(arrays: Iterable[Any]) -> bool:
     """Whether torch's autograd follows any of the arrays now. Dynamo traces this."""
     torch = sys.modules.get("torch")
-    return (
-        torch is not None
-        and torch.is_grad_enabled()
-        and any(isinstance(a, torch.Tensor) and a.requires_grad for a in arrays)
-    )
+    if torch is None or not torch.is_grad_enabled():
+        return False
+    # Most are None, for which torch's own `isinstance` is slow.
+    return any(isinstance(a, torch.Tensor) and a.requires_grad for a in arrays if a is not None)
 
 
 def warn_of_gradient(name: str) -> None:
