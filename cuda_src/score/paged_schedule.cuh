@@ -5,11 +5,11 @@
 #include "arch/sm90a.cuh"
 #include "score/schedule.cuh"
 
-enum NamedBarrier : u32 { kConsuming, kPlanning, kScheduled, kRelayed };
+enum NamedBarrier : u32 { kConsuming, kScheduling, kRelayed };
 
-// The schedule lies in shared memory. There are at most kThreads units, and starting on one costs a
-// block as much as kStartTiles tiles.
-template <u32 kThreads, u32 kTileKeys, u32 kStartTiles>
+// The schedule lies in shared memory. There are at most kMostUnits units, and starting on one costs
+// a block as much as kStartTiles tiles.
+template <u32 kMostUnits, u32 kTileKeys, u32 kStartTiles>
 class PagedSchedule {
  public:
   // The columns, or the slots, that this thread's unit has to score.
@@ -25,16 +25,16 @@ class PagedSchedule {
     return length;
   }
 
-  // The block's first `threads` threads call it with their unit_length: the warps that have units.
-  // A barrier must come before `count` and `item`.
+  // The block's first `threads` threads call it with their unit_length. The barrier kScheduling
+  // must come before `count` and `item`. `threads` is one warp, or else all of that barrier's
+  // threads, since racecheck loses track of a barrier if some of its threads pass another first.
   DEVICE void make(const ScoreParams& p, u32 length, u32 threads) {
     const u32 tiles = divide_up(length, kTileKeys), weight = length ? kStartTiles + tiles : 0;
     const bool works = ptx::ballot(length);
     const u32 through = works ? inclusive_warp_sum(weight) : 0;
     if (lane() == 31) per_warp_[warp()] = through;
     if (ptx::thread() == 0) count_ = 0;
-    // After a named barrier for a single warp, racecheck loses track of the other barriers.
-    threads == 32 ? ptx::sync_warp() : ptx::sync_warps(kPlanning, threads);
+    threads == 32 ? ptx::sync_warp() : ptx::sync_warps(kScheduling, threads);
     if (!works) return;
 
     const u32 theirs = lane() < threads / 32 ? per_warp_[lane()] : 0;
@@ -64,7 +64,7 @@ class PagedSchedule {
     u32 sequence, query, first, stop;
   };
 
-  Entry items_[kThreads + 2];
-  u32 per_warp_[kThreads / 32];
+  Entry items_[kMostUnits + 2];
+  u32 per_warp_[32];
   u32 count_;
 };

@@ -215,9 +215,9 @@ DEVICE void score_pages(const ScoreParams& p, const TensorMap* key_map) {
   }
   if (produces && group == 1) prefetch_tables(p);
   await_inputs();
+  const u32 units = p.sequences * p.sequence_units, planners = units <= 32 ? 32 : kThreads - 32;
+  const u32 length = shared().schedule.unit_length(p);
   if (!produces) {
-    const u32 units = p.sequences * p.sequence_units, planners = divide_up(units, 32) * 32;
-    const u32 length = shared().schedule.unit_length(p);
     if (const u32 head = kConsumers - 1 - ptx::thread(); head < p.heads) {
 #pragma unroll 1
       for (u32 unit = ptx::block(); unit < units; unit += ptx::blocks()) {
@@ -225,12 +225,12 @@ DEVICE void score_pages(const ScoreParams& p, const TensorMap* key_map) {
       }
     }
     if (group == 1 || group == 2) Counting<kConsumers>(p).clear<256>();
-    if (32 * warp_number < planners) shared().schedule.make(p, length, planners);
   }
+  if (32 * warp_number < planners) shared().schedule.make(p, length, planners);
   // The warp that prefetches keys hears of the schedule apart, so that no other waits for its
   // loads. The others must all wait in one instruction, which is the only way that PTX defines.
   const bool prefetches = warp_number == kThreads / 32 - 1;
-  if (!prefetches) ptx::sync_warps(kScheduled, kThreads - 32);
+  if (!prefetches) ptx::sync_warps(kScheduling, kThreads - 32);
   if (produces) {
     if (prefetches) prefetch_keys(p), ptx::sync_warps(kRelayed, 64);
     Producer(p, group).copy_keys(key_map);
