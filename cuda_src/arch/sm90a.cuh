@@ -282,7 +282,7 @@ class Ring {
   }
 
   // The same, for a ring whose `releases` count threads. racecheck credits only the thread that
-  // arrives, so a ring needs this if its producer writes to a stage with ordinary stores.
+  // arrives, so a ring needs this if its producer writes to a stage other than by TMA.
   DEVICE void release_by_thread(u32 stage) { ptx::mbarrier_arrive(&empty_[stage], 1); }
 
  private:

@@ -35,7 +35,7 @@ struct Shared {
   // off.
   Candidate candidates[kThresholded ? kCandidates : 1][kConsumers];
   alignas(16) float weights[kWarpgroups][kSetHeads];
-  float scales[kStages][STAGE_KEYS];
+  float scales[2 * kStages][STAGE_KEYS];  // they last for two laps: see `consume`
   Ring<kStages> ring;
   Schedule<kConsumers + 128, kTileKeys, /* kStartTiles */ 3, /* kAtOnce */ 4,
            divide_up(QUERIES, 32)>
@@ -54,10 +54,11 @@ DEVICE void produce(const ScoreParams& p) {
     for (u32 column = item.first; column < item.stop; column += STAGE_KEYS, ++turn) {
       const u32 stage = turn % kStages;
       u64* full = shared().ring.await_empty(turn);
+      float* scales = shared().scales[turn % (2 * kStages)];
       const u8* scale = p.scale.at<u8>(item.sequence, column + lane());
 #pragma unroll 1
       for (u32 i = lane(); p.scale && i < lesser<u32>(STAGE_KEYS, keys - column); i += 32) {
-        ptx::copy_float_async(&shared().scales[stage][i], reinterpret_cast<const float*>(scale));
+        ptx::copy_float_async(&scales[i], reinterpret_cast<const float*>(scale));
         scale += 32 * p.scale.strides[1];
       }
       ptx::arrive_after_copies(full);
@@ -255,7 +256,9 @@ template <class Epilogue>
 DEVICE void consume(const ScoreParams& p, u32 set) {
   u32 stage = 0, parity = 0;
   const auto next_stage = [&] {
-    shared().ring.release(stage);
+    // Every thread arrives once a lap, so that racecheck sees its reads of the scales end. On an
+    // H200, 4096 x 4096 takes 119.7 microseconds, and 121.3 if they do so at every stage.
+    stage == 0 ? shared().ring.release_by_thread(stage) : shared().ring.release(stage, 32);
     if (++stage == kStages) stage = 0, parity ^= 1;
   };
   shared().schedule.each_item(p, [&](const Item& item) {
@@ -278,7 +281,8 @@ DEVICE void consume(const ScoreParams& p, u32 set) {
       shared().ring.await_full(stage, parity);
       const u64 keys =
           ptx::moved(ptx::matrix(shared().keys), stage * (sizeof shared().keys[0] / sizeof(Vec)));
-      const float* stage_scales = shared().scales[0] + ptx::computed_now(stage * STAGE_KEYS + key);
+      const float* stage_scales =
+          shared().scales[0] + ptx::computed_now((parity * kStages + stage) * STAGE_KEYS + key);
       const u32 left = item.stop - column;
 #pragma unroll
       for (u32 tile = 0; tile < kStageTiles; ++tile) {
@@ -315,7 +319,7 @@ BOUNDED_KERNEL(sm90_indexer, ScoreParams, kConsumers + 128, 1) {
   if (ptx::thread() == 0) {
     ptx::check_shared_memory();
     ptx::prefetch_map(&p.key_map);
-    shared().ring.open(32 + 1, kConsumers / 32);  // each lane's scales, and the keys
+    shared().ring.open(32 + 1, kConsumers);  // each lane's scales, and the keys
   }
   if (!p.scale && ptx::thread() < STAGE_KEYS) {
     for_each(shared().scales, [](auto& stage) { stage[ptx::thread()] = 1; });

@@ -81,13 +81,14 @@ class StreamKernel(NamedTuple):
 
     @property
     def candidates(self) -> int:
-        return 20 if self.heads == 4 else 8 if self._is_tight else 12
+        return 20 if self.heads == 4 else 8 if self._is_tight else 11
 
     @property
     def shared_bytes(self) -> int:
         rows = 3 * self.stage_keys + self.queries * self.heads
         candidates = 4096 * (self.candidates if self.thresholded else 1)
-        return round_up(rows * (self._row_bytes + 4) + candidates + _SCHEDULE_BYTES, 1024)
+        floats = 6 * self.stage_keys + self.queries * self.heads  # the scales and the weights
+        return round_up(rows * self._row_bytes + 4 * floats + candidates + _SCHEDULE_BYTES, 1024)
 
     def constants(self) -> dict[str, int | str]:
         names = *self._fields[1:-1], "queries", "stage_keys", "candidates", "shared_bytes"

@@ -99,7 +99,7 @@ def test_every_scorer(scorer, format, heads, dimension):
 @pytest.mark.gpu
 @pytest.mark.parametrize("sequences", [1, 40])
 def test_every_lap_of_the_paged_ring(sequences):
-    """The producers write to stages that have been read. For 40 sequences, two warps schedule."""
+    """Producers write to stages that have been read. 40 sequences take a barrier to schedule."""
     gpu, n = backends.Gpu(), 4096 if sequences == 1 else 128
     case, lengths = Case("fp8", sequences, 1, n, 32, 128), np.full(sequences, n, np.int32)
     wanted = reference.topk(case.scores[:, 0].astype("float32"), 32)
