@@ -120,6 +120,23 @@ def test_packed_sequences_agree(device, family):
     _assert_agree(model(tokens, position_ids=positions, use_cache=False).logits, stock)
 
 
+@pytest.mark.parametrize("family", ["deepseek_v32", "axk2", "glm_moe_dsa", "hy_v4"])
+def test_the_cached_keys_keep_their_bits(family):
+    model, (tokens, _) = _model(family, torch.bfloat16), _prompts()
+    stock = model(tokens).past_key_values.layers[0].indexer_keys
+    adapter.patch(model)
+    assert torch.equal(model(tokens).past_key_values.layers[0].indexer_keys, stock)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "hy_v4"])
+def test_a_mask_of_biases_agrees(family):
+    model, (tokens, _) = _model(family), _prompts()
+    mask = torch.randn(2, 1, 60, 60) / 8 + torch.full((60, 60), torch.finfo().min).triu(1)
+    stock = model(tokens, attention_mask=mask).logits
+    adapter.patch(model)
+    _assert_agree(model(tokens, attention_mask=mask).logits, stock)
+
+
 @FAMILIES
 def test_generate_gives_the_same_tokens(family):
     model, (tokens, mask) = _model(family), _prompts(slice(9))
