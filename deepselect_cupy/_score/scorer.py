@@ -25,7 +25,7 @@ _LEAST_FUSED = 1 << 26
 # Whatever its list's size, fusion costs a query as much as storing so many scores. 2048 queries of
 # four heads on 32K keys take 251 at k = 512, and 290 with 0.
 _FUSION_KEYS = 32768
-# The columns of the narrowest pass. 8192 windows of 4096 in 256K keys take 678, and 732 without it.
+# The columns of the narrowest pass. 8192 windows of 4096 in 256K keys take 805, and 831 without it.
 _LEAST_NARROW = 16384
 # With fewer queries, idle launches cost less than a survey. On an H200, a decode step of 256 x 8000
 # in a table 1M wide takes 83.6, and 85.5 with 0.
